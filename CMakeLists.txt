@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.18...3.30)
+project(headrace LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# Without contraction the compiler cannot round one tile size differently from another.
+set(flags -ffp-contract=off -fno-math-errno -Wall -Wextra)
+
+nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
+  backend/csrc/bindings.cpp
+  backend/csrc/matrix.cpp
+  backend/csrc/processor.cpp
+  backend/csrc/program.cpp
+  backend/csrc/thread_pool.cpp)
+target_compile_options(_native PRIVATE ${flags})
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+function(add_instruction_set name)
+  add_library(kernels_${name} OBJECT backend/csrc/simd/table.cpp)
+  target_compile_definitions(kernels_${name} PRIVATE HEADRACE_ISA=${name})
+  target_compile_options(kernels_${name} PRIVATE ${flags} ${ARGN})
+  target_link_libraries(_native PRIVATE kernels_${name})
+endfunction()
+
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512 -mavx512f -mavx512dq -mavx512vl -mfma -mf16c)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION headrace/ops/cpu)

@@ -1,0 +1,134 @@
+// The Python module headrace.ops.cpu._native.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "program.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace headrace {
+namespace {
+
+template <class T, int Dimensions>
+using Dense = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using Logits = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+std::shared_ptr<Matrix> pack(Processor& processor, const Dense<const uint8_t, 2>& bytes,
+                             WeightType type, const std::optional<Dense<const float, 1>>& bias) {
+  const size_t outputs = bytes.shape(0), item = type == WeightType::f32 ? 4 : 2;
+  require(bytes.shape(1) % item == 0, "the rows do not hold whole weights");
+  require(outputs < (1 << 28) && bytes.shape(1) < (1 << 28), "the matrix is too large");
+  require(!bias || bias->size() == outputs, "the bias's length is not the matrix's");
+  return std::make_shared<Matrix>(processor, bytes.data(), type, int(outputs),
+                                  int(bytes.shape(1) / item), bias ? bias->data() : nullptr);
+}
+
+int vocabulary_of(const Logits& logits) {
+  require(logits.shape(1) > 0 && logits.shape(1) < (1 << 24), "the vocabulary is out of range");
+  require(logits.shape(1) == 1 || logits.stride(1) == 1, "a row of logits must be contiguous");
+  return int(logits.shape(1));
+}
+
+std::vector<int> sample(Processor& processor, const Logits& logits,
+                        const std::vector<std::tuple<float, int, float, float, double>>& draws) {
+  const int width = vocabulary_of(logits);
+  require(draws.size() == logits.shape(0), "each row of logits needs one draw");
+  std::vector<int> tokens(draws.size());
+  std::lock_guard lock(processor.in_use);
+  processor.reserve_scratch(width);
+  processor.pool.run(int(draws.size()), [&](int row, int thread) {
+    const auto [temperature, top_k, top_p, min_p, uniform] = draws[row];
+    tokens[row] = processor.kernels.sample(logits.data() + row * logits.stride(0), width,
+                                           {temperature, top_k, top_p, min_p, uniform},
+                                           processor.scratch(thread));
+  });
+  return tokens;
+}
+
+void log_softmax(Processor& processor, const Logits& logits, const std::vector<int32_t>& rows,
+                 const Dense<float, 2>& out) {
+  const size_t width = vocabulary_of(logits);
+  require(all_below(rows, logits.shape(0)), "a row is outside the logits");
+  require(out.shape(0) == rows.size() && out.shape(1) == width, "the output has the wrong shape");
+  std::lock_guard lock(processor.in_use);
+  processor.pool.run(int(rows.size()), [&](int index, int) {
+    processor.kernels.log_softmax(logits.data() + rows[index] * logits.stride(0), int(width),
+                                  out.data() + index * width);
+  });
+}
+
+void run(Program& program, std::vector<int32_t> token_ids,
+         const std::vector<std::tuple<int, int, int>>& spans, const Dense<const int32_t, 2>& table,
+         std::vector<int32_t> outputs) {
+  Batch batch;
+  batch.token_ids = std::move(token_ids);
+  batch.outputs = std::move(outputs);
+  for (const auto& [row, start, length] : spans) {
+    require(row >= 0 && size_t(row) < table.shape(0), "a span's row is outside the block table");
+    batch.add_span(start, length, table.data() + row * table.shape(1), table.shape(1));
+  }
+  program.run(batch);
+}
+
+nb::ndarray<nb::numpy, float> array_of(Program& program, const Buffer& buffer) {
+  return {buffer.data,
+          {size_t(program.capacity(buffer)), size_t(buffer.width)},
+          nb::find(program),
+          {int64_t(buffer.stride), 1}};
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  // Triton's stub ends Python with models still alive, which is not a leak worth a warning.
+  nb::set_leak_warnings(false);
+  module.attr("BLOCK_TOKENS") = kBlockTokens;
+  module.def("instruction_sets", &instruction_sets);
+
+  nb::enum_<WeightType>(module, "WeightType")
+      .value("float32", WeightType::f32)
+      .value("float16", WeightType::f16)
+      .value("bfloat16", WeightType::bf16);
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu_tanh", Activation::gelu_tanh);
+
+  nb::class_<Matrix>(module, "Matrix");
+  nb::class_<Buffer>(module, "Buffer");
+  nb::class_<Norm>(module, "Norm")
+      .def(nb::init<std::vector<float>, std::vector<float>, float, bool>(), "weight"_a, "bias"_a,
+           "eps"_a, "centered"_a);
+  nb::class_<KvCache>(module, "KvCache")
+      .def(nb::init<int, int, int>(), "blocks"_a, "heads"_a, "head_dim"_a)
+      .def_static("block_bytes", &KvCache::block_bytes, "heads"_a, "head_dim"_a);
+
+  nb::class_<Processor>(module, "Processor")
+      .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
+      .def("pack", &pack, "bytes"_a, "type"_a, "bias"_a.none(), WithoutGil())
+      .def("sample", &sample, "logits"_a, "draws"_a, WithoutGil())
+      .def("log_softmax", &log_softmax, "logits"_a, "rows"_a, "out"_a.noconvert(), WithoutGil());
+
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<std::shared_ptr<Processor>, int, int>(), "processor"_a, "max_tokens"_a,
+           "max_outputs"_a)
+      .def("buffer", &Program::buffer, "width"_a, "per_output"_a = false)
+      .def("array", &array_of, "buffer"_a)
+      .def("embed", &Program::embed, "tokens"_a, "positions"_a.none())
+      .def("linear", &Program::linear, "x"_a, "matrix"_a)
+      .def("add_norm", &Program::add_norm, "update"_a.none(), "residual"_a, "norm"_a)
+      .def("activate", &Program::activate, "x"_a, "kind"_a, "gated"_a)
+      .def("select_outputs", &Program::select_outputs, "x"_a)
+      .def("rotation", &Program::rotation, "frequencies"_a)
+      .def("rotate_and_store", &Program::rotate_and_store, "qkv"_a, "rotation"_a.none(), "cache"_a)
+      .def("attention", &Program::attention, "qkv"_a, "cache"_a, "scale"_a)
+      .def("run", &run, "token_ids"_a, "spans"_a, "block_table"_a, "outputs"_a, WithoutGil());
+}
+
+}  // namespace headrace

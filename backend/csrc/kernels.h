@@ -1,0 +1,82 @@
+// The table of single-threaded kernels that each instruction set fills in.
+//
+// Every kernel gives an output element one fixed order of arithmetic, whatever else is in the
+// call. That is what makes a sequence's logits independent of batching and threading.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace headrace {
+
+constexpr int kPanelColumns = 32;  // output columns that are packed together
+constexpr int kBlockTokens = 16;   // tokens in a KV block
+constexpr int kMaxLanes = 16;      // floats in the widest vector
+
+enum class WeightType { f32, f16, bf16 };
+enum class Activation { silu, gelu_tanh };
+
+// One panel of a matrix product: y[rows, 32] = x[rows, depth] * panel + bias.
+struct LinearTask {
+  const float* x;
+  size_t x_stride;
+  int rows;
+  int depth;
+  WeightType type;
+  const char* panel;
+  const float* bias;
+  float* y;
+  size_t y_stride;
+};
+
+// Consecutive tokens of one sequence, with all the query heads that share one KV head.
+// In a block, a head holds keys as [head_dim][16] and then values as [16][padded_dim].
+struct AttentionTask {
+  const float* q;
+  size_t q_stride;
+  float* out;
+  size_t out_stride;
+  int tokens;
+  int first_position;
+  int group;
+  int head_dim;
+  int padded_dim;
+  float scale;
+  const float* head;  // this KV head in block 0
+  size_t block_stride;
+  const int32_t* blocks;
+  float* scratch;  // tokens * group * (2 * padded_dim + 2 * kMaxLanes) floats
+};
+
+struct NormTask {
+  const float* update;  // added to the residual first, unless null
+  float* residual;
+  float* out;
+  const float* weight;
+  const float* bias;  // may be null
+  int width;
+  float eps;
+  bool centered;  // LayerNorm rather than RMSNorm
+};
+
+struct Draw {
+  float temperature;  // 0 is greedy
+  int top_k;          // 0 is no limit
+  float top_p;
+  float min_p;
+  double uniform;  // in [0, 1)
+};
+
+struct Kernels {
+  const char* name;
+  void (*linear)(const LinearTask&);
+  void (*attention)(const AttentionTask&);
+  void (*add_norm)(const NormTask&);
+  // out = activation(gate) * up, or with no `up` the activation alone. Rows must be padded.
+  void (*activate)(Activation, const float* gate, const float* up, float* out, int width);
+  // Returns -1 when the row has a NaN or no finite maximum. `scratch` holds a padded row.
+  int (*sample)(const float* logits, int width, const Draw&, float* scratch);
+  void (*log_softmax)(const float* logits, int width, float* out);
+};
+
+}  // namespace headrace

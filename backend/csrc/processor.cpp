@@ -1,0 +1,74 @@
+#include "processor.h"
+
+#include <algorithm>
+
+#include "require.h"
+
+namespace headrace {
+namespace isa {
+extern const Kernels portable, avx2, avx512;
+}
+namespace {
+
+constexpr size_t kArenaBytes = 256 << 20;
+
+std::vector<const Kernels*> runnable_kernels() {
+  std::vector<const Kernels*> found;
+#if defined(__x86_64__)
+  // Every processor with AVX2 and FMA has F16C too.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl")) {
+      found.push_back(&isa::avx512);
+    }
+    found.push_back(&isa::avx2);
+  }
+#endif
+  found.push_back(&isa::portable);
+  return found;
+}
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const Kernels* kernels : runnable_kernels()) {
+    if (name == kernels->name) return *kernels;
+  }
+  throw std::invalid_argument("this processor cannot run " + name);
+}
+
+int checked_threads(int threads) {
+  require(threads >= 1, "at least one thread is needed");
+  return threads;
+}
+
+}  // namespace
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const Kernels* kernels : runnable_kernels()) names.push_back(kernels->name);
+  return names;
+}
+
+Processor::Processor(const std::string& instruction_set, int threads)
+    : kernels(kernels_named(instruction_set)), pool(checked_threads(threads)) {}
+
+std::shared_ptr<char> Processor::allocate(size_t bytes) {
+  bytes = round_up(bytes, 64);
+  if (arena_used_ + bytes > arena_size_) {
+    const size_t size = std::max(bytes, kArenaBytes);
+    arena_ = std::make_shared<Pages>(size);
+    arena_size_ = size;
+    arena_used_ = 0;
+  }
+  char* start = arena_->as<char>() + arena_used_;
+  arena_used_ += bytes;
+  return {arena_, start};
+}
+
+void Processor::reserve_scratch(size_t floats) {
+  floats = round_up(floats, kMaxLanes);
+  if (floats <= scratch_floats_) return;
+  scratch_ = std::make_unique<Pages>(floats * sizeof(float) * pool.size());
+  scratch_floats_ = floats;
+}
+
+}  // namespace headrace

@@ -1,0 +1,78 @@
+// A recorded forward pass. Python calls each op once, to record it; `run` then replays them all
+// for a batch of any shape, with no Python in between.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "batch.h"
+#include "kv_cache.h"
+#include "matrix.h"
+#include "processor.h"
+
+namespace headrace {
+
+// Stands for a [rows, width] array of floats while recording. When Python drops the last handle
+// to one, later ops reuse its memory, so all layers work in the same few buffers.
+struct Buffer {
+  std::shared_ptr<void> claim;
+  float* data;
+  int width;
+  size_t stride;    // padded, so that kernels may run a vector or a panel past the width
+  bool per_output;  // one row for each wanted output rather than for each token
+
+  float* row(int index) const { return data + index * stride; }
+  int rows(const Batch& batch) const {
+    return int(per_output ? batch.outputs.size() : batch.token_ids.size());
+  }
+  // What a recorded op keeps: the address without the claim.
+  Buffer view() const { return {nullptr, data, width, stride, per_output}; }
+};
+
+struct Norm {
+  std::vector<float> weight, bias;
+  float eps;
+  bool centered;
+};
+
+class Program {
+ public:
+  Program(std::shared_ptr<Processor> processor, int max_tokens, int max_outputs);
+  Program(const Program&) = delete;  // recorded ops point back at it
+
+  Buffer buffer(int width, bool per_output);
+  Buffer embed(std::shared_ptr<Matrix> tokens, std::shared_ptr<Matrix> positions);
+  Buffer linear(const Buffer& x, std::shared_ptr<Matrix> matrix);
+  Buffer add_norm(const Buffer* update, const Buffer& residual, const Norm& norm);
+  Buffer activate(const Buffer& x, Activation kind, bool gated);
+  Buffer select_outputs(const Buffer& x);
+  Buffer rotation(std::vector<double> frequencies);
+  void rotate_and_store(const Buffer& qkv, const Buffer* rotation, std::shared_ptr<KvCache> cache);
+  Buffer attention(const Buffer& qkv, std::shared_ptr<KvCache> cache, float scale);
+
+  void run(const Batch& batch);
+
+  // The rows that a buffer has room for. It must be one of this program's.
+  int capacity(const Buffer& buffer) const;
+
+ private:
+  struct Slot {
+    std::unique_ptr<Pages> pages;
+    Buffer buffer;
+    std::weak_ptr<void> claim;
+  };
+
+  Buffer own(const Buffer& buffer) const;
+  int query_heads(const Buffer& qkv, const KvCache& cache);
+  template <class Body>
+  void record_rowwise(const Buffer& like, Body body);
+
+  std::shared_ptr<Processor> processor_;
+  int max_tokens_, max_outputs_;
+  int64_t token_limit_ = INT32_MAX, position_limit_ = INT32_MAX, block_limit_ = INT32_MAX;
+  std::vector<Slot> slots_;
+  std::vector<std::function<void(const Batch&)>> ops_;
+};
+
+}  // namespace headrace

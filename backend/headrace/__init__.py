@@ -1,0 +1,44 @@
+"""Headrace: an LLM serving engine that is a Triton Inference Server Python backend."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from headrace.errors import (
+    EngineError,
+    HeadraceError,
+    InvalidOptionError,
+    InvalidRequestError,
+    ModelError,
+)
+from headrace.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from headrace.engine.llm import LLM
+    from headrace.engine.results import CompletionOutput, Logprob, RequestOutput
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "EngineError",
+    "HeadraceError",
+    "InvalidOptionError",
+    "InvalidRequestError",
+    "Logprob",
+    "ModelError",
+    "RequestOutput",
+    "SamplingParams",
+]
+
+# Imported on first use, so that the launcher and the tokenizer's process stay free of torch.
+_LAZY = {
+    "LLM": "headrace.engine.llm",
+    "CompletionOutput": "headrace.engine.results",
+    "Logprob": "headrace.engine.results",
+    "RequestOutput": "headrace.engine.results",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

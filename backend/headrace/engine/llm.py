@@ -1,0 +1,124 @@
+"""The engine as a Python library, with no server."""
+
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from numbers import Number
+from typing import Any
+
+from headrace.engine.assembly import assemble
+from headrace.engine.request import Abort, Request, Token
+from headrace.engine.results import CompletionOutput, Logprob, RequestOutput
+from headrace.errors import EngineError, InvalidRequestError, bad_field
+from headrace.options import EngineOptions
+from headrace.sampling_params import SamplingParams, checked_text
+from headrace.text.stream import TextStream
+
+Prompt = str | Sequence[int]
+
+
+class LLM:
+    """Loads a model from a hub id or a folder. docs/options.md lists the options."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        resolved = EngineOptions.resolve({"model": os.fspath(model), **options})
+        self._intake, self._engine = assemble(resolved)
+        self._lock = threading.Lock()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> list[RequestOutput]:
+        """Runs the prompts as one in-flight batch, and returns a result for each, in order.
+
+        A prompt is text or a list of token ids. `sampling_params` is one for all, or one each.
+        A bad prompt raises InvalidRequestError before any work is done.
+        """
+        batch = _as_batch(prompts)
+        all_params = _one_each(sampling_params, len(batch))
+        requests = []
+        for number, (prompt, params) in enumerate(zip(batch, all_params, strict=True)):
+            try:
+                requests.append(self._intake.prepare(self._token_ids(prompt), params))
+            except InvalidRequestError as error:
+                raise InvalidRequestError(f"prompts[{number}]: {error}") from None
+        with self._lock:
+            tokens = self._run(requests)
+        return [
+            RequestOutput(
+                prompt if isinstance(prompt, str) else None,
+                request.prompt,
+                [self._completion(tokens[request, index]) for index in range(request.params.n)],
+            )
+            for prompt, request in zip(batch, requests, strict=True)
+        ]
+
+    def _token_ids(self, prompt: Any) -> Sequence[int]:
+        if isinstance(prompt, str):
+            if not checked_text("the prompt", prompt):
+                return []
+            return self._intake.text_for("a text prompt").encode(prompt)
+        if not isinstance(prompt, list | tuple | range):
+            raise bad_field("the prompt", prompt, "text or a list of token ids")
+        return prompt
+
+    def _run(self, requests: list[Request]) -> dict[tuple[Request, int], list[Token]]:
+        tokens = defaultdict(list)
+        try:
+            for request in requests:
+                self._engine.add(request)
+            while self._engine.requests:
+                for event in self._engine.step():
+                    if isinstance(event, Abort):
+                        number = requests.index(event.request)
+                        raise EngineError(f"prompts[{number}]: {event.message}")
+                    tokens[event.request, event.index].append(event)
+        finally:
+            # After an error or Ctrl-C, the next call must find the engine empty.
+            for request in requests:
+                self._engine.abort(Abort(request, "cancelled", "the call was interrupted"))
+        return tokens
+
+    def _completion(self, tokens: list[Token]) -> CompletionOutput:
+        request, finish = tokens[-1].request, tokens[-1].finish
+        assert finish is not None
+        params, tokenizer = request.params, self._intake.tokenizer
+        token_ids = [token.sample.token_id for token in tokens]
+        text = ""
+        if tokenizer is not None:
+            stream = TextStream(tokenizer, request.prompt, params.stop, params.min_tokens)
+            text = stream.finish(token_ids, finish.stopped_by)
+        logprobs = cumulative = None
+        if params.logprobs is not None:
+            logprobs = [self._logprobs(token) for token in tokens]
+            cumulative = sum(token.sample.logprobs[0].logprob for token in tokens)
+        return CompletionOutput(
+            tokens[-1].index, text, token_ids, logprobs, cumulative, finish.reason, finish.stopped_by
+        )
+
+    def _logprobs(self, token: Token) -> dict[int, Logprob]:
+        tokenizer = self._intake.tokenizer
+        return {
+            token_id: Logprob(logprob, rank, tokenizer.piece(token_id) if tokenizer else None)
+            for token_id, logprob, rank in token.sample.logprobs
+        }
+
+
+def _as_batch(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str):
+        return [prompts]
+    if not isinstance(prompts, list | tuple | range):
+        raise bad_field("prompts", prompts, "text, a list of token ids, or a list of those")
+    return [prompts] if prompts and isinstance(prompts[0], Number) else list(prompts)
+
+
+def _one_each(params: Any, count: int) -> list[SamplingParams]:
+    if isinstance(params, SamplingParams | None):
+        return [params or SamplingParams()] * count
+    fits = isinstance(params, Sequence) and len(params) == count
+    if not fits or not all(isinstance(each, SamplingParams) for each in params):
+        wanted = f"a SamplingParams, or a list of {count}: one for each prompt"
+        raise bad_field("sampling_params", params, wanted)
+    return list(params)

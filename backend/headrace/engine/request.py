@@ -1,0 +1,81 @@
+"""A request inside the engine, how each of its sequences ends, and what it reports."""
+
+import secrets
+import time
+from dataclasses import dataclass, field
+from typing import Literal
+
+from headrace.sampling_params import SamplingParams
+from headrace.scheduling.sequence import Sequence
+from headrace.step import Sample
+from headrace.text.stream import TextStream
+
+FinishReason = Literal["stop", "length", "capacity"]
+
+
+@dataclass(frozen=True)
+class Finish:
+    reason: FinishReason
+    # With "stop": the token id or the string that ended the sequence.
+    stopped_by: int | str | None = None
+
+
+@dataclass(eq=False)
+class Request:
+    prompt: list[int]
+    params: SamplingParams
+    # Random, since whoever knows it can cancel the request.
+    key: str = field(default_factory=lambda: secrets.token_hex(16))
+    arrived_at: float = field(default_factory=time.monotonic)
+    unfinished: list["Choice"] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Choice:
+    """One of the `n` sequences of a request."""
+
+    request: Request
+    index: int
+    sequence: Sequence
+    max_tokens: int | None
+    capacity: int
+    # Only there to find stop strings.
+    text: TextStream | None
+    last_token_at: float | None = None
+
+    def finish_after(self, token_id: int) -> Finish | None:
+        """Whether the token just appended ends the sequence."""
+        if token_id in self.sequence.sampling.stop_token_ids:
+            return Finish("stop", token_id)
+        if self.text is not None:
+            self.text.push(token_id)
+            if self.text.stopped_by is not None:
+                return Finish("stop", self.text.stopped_by)
+        length = len(self.sequence.tokens)
+        if length - len(self.request.prompt) == self.max_tokens:
+            return Finish("length")
+        return Finish("capacity") if length >= self.capacity else None
+
+
+@dataclass(frozen=True)
+class Token:
+    """One sequence got a token, and perhaps ended."""
+
+    request: Request
+    index: int
+    sample: Sample
+    finish: Finish | None
+    # True on the last event of the whole request.
+    ends_request: bool
+
+
+@dataclass(frozen=True)
+class Abort:
+    """The request ends early, all its sequences with it."""
+
+    request: Request
+    reason: Literal["cancelled", "error", "shutdown"]
+    message: str
+
+
+Event = Token | Abort

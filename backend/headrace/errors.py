@@ -1,0 +1,45 @@
+"""The errors that users see. Each message says what is wrong and what to do about it."""
+
+import reprlib
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 80
+
+
+class HeadraceError(Exception):
+    """Base of all errors that Headrace raises on purpose."""
+
+
+class InvalidOptionError(HeadraceError, ValueError):
+    """An option has a value that cannot work."""
+
+
+class InvalidRequestError(HeadraceError, ValueError):
+    """A request is refused. No other request is affected."""
+
+
+class ModelError(HeadraceError):
+    """A model cannot be found, read or run."""
+
+
+class EngineError(HeadraceError):
+    """An accepted request failed through no fault of its own."""
+
+
+class LaunchError(HeadraceError):
+    """Triton cannot be started, or has stopped."""
+
+
+def brief(value: object) -> str:
+    """Quotes a user's value: escaped, on one line, and cut if it is long."""
+    return _BRIEF.repr(value)
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
+
+
+def bad_field(name: str, value: object, wanted: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{name} is {brief(value)}; it must be {wanted}")

@@ -1,0 +1,87 @@
+"""Chooses each sequence's next token from its logits."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from headrace.execution.logits_processors import processors_for
+from headrace.ops.interface import Backend, Draw
+from headrace.step import Arrival, RankedToken, Sample, StepResult
+
+_GREEDY = Draw()
+# JSON has no -inf.
+_LOWEST_LOGPROB = -9999.0
+
+
+def uniform(seed: int, index: int, position: int) -> float:
+    """A random number in [0, 1) that depends on nothing else, so that a seed repeats anywhere."""
+    key = struct.pack("<3Q", seed % 2**64, index, position)
+    bits = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little")
+    return (bits >> 11) / 2**53
+
+
+class _SequenceState:
+    def __init__(self, arrival: Arrival) -> None:
+        self.spec = arrival.sampling
+        self.position = len(arrival.prompt)
+        self.processors = processors_for(arrival.sampling, arrival.prompt)
+
+    def draw(self) -> Draw:
+        spec = self.spec
+        if spec.temperature == 0:
+            return _GREEDY
+        chance = uniform(spec.seed, spec.index, self.position)
+        return Draw(spec.temperature, spec.top_k, spec.top_p, spec.min_p, chance)
+
+    def accept(self, token_id: int) -> None:
+        self.position += 1
+        for processor in self.processors:
+            processor.accept(token_id)
+
+
+class Sampler:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._states: dict[int, _SequenceState] = {}
+
+    def admit(self, arrival: Arrival) -> None:
+        self._states[arrival.row] = _SequenceState(arrival)
+
+    def sample(self, logits: Tensor, rows: Sequence[int]) -> StepResult:
+        """Samples for the sequences in `rows`, one for each row of `logits`, which it alters."""
+        states = [self._states[row] for row in rows]
+        # Taken first: log probabilities are the model's own, before any penalty or filter.
+        wanted = [i for i, state in enumerate(states) if state.spec.logprobs is not None]
+        logprobs = {}
+        if wanted:
+            logprobs = dict(zip(wanted, self._backend.log_softmax(logits, wanted), strict=True))
+        for i, state in enumerate(states):
+            for processor in state.processors:
+                processor.apply(logits[i])
+        token_ids = self._backend.sample(logits, [state.draw() for state in states])
+
+        result: StepResult = {}
+        for i, (row, state, token_id) in enumerate(zip(rows, states, token_ids, strict=True)):
+            if token_id < 0:
+                result[row] = None
+                continue
+            state.accept(token_id)
+            count = state.spec.logprobs
+            ranked = () if count is None else _rank(logprobs[i], token_id, count)
+            result[row] = Sample(token_id, ranked)
+        return result
+
+
+def _rank(logprobs: Tensor, chosen: int, count: int) -> tuple[RankedToken, ...]:
+    # In numpy, since torch would wake its own threads for a row of this length.
+    row = logprobs.numpy()
+    ranks = {chosen: int((row > row[chosen]).sum()) + 1}
+    if count:
+        for rank, token_id in enumerate(logprobs.topk(min(count, len(row))).indices.tolist(), 1):
+            ranks.setdefault(token_id, rank)
+    return tuple(
+        RankedToken(token_id, max(_LOWEST_LOGPROB, float(row[token_id])), rank)
+        for token_id, rank in ranks.items()
+    )

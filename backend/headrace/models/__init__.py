@@ -1,0 +1,1 @@
+"""The one decoder, the families that map onto it, and checkpoint loading."""

@@ -1,0 +1,61 @@
+"""Reads tensors from safetensors files one at a time, checking each against what is expected."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from headrace.errors import ModelError, first_line
+from headrace.models.architecture import MatrixSource
+
+_WEIGHT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Checkpoint:
+    def __init__(self, files: Sequence[Path], optional_prefix: str) -> None:
+        self._prefix = optional_prefix
+        self._files: dict[str, Path] = {}
+        for file in files:
+            with _open(file) as tensors:
+                self._files.update(dict.fromkeys(tensors.keys(), file))
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        stored = name if name in self._files else name.removeprefix(self._prefix)
+        if stored not in self._files:
+            raise ModelError(f"the checkpoint has no tensor {name}, which config.json calls for")
+        # Opened anew each time: pages of a file that stayed mapped would count as resident.
+        with _open(self._files[stored]) as tensors:
+            tensor: Tensor = tensors.get_tensor(stored)
+        if tensor.shape != shape:
+            raise ModelError(
+                f"the tensor {stored} has shape {list(tensor.shape)},"
+                f" but config.json calls for {list(shape)}"
+            )
+        if tensor.dtype not in _WEIGHT_TYPES:
+            raise ModelError(
+                f"the tensor {stored} is {tensor.dtype}; use float32, float16 or bfloat16 weights"
+            )
+        return tensor
+
+    def matrix(self, source: MatrixSource) -> tuple[Tensor, Tensor | None]:
+        """The stacked weight as [outputs, inputs], and its bias."""
+        weights, biases = [], []
+        for module, outputs in source.modules.items():
+            if source.transposed:
+                weights.append(self.tensor(f"{module}.weight", source.inputs, outputs).T)
+            else:
+                weights.append(self.tensor(f"{module}.weight", outputs, source.inputs))
+            if source.bias:
+                biases.append(self.tensor(f"{module}.bias", outputs))
+        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
+        return weight, torch.cat(biases) if biases else None
+
+
+def _open(file: Path) -> Any:
+    try:
+        return safe_open(file, framework="pt")
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"cannot read {file}: {first_line(error)}; fetch it again") from error

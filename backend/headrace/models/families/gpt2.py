@@ -1,0 +1,44 @@
+from typing import Any
+
+from headrace.models.architecture import Architecture, LayerSource, MatrixSource, activation_named
+
+
+def describe(config: Any) -> Architecture:
+    width, hidden = config.n_embd, config.n_inner or 4 * config.n_embd
+    head_dim = width // config.n_head
+
+    def layer(index: int) -> LayerSource:
+        name = f"transformer.h.{index}"
+
+        def matrix(module: str, inputs: int, outputs: int) -> MatrixSource:
+            return MatrixSource({f"{name}.{module}": outputs}, inputs, bias=True, transposed=True)
+
+        scale = head_dim**-0.5 if config.scale_attn_weights else 1.0
+        return LayerSource(
+            attention_norm=f"{name}.ln_1",
+            qkv=matrix("attn.c_attn", width, 3 * width),
+            attention_out=matrix("attn.c_proj", width, width),
+            attention_scale=scale / (index + 1 if config.scale_attn_by_inverse_layer_idx else 1),
+            mlp_norm=f"{name}.ln_2",
+            mlp_in=matrix("mlp.c_fc", width, hidden),
+            mlp_out=matrix("mlp.c_proj", hidden, width),
+        )
+
+    return Architecture(
+        vocab_size=config.vocab_size,
+        width=width,
+        kv_heads=config.n_head,
+        head_dim=head_dim,
+        max_positions=config.n_positions,
+        activation=activation_named(config.activation_function),
+        gated_mlp=False,
+        norm_eps=config.layer_norm_epsilon,
+        layer_norm=True,
+        rope_frequencies=None,
+        prefix="transformer.",
+        embedding="transformer.wte",
+        position_embedding="transformer.wpe",
+        layers=[layer(index) for index in range(config.n_layer)],
+        final_norm="transformer.ln_f",
+        head=None if config.tie_word_embeddings else "lm_head",
+    )

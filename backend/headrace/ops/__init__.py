@@ -1,0 +1,1 @@
+"""The few coarse operations that models are written in, and their back ends."""

@@ -1,0 +1,107 @@
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headrace.errors import InvalidOptionError
+from headrace.ops.interface import (
+    Activation,
+    Backend,
+    Batch,
+    Draw,
+    KvCache,
+    Matrix,
+    Norm,
+    Ops,
+    Rows,
+)
+from headrace.step import BLOCK_TOKENS
+
+_native: Any = import_module("headrace.ops.cpu._native")
+assert _native.BLOCK_TOKENS == BLOCK_TOKENS
+
+
+def instruction_sets() -> list[str]:
+    """Those that this machine can run, fastest first."""
+    return list(_native.instruction_sets())
+
+
+class RecordingOps(Ops):
+    """Appends each op to a native program. Its `Rows` are handles, with no values yet."""
+
+    def __init__(self, program: Any) -> None:
+        self.program = program
+
+    def embed(self, tokens: Matrix, positions: Matrix | None) -> Rows:
+        return self.program.embed(tokens, positions)
+
+    def linear(self, x: Rows, matrix: Matrix) -> Rows:
+        return self.program.linear(x, matrix)
+
+    def add_norm(self, update: Rows | None, residual: Rows, norm: Norm) -> Rows:
+        return self.program.add_norm(update, residual, norm)
+
+    def activate(self, x: Rows, kind: Activation, gated: bool) -> Rows:
+        return self.program.activate(x, _native.Activation[kind], gated)
+
+    def rotation(self, frequencies: Sequence[float]) -> Rows:
+        return self.program.rotation(frequencies)
+
+    def rotate_and_store(self, qkv: Rows, rotation: Rows | None, cache: KvCache) -> None:
+        self.program.rotate_and_store(qkv, rotation, cache)
+
+    def attention(self, qkv: Rows, cache: KvCache, scale: float) -> Rows:
+        return self.program.attention(qkv, cache, scale)
+
+    def select_outputs(self, x: Rows) -> Rows:
+        return self.program.select_outputs(x)
+
+
+class CpuBackend(Backend):
+    def __init__(self, threads: int, instruction_set: str = "auto") -> None:
+        available = instruction_sets()
+        if instruction_set == "auto":
+            instruction_set = available[0]
+        if instruction_set not in available:
+            raise InvalidOptionError(
+                f"cpu_isa is {instruction_set!r}, which this processor lacks;"
+                f" use one of auto, {', '.join(available)}"
+            )
+        self._processor = _native.Processor(instruction_set, threads)
+        self.description = f"{threads} {instruction_set} thread{'s' * (threads > 1)}"
+
+    def pack_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        kind = _native.WeightType[str(weight.dtype).removeprefix("torch.")]
+        raw = weight.reshape(-1).view(torch.uint8).view(len(weight), -1).numpy()
+        return self._processor.pack(raw, kind, None if bias is None else bias.float().numpy())
+
+    def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Norm:
+        return _native.Norm(weight.tolist(), [] if bias is None else bias.tolist(), eps, centered)
+
+    def kv_block_bytes(self, heads: int, head_dim: int) -> int:
+        return int(_native.KvCache.block_bytes(heads, head_dim))
+
+    def kv_cache(self, blocks: int, heads: int, head_dim: int) -> KvCache:
+        return _native.KvCache(blocks, heads, head_dim)
+
+    def compile(
+        self, forward: Callable[[Ops], Rows], max_tokens: int, max_outputs: int
+    ) -> Callable[[Batch], Tensor]:
+        program = _native.Program(self._processor, max_tokens, max_outputs)
+        result = program.array(forward(RecordingOps(program)))
+
+        def replay(batch: Batch) -> Tensor:
+            program.run(batch.token_ids, batch.spans, batch.block_table, batch.outputs)
+            return torch.from_numpy(result[: len(batch.outputs)])
+
+        return replay
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return list(self._processor.sample(logits.numpy(), draws))
+
+    def log_softmax(self, logits: Tensor, rows: Sequence[int]) -> Tensor:
+        result = torch.empty(len(rows), logits.shape[1], dtype=torch.float32)
+        self._processor.log_softmax(logits.numpy(), rows, result.numpy())
+        return result

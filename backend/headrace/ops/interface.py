@@ -1,0 +1,119 @@
+"""What a back end provides. Each keeps weights, activations and the KV cache in its own form."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+from torch import Tensor
+
+# Opaque to everyone but the back end that made them.
+Rows: TypeAlias = Any
+Matrix: TypeAlias = Any
+Norm: TypeAlias = Any
+KvCache: TypeAlias = Any
+
+Activation = Literal["silu", "gelu_tanh"]
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of the sequence whose blocks are in `row` of the block table."""
+
+    row: int
+    start: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One flat ragged batch: the tokens of all spans in order, with no padding."""
+
+    token_ids: list[int]
+    spans: list[Span]
+    block_table: npt.NDArray[np.int32]
+    # Indices of the tokens whose logits someone will read.
+    outputs: list[int]
+
+
+class Draw(NamedTuple):
+    """How to pick from one row of logits. The filters apply in this order."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    # In [0, 1): where to land in the cumulative probabilities, taken in token order.
+    uniform: float = 0.0
+
+
+class Ops(ABC):
+    """The steps of a forward pass. Each works on the rows of the current batch."""
+
+    @abstractmethod
+    def embed(self, tokens: Matrix, positions: Matrix | None) -> Rows:
+        """Each token's row of `tokens`, plus its position's row of `positions`."""
+
+    @abstractmethod
+    def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
+
+    @abstractmethod
+    def add_norm(self, update: Rows | None, residual: Rows, norm: Norm) -> Rows:
+        """Adds `update` to `residual` in place, and returns the sum normalized."""
+
+    @abstractmethod
+    def activate(self, x: Rows, kind: Activation, gated: bool) -> Rows:
+        """If gated, the activation of a row's first half times its second half."""
+
+    @abstractmethod
+    def rotation(self, frequencies: Sequence[float]) -> Rows:
+        """Cosines, then sines, of each token's position times the frequencies."""
+
+    @abstractmethod
+    def rotate_and_store(self, qkv: Rows, rotation: Rows | None, cache: KvCache) -> None:
+        """Rotates the queries in place, and writes the rotated keys and the values to the cache."""
+
+    @abstractmethod
+    def attention(self, qkv: Rows, cache: KvCache, scale: float) -> Rows:
+        """Causal attention of the queries in `qkv`. Keys and values come from the cache alone."""
+
+    @abstractmethod
+    def select_outputs(self, x: Rows) -> Rows:
+        """Keeps only the rows of the batch's `outputs`."""
+
+
+class Backend(ABC):
+    description: str
+
+    @abstractmethod
+    def pack_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """Takes a weight of shape [outputs, inputs], in float32, float16 or bfloat16."""
+
+    @abstractmethod
+    def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Norm:
+        """LayerNorm if centered, else RMSNorm."""
+
+    @abstractmethod
+    def kv_block_bytes(self, heads: int, head_dim: int) -> int: ...
+
+    @abstractmethod
+    def kv_cache(self, blocks: int, heads: int, head_dim: int) -> KvCache:
+        """One layer's keys and values."""
+
+    @abstractmethod
+    def compile(
+        self, forward: Callable[[Ops], Rows], max_tokens: int, max_outputs: int
+    ) -> Callable[[Batch], Tensor]:
+        """Makes a function that runs `forward` on a batch and returns the outputs' rows.
+
+        A back end may call `forward` only once and replay its ops, so `forward` must not depend
+        on the batch. A result is valid until the next call.
+        """
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        """A token for each row, or -1 if the row has a NaN or no finite maximum."""
+
+    @abstractmethod
+    def log_softmax(self, logits: Tensor, rows: Sequence[int]) -> Tensor: ...

@@ -1,0 +1,173 @@
+"""Every option, declared once.
+
+The command-line flag, the `config.pbtxt` parameter, the `HEADRACE_*` variable, the Python keyword
+and the table in the docs all come from these fields.
+"""
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from headrace.errors import InvalidOptionError, brief
+
+_TRUTH = {"true": True, "1": True, "false": False, "0": False}
+_Self = TypeVar("_Self", bound="Options")
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    kind: type
+    default: Any
+    help: str
+    # What the default means, where it is worked out at start-up.
+    automatic: str | None = None
+    bounds: tuple[int, int] = (1, 2**30 - 1)
+    choices: tuple[str, ...] = ()
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return "HEADRACE_" + self.name.upper()
+
+    def check(self, value: object, source: str) -> None:
+        if value is None and self.automatic:
+            return
+        if self.kind is int:
+            low, high = self.bounds
+            valid = type(value) is int and low <= value <= high
+            wanted = f"a whole number from {low} to {high}"
+        elif self.kind is bool:
+            valid, wanted = isinstance(value, bool), "true or false"
+        elif self.choices:
+            valid, wanted = value in self.choices, "one of " + ", ".join(self.choices)
+        else:
+            valid, wanted = isinstance(value, str) and value != "", "text that is not empty"
+        if not valid:
+            raise InvalidOptionError(f"{source} is {brief(value)}; it must be {wanted}")
+
+    def parse(self, text: str, source: str) -> Any:
+        value: object = text
+        if self.kind is bool:
+            value = _TRUTH.get(text.strip().lower(), text)
+        elif self.kind is int and text.strip().isdecimal():
+            value = int(text)
+        self.check(value, source)
+        return value
+
+
+def _option(kind: type, default: Any, help: str, **details: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"kind": kind, "help": help, **details})
+
+
+@dataclass(frozen=True)
+class Options:
+    def __post_init__(self) -> None:
+        for option in self.declared():
+            option.check(getattr(self, option.name), option.name)
+
+    @classmethod
+    def declared(cls) -> list[Option]:
+        fields = dataclasses.fields(cls)
+        return [Option(field.name, default=field.default, **field.metadata) for field in fields]
+
+    @classmethod
+    def resolve(cls: type[_Self], given: Mapping[str, Any]) -> _Self:
+        """Takes each option from `given`, else its `HEADRACE_*` variable, else its default."""
+        values = {cls._named(name).name: value for name, value in given.items()}
+        for option in cls.declared():
+            if values.get(option.name) is None:
+                text = os.environ.get(option.variable)
+                values[option.name] = (
+                    option.parse(text, option.variable) if text else option.default
+                )
+        return cls(**values)
+
+    @classmethod
+    def from_parameters(cls: type[_Self], parameters: Mapping[str, str]) -> _Self:
+        """Like `resolve`, for the text of `config.pbtxt` parameters. An empty one is unset."""
+        given = {}
+        for name, text in parameters.items():
+            option = cls._named(name)
+            given[name] = option.parse(text, f"the parameter {name}") if text else None
+        return cls.resolve(given)
+
+    def to_parameters(self) -> dict[str, str]:
+        values = dataclasses.asdict(self)
+        return {name: str(value) for name, value in values.items() if value is not None}
+
+    @classmethod
+    def _named(cls, name: str) -> Option:
+        options = {option.name: option for option in cls.declared()}
+        if name not in options:
+            close = difflib.get_close_matches(name, options, n=1)
+            hint = f"did you mean {close[0]}?" if close else "use one of " + ", ".join(options)
+            raise InvalidOptionError(f"there is no option {brief(name)}; {hint}")
+        return options[name]
+
+
+@dataclass(frozen=True)
+class EngineOptions(Options):
+    model: str = _option(
+        str, "HuggingFaceTB/SmolLM2-360M-Instruct", "A Hugging Face hub id, or a folder."
+    )
+    max_model_len: int | None = _option(
+        int,
+        None,
+        "Most tokens in a sequence, prompt and output together.",
+        automatic="the model's trained length",
+        bounds=(2, 2**30 - 1),
+    )
+    max_num_seqs: int = _option(
+        int, 128, "Most sequences that run at once; others wait.", bounds=(1, 65536)
+    )
+    max_num_batched_tokens: int = _option(
+        int,
+        512,
+        "Most tokens in one step. Lower keeps streams smoother while long prompts arrive.",
+        bounds=(1, 2**20),
+    )
+    kv_cache_tokens: int | None = _option(
+        int,
+        None,
+        "Tokens that the KV cache holds for all sequences, rounded up to blocks of 16.",
+        automatic="half of the free memory, within the container's limit",
+    )
+    enable_prefix_caching: bool = _option(
+        bool, True, "Reuse the cached start of a prompt across requests."
+    )
+    num_threads: int | None = _option(
+        int,
+        None,
+        "Threads for the CPU kernels.",
+        automatic="the cores that affinity and the container's quota allow",
+        bounds=(1, 1024),
+    )
+    cpu_isa: str = _option(
+        str,
+        "auto",
+        "Instruction set of the CPU kernels; auto takes the fastest that runs here.",
+        choices=("auto", "avx512", "avx2", "portable"),
+    )
+    stream_interval_ms: int = _option(
+        int,
+        40,
+        "Least time between two responses of a stream; tokens in between are merged."
+        " The first and the last are never held back.",
+        bounds=(0, 1000),
+    )
+
+
+@dataclass(frozen=True)
+class ServerOptions(Options):
+    host: str = _option(str, "127.0.0.1", "Address to listen on.")
+    http_port: int = _option(int, 8000, "Port for HTTP.", bounds=(1, 65535))
+    grpc_port: int = _option(int, 8001, "Port for gRPC.", bounds=(1, 65535))
+    metrics_port: int = _option(int, 8002, "Port for Prometheus metrics.", bounds=(1, 65535))
+    verbose: bool = _option(bool, False, "Show Triton's own log.")

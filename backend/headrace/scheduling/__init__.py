@@ -1,0 +1,1 @@
+"""Decides what each step computes and which KV blocks it uses. No tensors here."""

@@ -1,0 +1,62 @@
+"""Reference-counted KV blocks, and the index that finds a written block by its hash."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+class BlockPool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        # Blocks are numbered as they are first needed, so a large pool's memory stays untouched.
+        self._references: list[int] = []
+        # Free blocks with nothing worth keeping. They are reused before any other.
+        self._empty: list[int] = []
+        # Free blocks that a prefix may yet hit, least recently used first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._block_by_hash: dict[bytes, int] = {}
+        self._hash_by_block: dict[int, bytes] = {}
+
+    @property
+    def used(self) -> int:
+        return len(self._references) - len(self._empty) - len(self._evictable)
+
+    def find(self, block_hash: bytes) -> int | None:
+        return self._block_by_hash.get(block_hash)
+
+    def publish(self, block: int, block_hash: bytes) -> None:
+        """Makes a fully written block findable, unless its twin already is."""
+        if self._block_by_hash.setdefault(block_hash, block) == block:
+            self._hash_by_block[block] = block_hash
+
+    def acquire(self, found: Sequence[int], new: int) -> list[int] | None:
+        """Takes the `found` blocks and `new` others, or nothing at all if too few are free."""
+        revived = [block for block in found if self._references[block] == 0]
+        if len(revived) + new > self.size - self.used:
+            return None
+        for block in revived:
+            del self._evictable[block]
+        blocks = [*found, *(self._take_free() for _ in range(new))]
+        for block in blocks:
+            self._references[block] += 1
+        return blocks
+
+    def release(self, blocks: Iterable[int]) -> None:
+        """Blocks released earlier are evicted earlier."""
+        for block in blocks:
+            self._references[block] -= 1
+            if self._references[block] > 0:
+                continue
+            if block in self._hash_by_block:
+                self._evictable[block] = None
+            else:
+                self._empty.append(block)
+
+    def _take_free(self) -> int:
+        if self._empty:
+            return self._empty.pop()
+        if len(self._references) < self.size:
+            self._references.append(0)
+            return len(self._references) - 1
+        block, _ = self._evictable.popitem(last=False)
+        del self._block_by_hash[self._hash_by_block.pop(block)]
+        return block

@@ -1,0 +1,46 @@
+"""The scheduler's two policies: how much a step may hold, and who is next."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from headrace.scheduling.sequence import Sequence
+
+
+class StepBudget:
+    """What is left of one step, counted in tokens."""
+
+    def __init__(self, tokens: int) -> None:
+        self._left = tokens
+
+    @property
+    def spent(self) -> bool:
+        return self._left == 0
+
+    def take(self, sequence: Sequence) -> int:
+        """How many of the sequence's uncomputed tokens go into this step."""
+        tokens = min(sequence.gap, self._left)
+        self._left -= tokens
+        return tokens
+
+
+class WaitingQueue:
+    """First come, first served. A preempted sequence goes ahead of all that have not run."""
+
+    def __init__(self) -> None:
+        self._order: OrderedDict[Sequence, None] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __iter__(self) -> Iterator[Sequence]:
+        return iter(self._order)
+
+    def add(self, sequence: Sequence) -> None:
+        self._order[sequence] = None
+
+    def put_back(self, sequence: Sequence) -> None:
+        self.add(sequence)
+        self._order.move_to_end(sequence, last=False)
+
+    def discard(self, sequence: Sequence) -> None:
+        self._order.pop(sequence, None)

@@ -1,0 +1,95 @@
+"""Turns chat messages into token ids with the model's template."""
+
+import copy
+import json
+import re
+import secrets
+from functools import cached_property
+from typing import Any
+
+from tokenizers import AddedToken
+
+from headrace.errors import InvalidRequestError, bad_field, brief, first_line
+from headrace.sampling_params import checked_text
+from headrace.text.tokenizer import Tokenizer
+
+_EXAMPLE = '[{"role": "user", "content": "Hello"}]'
+
+
+class ChatTemplate:
+    """Gives the ids of transformers' `apply_chat_template`, with one difference.
+
+    A special token spelled out in a message stays text, so that a user cannot end their turn and
+    speak as the system. For that, the template's own special tokens go by secret aliases.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        secret = secrets.token_hex(16)
+        self._aliases = {i: f"{secret}x{i}x" for i in tokenizer.special_tokens}
+        self._swaps: dict[str, str] = {}
+        for token_id, alias in self._aliases.items():
+            spelling = tokenizer.special_tokens[token_id].content
+            self._swaps |= {spelling: alias, alias: spelling}
+        longest_first = sorted(self._swaps, key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def encode(self, messages_json: str) -> list[int]:
+        messages = _parse(messages_json)
+        if not self._tokenizer.pretrained.chat_template:
+            raise InvalidRequestError(
+                "messages needs a chat template, and this model has none; send text_input,"
+                " or put a chat_template.jinja in the model's folder"
+            )
+        hidden = self._swap(messages)
+        try:
+            text = self._tokenizer.pretrained.apply_chat_template(
+                hidden, add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # a template may raise anything
+            reason = brief(self._swap(first_line(error)))
+            raise InvalidRequestError(f"the chat template refused messages: {reason}") from error
+        if hidden == messages:
+            return self._tokenizer.encode(text, add_special_tokens=False)
+        backend, real_ids = self._aliased_tokenizer
+        ids = backend.encode(self._swap(text), add_special_tokens=False).ids
+        return [real_ids.get(token_id, token_id) for token_id in ids]
+
+    def _swap(self, value: Any) -> Any:
+        """Exchanges special tokens and their aliases, in all strings of a JSON value."""
+        if isinstance(value, str):
+            text = checked_text("a string in messages", value)
+            return self._pattern.sub(lambda match: self._swaps[match[0]], text)
+        if isinstance(value, list):
+            return [self._swap(item) for item in value]
+        if isinstance(value, dict):
+            return {self._swap(key): self._swap(item) for key, item in value.items()}
+        return value
+
+    @cached_property
+    def _aliased_tokenizer(self) -> tuple[Any, dict[int, int]]:
+        """A copy that knows special tokens by alias only, and the real id of each alias."""
+        backend = copy.deepcopy(self._tokenizer.backend)
+        backend.encode_special_tokens = True
+        backend.add_tokens(
+            [
+                AddedToken(self._aliases[i], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
+                for i, t in self._tokenizer.special_tokens.items()
+            ]
+        )
+        return backend, {backend.token_to_id(alias): i for i, alias in self._aliases.items()}
+
+
+def _parse(messages_json: str) -> list[dict[str, Any]]:
+    try:
+        messages = json.loads(messages_json)
+    except (ValueError, RecursionError):
+        raise bad_field("messages", messages_json, f"JSON such as {_EXAMPLE}") from None
+    if not isinstance(messages, list) or not messages:
+        raise bad_field("messages", messages, f"a list that is not empty, such as {_EXAMPLE}")
+    for index, message in enumerate(messages):
+        if not isinstance(message, dict):
+            raise bad_field(f"messages[{index}]", message, "an object with a role and a content")
+        for key in ("role", "content"):
+            checked_text(f"messages[{index}].{key}", message.get(key))
+    return messages

@@ -1,0 +1,60 @@
+"""One sequence's output as text, ending at its first stop string."""
+
+from collections.abc import Sequence
+
+from headrace.text.incremental import IncrementalDecoder
+from headrace.text.tokenizer import Tokenizer
+
+
+class TextStream:
+    """Joined, the pieces are the same however the tokens were grouped.
+
+    The engine and the detokenizer each run one over the same tokens, and so agree on the end.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        stop: Sequence[str] = (),
+        min_tokens: int = 0,
+    ) -> None:
+        self.stopped_by: str | None = None
+        self._decoder = IncrementalDecoder(tokenizer, prompt)
+        self._stop = stop
+        self._protected_tokens = min_tokens
+        # Text that may be the start of a stop string.
+        self._held = ""
+
+    def push(self, token_id: int) -> str:
+        """Takes a token and returns the text that is now safe to send."""
+        text = self._held + self._decoder.push(token_id)
+        self._protected_tokens -= 1
+        matches = []
+        if self._protected_tokens < 0:
+            matches = [(text.index(stop), stop) for stop in self._stop if stop in text]
+        if matches:
+            start, self.stopped_by = min(matches)
+            return text[:start]
+        safe = min((_unfinished_match(text, stop) for stop in self._stop), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def extend(self, token_ids: Sequence[int]) -> str:
+        return "".join([self.push(token_id) for token_id in token_ids])
+
+    def finish(self, token_ids: Sequence[int] = (), stopped_by: int | str | None = None) -> str:
+        """Takes the last tokens, and returns their text with all that was held back.
+
+        If `stopped_by` is a token id, the last token ended the sequence and is no part of its text.
+        """
+        text = self.extend(token_ids[:-1] if isinstance(stopped_by, int) else token_ids)
+        return text if self.stopped_by else text + self._held + self._decoder.flush()
+
+
+def _unfinished_match(text: str, stop: str) -> int:
+    """Where the longest end of `text` that is the beginning of `stop` starts."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)
