@@ -36,6 +36,12 @@ class Option:
     def variable(self) -> str:
         return "HEADRACE_" + self.name.upper()
 
+    @property
+    def shown_default(self) -> str:
+        if self.automatic:
+            return self.automatic
+        return str(self.default).lower() if self.kind is bool else str(self.default)
+
     def check(self, value: object, source: str) -> None:
         if value is None and self.automatic:
             return

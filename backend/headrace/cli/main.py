@@ -1,0 +1,25 @@
+import sys
+
+import typer
+
+from headrace.cli.chat import chat
+from headrace.cli.generate import generate
+from headrace.cli.serve import serve
+from headrace.errors import HeadraceError
+from headrace_client import ClientError
+
+app = typer.Typer(
+    help="Serve a language model through Triton Inference Server, and talk to it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (serve, generate, chat):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except (HeadraceError, ClientError) as error:
+        sys.exit(f"headrace: {error}")

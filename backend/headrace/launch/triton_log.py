@@ -1,0 +1,55 @@
+"""Reads Triton's log: shows our own lines, and remembers why a start failed."""
+
+import json
+import re
+from collections import deque
+from collections.abc import Callable
+
+from headrace.triton_models.contract import LOG_PREFIX
+
+_ENTRY = re.compile(r"(?P<level>[IWEF])\d{4} \S+ +\d+ \S+\] (?P<message>.*)")
+# Triton reports these as errors on every machine without a GPU.
+_HARMLESS = re.compile(r"CUDA|NVML|DCGM|pinned (system )?memory")
+
+
+class TritonLog:
+    def __init__(self, show: Callable[[str], None], verbose: bool) -> None:
+        self._show = show
+        self._verbose = verbose
+        # While starting, an error is held back to be the launcher's last word.
+        self.starting = True
+        self._own_error = ""
+        self._other_errors: deque[str] = deque(maxlen=1)
+
+    def read(self, line: str) -> None:
+        if self._verbose:
+            self._show(line)
+        entry = _ENTRY.match(line)
+        message = _unquoted(entry["message"]) if entry else line
+        is_error = entry is None or entry["level"] in "EF"
+        if entry and message.startswith(LOG_PREFIX):
+            message = message.removeprefix(LOG_PREFIX)
+            if is_error and self.starting:
+                self._own_error = self._own_error or message
+            elif not self._verbose:
+                self._show(message)
+        elif is_error and message.strip() and not _HARMLESS.search(message):
+            self._note(message.strip().splitlines()[0], from_triton=entry is not None)
+
+    def cause(self, what_happened: str) -> str:
+        if self._own_error:
+            return self._own_error
+        last = f": {self._other_errors[0]}" if self._other_errors else ""
+        return what_happened + last + ("" if self._verbose else " (--verbose shows Triton's log)")
+
+    def _note(self, message: str, from_triton: bool) -> None:
+        # Lines outside the log's format are mostly tables, unless they are all there is.
+        if from_triton or (not self._other_errors and "error" in message.lower()):
+            self._other_errors.append(message)
+
+
+def _unquoted(message: str) -> str:
+    try:
+        return str(json.loads(message))
+    except ValueError:
+        return message

@@ -1,0 +1,1 @@
+"""The Triton models: tensors in, tensors out, metrics."""

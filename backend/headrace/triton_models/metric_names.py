@@ -1,0 +1,44 @@
+"""Every metric, declared once. The docs' table comes from here."""
+
+from typing import NamedTuple
+
+
+class MetricSpec(NamedTuple):
+    name: str
+    # The field of the engine's Stats or Latencies.
+    source: str
+    help: str
+
+
+GAUGES = (
+    MetricSpec("headrace_requests_running", "requests_running", "Requests in the running batch."),
+    MetricSpec("headrace_requests_waiting", "requests_waiting", "Requests queued or preempted."),
+    MetricSpec("headrace_kv_blocks_used", "kv_blocks_used", "KV blocks held by live requests."),
+    MetricSpec("headrace_kv_blocks_capacity", "kv_blocks", "KV blocks in the pool."),
+)
+COUNTERS = (
+    MetricSpec(
+        "headrace_prompt_tokens_total", "prompt_tokens", "Prompt tokens accepted, once a request."
+    ),
+    MetricSpec("headrace_generated_tokens_total", "generated_tokens", "Tokens generated."),
+    MetricSpec(
+        "headrace_prefix_cache_hit_tokens_total",
+        "prefix_cache_hit_tokens",
+        "Prompt tokens that a new sequence found in the cache.",
+    ),
+    MetricSpec(
+        "headrace_preemptions_total", "preemptions", "Times a sequence gave its blocks back early."
+    ),
+)
+HISTOGRAMS = (
+    MetricSpec(
+        "headrace_time_to_first_token_seconds",
+        "first_token",
+        "From a request's arrival at the engine to each sequence's first token.",
+    ),
+    MetricSpec(
+        "headrace_inter_token_latency_seconds",
+        "between_tokens",
+        "Between two tokens of a sequence, in the engine.",
+    ),
+)

@@ -1,0 +1,90 @@
+"""The engine's figures on Triton's metrics port.
+
+Each update is a round trip to the server's process, so the engine's loop only leaves its numbers
+here, and another thread publishes what has changed.
+"""
+
+import random
+import threading
+import time
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from headrace.engine.core import Latencies, Stats
+from headrace.triton_models.metric_names import COUNTERS, GAUGES, HISTOGRAMS
+
+_PUBLISH_SECONDS = 0.1
+_BUCKETS = [0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 60.0, 180.0]
+# A histogram takes one round trip a value. Past this rate, it gets a uniform sample of them.
+_OBSERVATIONS_A_SECOND = 100
+_OBSERVATION_BURST = 200
+
+
+class _Histogram:
+    def __init__(self, metric: Any) -> None:
+        self._metric = metric
+        self._allowance = float(_OBSERVATION_BURST)
+        self._observed_at = time.monotonic()
+
+    def observe(self, values: list[float]) -> None:
+        now = time.monotonic()
+        earned = (now - self._observed_at) * _OBSERVATIONS_A_SECOND
+        self._allowance, self._observed_at = min(self._allowance + earned, _OBSERVATION_BURST), now
+        for value in random.sample(values, min(len(values), int(self._allowance))):
+            self._metric.observe(value)
+            self._allowance -= 1
+
+
+class Metrics:
+    def __init__(self, labels: dict[str, str]) -> None:
+        self._labels = labels
+        self._families: list[Any] = []
+        self._gauges = {m.source: self._metric(m.name, m.help, "GAUGE") for m in GAUGES}
+        self._counters = {m.source: self._metric(m.name, m.help, "COUNTER") for m in COUNTERS}
+        self._histograms = {
+            m.source: _Histogram(self._metric(m.name, m.help, "HISTOGRAM", buckets=_BUCKETS))
+            for m in HISTOGRAMS
+        }
+        self._latest = self._published = Stats()
+        self._latencies = Latencies()
+        self._recording, self._publishing = threading.Lock(), threading.Lock()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="headrace-metrics", daemon=True)
+        self._thread.start()
+
+    def record(self, stats: Stats, latencies: Latencies) -> None:
+        with self._recording:
+            self._latest = stats
+            self._latencies.first_token += latencies.first_token
+            self._latencies.between_tokens += latencies.between_tokens
+
+    def publish(self) -> None:
+        with self._publishing:
+            with self._recording:
+                stats, latencies, self._latencies = self._latest, self._latencies, Latencies()
+            for source, counter in self._counters.items():
+                if gain := max(0, getattr(stats, source) - getattr(self._published, source)):
+                    counter.increment(gain)
+            for source, histogram in self._histograms.items():
+                histogram.observe(getattr(latencies, source))
+            for source, gauge in self._gauges.items():
+                if getattr(stats, source) != getattr(self._published, source):
+                    gauge.set(getattr(stats, source))
+            self._published = stats
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        # Triton wants metrics deleted before their families.
+        for metrics in (self._gauges, self._counters, self._histograms, self._families):
+            metrics.clear()
+
+    def _metric(self, name: str, help: str, kind: str, **options: Any) -> Any:
+        kind = getattr(pb_utils.MetricFamily, kind)
+        self._families.append(pb_utils.MetricFamily(name=name, description=help, kind=kind))
+        return self._families[-1].Metric(labels=self._labels, **options)
+
+    def _run(self) -> None:
+        while not self._closing.wait(_PUBLISH_SECONDS):
+            self.publish()

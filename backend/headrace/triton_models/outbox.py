@@ -1,0 +1,171 @@
+"""Sends responses on a thread of its own, so that the engine's loop never waits for Triton.
+
+A response costs far more than a token, so a request's tokens are merged while they wait: for the
+stream interval, or for as long as this thread is behind.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from headrace.engine.request import Abort, Event, Request
+from headrace.triton_models.relay import ErrorCode, Part, Relay
+
+_log = logging.getLogger(__name__)
+_ERROR_CODES: dict[str, ErrorCode] = {
+    "cancelled": "CANCELLED",
+    "error": "INTERNAL",
+    "shutdown": "UNAVAILABLE",
+}
+_PROBE_SECONDS = 0.25
+# Beyond this, probes slow down rather than crowd out the tokens of a long queue.
+_MOST_PROBES_A_SECOND = 400
+
+
+class Channel(Protocol):
+    """The way back to one request's client."""
+
+    def send(self, relay: Relay) -> None: ...
+
+    def is_cancelled(self) -> bool:
+        """Never called after the last relay."""
+
+    @property
+    def needs_heartbeats(self) -> bool:
+        """True where a cancel shows only in answer to something sent."""
+
+
+@dataclass
+class _Mail:
+    request: Request
+    channel: Channel
+    stream: bool
+    probed_at: float
+    parts: dict[int, Part] = field(default_factory=dict)
+    logprob_sums: dict[int, float] = field(default_factory=lambda: defaultdict(float))
+    error: tuple[ErrorCode, str] | None = None
+    ended: bool = False
+    held_until: float = 0.0
+
+    @property
+    def due_at(self) -> float:
+        if self.ended:
+            return 0.0
+        return self.held_until if self.stream and self.parts else math.inf
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, Abort):
+            self.error, self.ended = (_ERROR_CODES[event.reason], event.message), True
+            if not self.stream:
+                self.parts.clear()
+            return
+        if event.index not in self.logprob_sums:
+            self.held_until = 0.0  # a sequence's first token
+        part = self.parts.get(event.index) or self.parts.setdefault(event.index, Part(event.index))
+        part.token_ids.append(event.sample.token_id)
+        if event.sample.logprobs:
+            part.logprobs.append(event.sample.logprobs[0].logprob)
+            self.logprob_sums[event.index] += part.logprobs[-1]
+        part.cumulative_logprob = self.logprob_sums[event.index]
+        if event.finish is not None:
+            part.finish_reason, part.stopped_by = event.finish.reason, event.finish.stopped_by
+        self.ended = event.ends_request
+
+    def take(self) -> Relay:
+        parts, self.parts = [self.parts[index] for index in sorted(self.parts)], {}
+        return Relay(self.request.key, parts=parts, error=self.error, last=self.ended)
+
+
+class Outbox:
+    def __init__(
+        self, interval: float, cancel: Callable[[Request], None], before_last: Callable[[], None]
+    ) -> None:
+        self._interval = interval
+        self._cancel = cancel
+        self._before_last = before_last
+        self._mail: dict[str, _Mail] = {}
+        self._changed = threading.Condition()
+        self._wake_at = math.inf
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="headrace-outbox", daemon=True)
+        self._thread.start()
+
+    def open(self, request: Request, channel: Channel, stream: bool) -> None:
+        with self._changed:
+            now = time.monotonic()
+            self._mail[request.key] = _Mail(request, channel, stream, probed_at=now)
+            self._wake_by(now + _PROBE_SECONDS)
+
+    def cancel(self, key: str) -> None:
+        with self._changed:
+            mail = self._mail.get(key)
+        if mail is not None:
+            self._cancel(mail.request)
+
+    def post(self, events: list[Event]) -> None:
+        with self._changed:
+            for event in events:
+                mail = self._mail[event.request.key]
+                mail.add(event)
+                self._wake_by(mail.due_at)
+
+    def close(self) -> None:
+        """Sends what is due, and waits for the thread."""
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _wake_by(self, moment: float) -> None:
+        if moment < self._wake_at:
+            self._wake_at = moment
+            self._changed.notify()
+
+    def _run(self) -> None:
+        closing = False
+        while not closing:
+            with self._changed:
+                while not self._closing and (wait := self._wake_at - time.monotonic()) > 0:
+                    self._changed.wait(None if wait == math.inf else wait)
+                closing = self._closing
+                work = self._collect(time.monotonic())
+            if any(relay and relay.last for _, relay in work):
+                self._before_last()
+            for mail, relay in work:
+                self._deliver(mail, relay)
+
+    def _collect(self, now: float) -> list[tuple[_Mail, Relay | None]]:
+        """What is due. None stands for a look at whether the client has cancelled."""
+        work: list[tuple[_Mail, Relay | None]] = []
+        probe_seconds = max(_PROBE_SECONDS, len(self._mail) / _MOST_PROBES_A_SECOND)
+        self._wake_at = math.inf
+        for key, mail in list(self._mail.items()):
+            if mail.due_at <= now:
+                work.append((mail, mail.take()))
+                mail.held_until = now + self._interval
+                if mail.ended:
+                    del self._mail[key]
+                    continue
+                if mail.channel.needs_heartbeats:
+                    mail.probed_at = now
+            if mail.probed_at + probe_seconds <= now:
+                work.append((mail, Relay(key) if mail.channel.needs_heartbeats else None))
+                mail.probed_at = now
+            self._wake_at = min(self._wake_at, mail.due_at, mail.probed_at + probe_seconds)
+        return work
+
+    def _deliver(self, mail: _Mail, relay: Relay | None) -> None:
+        try:
+            if relay is not None:
+                mail.channel.send(relay)
+            elif mail.channel.is_cancelled():
+                self._cancel(mail.request)
+        except Exception:
+            # One broken channel must not take the others' thread with it.
+            _log.exception("a response could not be sent")
+            self._cancel(mail.request)

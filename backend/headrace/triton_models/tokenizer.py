@@ -1,0 +1,42 @@
+"""The ensemble's first step: text or chat messages to token ids."""
+
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from headrace.errors import InvalidRequestError, bad_field
+from headrace.text.chat import ChatTemplate
+from headrace.triton_models.contract import INPUT_IDS, PROMPT_INPUTS
+from headrace.triton_models.startup import load_tokenizer, loading
+from headrace.triton_models.tensors import error_response, read_inputs
+
+
+class TokenizerModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        with loading(args) as parameters:
+            self._tokenizer = load_tokenizer(args, parameters)
+        self._template = ChatTemplate(self._tokenizer)
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        return [self._respond(request) for request in requests]
+
+    def _respond(self, request: Any) -> Any:
+        try:
+            token_ids = self._encode(read_inputs(request, PROMPT_INPUTS))
+        except InvalidRequestError as error:
+            return error_response("INVALID_ARG", str(error))
+        tensor = pb_utils.Tensor(INPUT_IDS.name, np.array([token_ids], np.int32))
+        return pb_utils.InferenceResponse([tensor])
+
+    def _encode(self, inputs: dict[str, str]) -> list[int]:
+        text, messages = inputs.get("text_input"), inputs.get("messages")
+        if text and messages:
+            raise InvalidRequestError("text_input and messages are both given; send only one")
+        if messages:
+            return self._template.encode(messages)
+        if not inputs:
+            raise InvalidRequestError("the request has no prompt; send text_input or messages")
+        if not text:
+            raise bad_field(" and ".join(inputs), "", "a prompt that is not empty")
+        return self._tokenizer.encode(text)

@@ -1,0 +1,107 @@
+"""The asyncio client."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import grpc
+from tritonclient.grpc import service_pb2_grpc
+
+from headrace_client import wire
+from headrace_client.wire import Completion, Messages
+
+
+class AsyncStream:
+    """Iterates over pieces of output; the request is sent when iteration begins.
+
+    Leaving its `async with` block, `cancel`, or cancelling the reading task stops the server.
+    """
+
+    def __init__(self, start: Callable[[], Awaitable[Any]], url: str) -> None:
+        self._start = start
+        self._url = url
+        self._call: Any = None
+        self._cancelled = False
+
+    async def __aiter__(self) -> AsyncIterator[Completion]:
+        self._call = self._call or await self._start()
+        if self._cancelled:
+            self._call.cancel()
+        try:
+            async for response in self._call:
+                for completion in wire.completions(response):
+                    yield completion
+        except grpc.RpcError as error:
+            raise wire.failure(error, self._url) from None
+        except asyncio.CancelledError:
+            if not self._cancelled:  # it is the task that was cancelled
+                self.cancel()
+                raise
+
+    def cancel(self) -> None:
+        """Ends the request and the iteration."""
+        self._cancelled = True
+        if self._call is not None:
+            self._call.cancel()
+
+    async def __aenter__(self) -> "AsyncStream":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.cancel()
+
+
+class AsyncClient:
+    """Like `Client`. Make it inside the event loop that will use it."""
+
+    def __init__(self, url: str = wire.DEFAULT_URL, model: str = wire.DEFAULT_MODEL) -> None:
+        self._url, self._model = url, model
+        self._channel = grpc.aio.insecure_channel(url, wire.CHANNEL_OPTIONS)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._metadata: Any = None
+
+    async def connect(self) -> None:
+        """Checks that the server has the model. The first request does so by itself."""
+        if self._metadata is None:
+            call = self._stub.ModelMetadata(
+                wire.metadata_request(self._model), timeout=wire.CONNECT_SECONDS
+            )
+            try:
+                self._metadata = await call
+            except grpc.RpcError as error:
+                raise wire.failure(error, self._url) from None
+
+    async def generate(
+        self, prompt: str | None = None, *, messages: Messages | None = None, **fields: Any
+    ) -> Completion:
+        wire.check_single(fields)
+        return (await self.generate_all(prompt, messages=messages, **fields))[0]
+
+    async def generate_all(
+        self, prompt: str | None = None, *, messages: Messages | None = None, **fields: Any
+    ) -> list[Completion]:
+        """One completion for each of `num_return_sequences`."""
+        async with self._open(prompt, {**fields, "messages": messages, "stream": False}) as stream:
+            return [completion async for completion in stream]
+
+    def stream(
+        self, prompt: str | None = None, *, messages: Messages | None = None, **fields: Any
+    ) -> AsyncStream:
+        return self._open(prompt, {**fields, "messages": messages, "stream": True})
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> "AsyncClient":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _open(self, prompt: str | None, fields: dict[str, Any]) -> AsyncStream:
+        async def start() -> Any:
+            await self.connect()
+            request = wire.infer_request(self._metadata, prompt, fields)
+            return self._stub.ModelStreamInfer(iter([request]), metadata=wire.STREAM_HEADERS)
+
+        return AsyncStream(start, self._url)

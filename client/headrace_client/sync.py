@@ -1,0 +1,89 @@
+"""The blocking client. One client may be shared by threads."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+from tritonclient.grpc import service_pb2_grpc
+
+from headrace_client import wire
+from headrace_client.wire import Completion, Messages
+
+
+class Stream:
+    """Iterates over pieces of output. Leaving its `with` block, or `cancel`, stops the server."""
+
+    def __init__(self, call: Any, url: str) -> None:
+        self._call = call
+        self._url = url
+
+    def __iter__(self) -> Iterator[Completion]:
+        try:
+            for response in self._call:
+                yield from wire.completions(response)
+        except grpc.RpcError as error:
+            if not self._call.cancelled():
+                raise wire.failure(error, self._url) from None
+
+    def cancel(self) -> None:
+        """Ends the request and the iteration. Any thread may call it."""
+        self._call.cancel()
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+
+class Client:
+    """`fields` are the ensemble's inputs by name, such as `max_tokens=50`."""
+
+    def __init__(self, url: str = wire.DEFAULT_URL, model: str = wire.DEFAULT_MODEL) -> None:
+        self._url, self._model = url, model
+        self._channel = grpc.insecure_channel(url, wire.CHANNEL_OPTIONS)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._metadata: Any = None
+
+    def connect(self) -> None:
+        """Checks that the server has the model. The first request does so by itself."""
+        if self._metadata is None:
+            request = wire.metadata_request(self._model)
+            try:
+                self._metadata = self._stub.ModelMetadata(request, timeout=wire.CONNECT_SECONDS)
+            except grpc.RpcError as error:
+                raise wire.failure(error, self._url) from None
+
+    def generate(
+        self, prompt: str | None = None, *, messages: Messages | None = None, **fields: Any
+    ) -> Completion:
+        wire.check_single(fields)
+        return self.generate_all(prompt, messages=messages, **fields)[0]
+
+    def generate_all(
+        self, prompt: str | None = None, *, messages: Messages | None = None, **fields: Any
+    ) -> list[Completion]:
+        """One completion for each of `num_return_sequences`."""
+        with self._start(prompt, {**fields, "messages": messages, "stream": False}) as stream:
+            return list(stream)
+
+    def stream(
+        self, prompt: str | None = None, *, messages: Messages | None = None, **fields: Any
+    ) -> Stream:
+        return self._start(prompt, {**fields, "messages": messages, "stream": True})
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self, prompt: str | None, fields: dict[str, Any]) -> Stream:
+        self.connect()
+        request = wire.infer_request(self._metadata, prompt, fields)
+        # A gRPC stream for each request, since a cancel ends all requests on a stream.
+        call = self._stub.ModelStreamInfer(iter([request]), metadata=wire.STREAM_HEADERS)
+        return Stream(call, self._url)

@@ -1,0 +1,137 @@
+"""Requests and responses as Triton's gRPC messages. Both clients share this."""
+
+import difflib
+import json
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import grpc
+import numpy as np
+from tritonclient.grpc import InferResult, service_pb2
+from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
+
+DEFAULT_URL = "127.0.0.1:8001"
+DEFAULT_MODEL = "ensemble"
+CHANNEL_OPTIONS = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1)]
+# Makes Triton end a failed stream with the error's status, and not only its text.
+STREAM_HEADERS = [("triton_grpc_error", "true")]
+CONNECT_SECONDS = 10
+
+Messages = Sequence[Mapping[str, Any]]
+_SENT_AS_JSON = ("messages", "logit_bias")
+
+
+class ClientError(Exception):
+    """A request failed. `status` is gRPC's name for why, such as INVALID_ARGUMENT."""
+
+    def __init__(self, message: str, status: str = "INVALID_ARGUMENT") -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One sequence's whole output, or in a stream its next piece."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    # Empty unless `return_log_probs` was set.
+    logprobs: list[float]
+    # None until the sequence ends.
+    finish_reason: str | None
+    num_input_tokens: int
+
+
+def failure(error: Any, url: str) -> ClientError:
+    message, code = error.details(), error.code()
+    if code == grpc.StatusCode.UNAVAILABLE and "connect" in message:
+        message = f"no gRPC server answers at {url}; start one with `headrace serve`"
+    return ClientError(message, code.name)
+
+
+def metadata_request(model: str) -> Any:
+    return service_pb2.ModelMetadataRequest(name=model)
+
+
+def infer_request(metadata: Any, prompt: str | None, fields: Mapping[str, Any]) -> Any:
+    """Names and types come from the server's own metadata, so the client declares none."""
+    declared = {tensor.name: tensor for tensor in metadata.inputs}
+    request = service_pb2.ModelInferRequest(model_name=metadata.name)
+    for name, value in {"text_input": prompt, **fields}.items():
+        if value is None:
+            continue
+        if name not in declared:
+            close = difflib.get_close_matches(name, declared, n=1, cutoff=0.5)
+            hint = f"did you mean {close[0]}?" if close else f"use one of {', '.join(declared)}"
+            raise ClientError(f"{metadata.name} has no input {name!r}; {hint}")
+        datatype, takes_list = declared[name].datatype, declared[name].shape[-1] == -1
+        if name in _SENT_AS_JSON and not isinstance(value, str):
+            value = _json(name, value)
+        values = list(value) if takes_list and isinstance(value, list | tuple) else [value]
+        if values:
+            request.inputs.add(name=name, datatype=datatype, shape=[1, len(values)])
+            request.raw_input_contents.append(_serialized(name, datatype, values))
+    return request
+
+
+def completions(response: Any) -> list[Completion]:
+    if response.error_message:
+        raise ClientError(response.error_message, "UNKNOWN")
+    output = InferResult(response.infer_response).as_numpy
+    texts, reasons = output("text_output"), output("finish_reason")
+    token_ids, logprobs = output("output_ids")[0], output("output_log_probs")[0]
+    indices, counts = output("sequence_index")[0].tolist(), output("num_output_tokens")[0].tolist()
+    return [
+        Completion(
+            index=indices[row],
+            text=texts[row].decode(),
+            token_ids=token_ids[row, :count].tolist(),
+            logprobs=logprobs[row, :count].tolist(),
+            finish_reason=reasons[row].decode() or None,
+            num_input_tokens=output("num_input_tokens").item(),
+        )
+        for row, count in enumerate(counts)
+    ]
+
+
+def check_single(fields: Mapping[str, Any]) -> None:
+    count = fields.get("num_return_sequences")
+    if count not in (None, 1):
+        raise ClientError(f"num_return_sequences is {count!r}; use generate_all to get several")
+
+
+def _json(name: str, value: Any) -> str:
+    try:
+        return json.dumps(value)
+    except (TypeError, ValueError) as error:
+        raise ClientError(f"{name} must be JSON data: {error}") from None
+
+
+def _serialized(name: str, datatype: str, values: list[Any]) -> bytes:
+    dtype = np.dtype(triton_to_np_dtype(datatype))
+    for value in values:
+        if wanted := _mismatch(value, dtype):
+            raise ClientError(f"{name} is {reprlib.repr(value)}; it must be {wanted}")
+    if dtype.kind != "O":
+        with np.errstate(over="ignore"):  # the server refuses the infinity by name
+            return bytes(np.array(values, dtype).tobytes())
+    # Broken text is sent as it is, and the server refuses it by name.
+    raw = [v if isinstance(v, bytes) else v.encode("utf-8", "surrogatepass") for v in values]
+    return bytes(serialize_byte_tensor(np.array(raw, dtype)).item())
+
+
+def _mismatch(value: Any, dtype: np.dtype[Any]) -> str | None:
+    """What the value should have been. numpy would round or wrap it without a word."""
+    if dtype.kind == "O":
+        return None if isinstance(value, str | bytes) else "text"
+    if dtype.kind == "b":
+        return None if isinstance(value, bool | np.bool_) else "true or false"
+    if dtype.kind == "f":
+        return None if isinstance(value, Real) else "a number"
+    limits = np.iinfo(dtype)
+    fits = isinstance(value, Integral) and limits.min <= int(value) <= limits.max
+    return None if fits else f"a whole number from {limits.min} to {limits.max}"
