@@ -13,7 +13,7 @@ find_package(Threads REQUIRED)
 # Without contraction the compiler cannot round one tile size differently from another.
 set(flags -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
-nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   backend/csrc/bindings.cpp
   backend/csrc/matrix.cpp
   backend/csrc/processor.cpp

@@ -67,7 +67,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 class _NoProgress(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{**kwargs, "disable": True})
+        super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
 
 
 def _download(

@@ -1,6 +1,6 @@
 import contextlib
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -23,7 +23,12 @@ def chat(
             import readline  # noqa: F401  (gives `input` editing and history)
     opening = [{"role": "system", "content": system}] if system else []
     history = opening
-    fields = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
+    fields: dict[str, Any] = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_p": top_p,
+        "seed": seed,
+    }
     with Client(url) as client:
         client.connect()
         if interactive:

@@ -62,7 +62,9 @@ class Intake:
     def _token_ids(self, where: str, token_ids: Iterable[int]) -> list[int]:
         name, size = f"a token id in {where}", self.vocab_size
         return [
-            token if type(token) is int and 0 <= token < size else whole_number(name, token, 0, size - 1)
+            token
+            if type(token) is int and 0 <= token < size
+            else whole_number(name, token, 0, size - 1)
             for token in token_ids
         ]
 

@@ -95,7 +95,13 @@ class LLM:
             logprobs = [self._logprobs(token) for token in tokens]
             cumulative = sum(token.sample.logprobs[0].logprob for token in tokens)
         return CompletionOutput(
-            tokens[-1].index, text, token_ids, logprobs, cumulative, finish.reason, finish.stopped_by
+            tokens[-1].index,
+            text,
+            token_ids,
+            logprobs,
+            cumulative,
+            finish.reason,
+            finish.stopped_by,
         )
 
     def _logprobs(self, token: Token) -> dict[int, Logprob]:

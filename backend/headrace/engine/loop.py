@@ -67,7 +67,9 @@ class EngineLoop:
 
     def _refuse_all(self, message: str) -> None:
         """The engine's state cannot be trusted any more, but nobody may be left waiting."""
-        aborts: list[Event] = [Abort(each, "error", message) for each in self._engine.requests.values()]
+        aborts: list[Event] = [
+            Abort(each, "error", message) for each in self._engine.requests.values()
+        ]
         self._report(aborts, Stats(), Latencies())
         while (received := self._inbox.get()) is not None:
             if isinstance(received, Request):

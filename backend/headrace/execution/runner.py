@@ -29,7 +29,9 @@ class ModelRunner:
         max_num_batched_tokens: int,
     ) -> None:
         shape = model.architecture
-        caches = [backend.kv_cache(num_blocks, shape.kv_heads, shape.head_dim) for _ in model.layers]
+        caches = [
+            backend.kv_cache(num_blocks, shape.kv_heads, shape.head_dim) for _ in model.layers
+        ]
         self._forward = backend.compile(
             lambda ops: model.forward(ops, caches), max_num_batched_tokens, max_num_seqs
         )

@@ -40,7 +40,8 @@ def embedded_triton(scratch: Path) -> TritonCommand:
 
     if not numpy.__version__.startswith("1."):
         raise LaunchError(
-            f"the embedded Triton crashes with numpy {numpy.__version__}; run: pip install 'numpy<2'"
+            f"the embedded Triton crashes with numpy {numpy.__version__};"
+            " run: pip install 'numpy<2'"
         )
     home = Path(package.origin).parent
     server = home / "tritonserver"

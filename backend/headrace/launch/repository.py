@@ -9,6 +9,12 @@ from headrace.triton_models.contract import TensorSpec
 
 ENSEMBLE, _TOKENIZER, _ENGINE, _DETOKENIZER = "ensemble", "tokenizer", "engine", "detokenizer"
 _OUTPUTS = (contract.TEXT_OUTPUT, *contract.TOKEN_OUTPUTS)
+# Triton answers a step that gets no input with a riddle. With the inputs that nearly every request
+# has, the tokenizer gets to say that the prompt is missing.
+_TOKENIZER_INPUTS = (
+    *contract.PROMPT_INPUTS,
+    *(spec for spec in contract.GENERATION_INPUTS if spec.name in ("max_tokens", "stream")),
+)
 _DECOUPLED = "model_transaction_policy { decoupled: true }"
 _OPTIONS_NOTE = """\
 # Options go here, or in HEADRACE_* variables, which these outrank. For example:
@@ -22,7 +28,7 @@ def repository_files(options: Mapping[str, str]) -> dict[str, str]:
     if "model" in options:
         text_options["model"] = options["model"]
     tokenizer = [
-        _tensors("input", contract.PROMPT_INPUTS, optional=True),
+        _tensors("input", _TOKENIZER_INPUTS, optional=True),
         _tensors("output", [contract.INPUT_IDS]),
         _one_instance("KIND_CPU"),
         _parameters(text_options),
@@ -75,7 +81,7 @@ def _config(kind: str, sections: list[str]) -> str:
 
 def _ensemble() -> list[str]:
     steps = [
-        _step(_TOKENIZER, contract.PROMPT_INPUTS, [contract.INPUT_IDS]),
+        _step(_TOKENIZER, _TOKENIZER_INPUTS, [contract.INPUT_IDS]),
         _step(_ENGINE, (contract.INPUT_IDS, *contract.GENERATION_INPUTS), [contract.RELAY]),
         _step(_DETOKENIZER, [contract.RELAY], _OUTPUTS),
     ]

@@ -24,10 +24,8 @@ from headrace.models.families import read_architecture
 from headrace.options import EngineOptions, ServerOptions
 
 _POLL_SECONDS = 0.1
-_STOP_SECONDS = 5
+_STOP_SECONDS = 2
 _PR_SET_PDEATHSIG = 1
-# Triton's default is 1 MB, and a pool that grows while another thread uses it can crash a stub.
-_SHARED_MEMORY_BYTES = 8 << 20
 
 
 class Server:
@@ -39,7 +37,6 @@ class Server:
             *command.arguments,
             *addresses.triton_arguments(),
             f"--backend-config=python,shm-region-prefix-name={self._memory_prefix}",
-            f"--backend-config=python,shm-default-byte-size={_SHARED_MEMORY_BYTES}",
             # The configurations are complete, and completing them would start each model twice.
             "--disable-auto-complete-config",
             f"--exit-timeout-secs={_STOP_SECONDS}",

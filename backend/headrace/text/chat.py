@@ -1,13 +1,12 @@
 """Turns chat messages into token ids with the model's template."""
 
-import copy
 import json
 import re
 import secrets
 from functools import cached_property
 from typing import Any
 
-from tokenizers import AddedToken
+import tokenizers
 
 from headrace.errors import InvalidRequestError, bad_field, brief, first_line
 from headrace.sampling_params import checked_text
@@ -26,10 +25,9 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         secret = secrets.token_hex(16)
-        self._aliases = {i: f"{secret}x{i}x" for i in tokenizer.special_tokens}
         self._swaps: dict[str, str] = {}
-        for token_id, alias in self._aliases.items():
-            spelling = tokenizer.special_tokens[token_id].content
+        for token_id, spelling in tokenizer.special_tokens.items():
+            alias = f"{secret}x{token_id}x"
             self._swaps |= {spelling: alias, alias: spelling}
         longest_first = sorted(self._swaps, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -51,9 +49,7 @@ class ChatTemplate:
             raise InvalidRequestError(f"the chat template refused messages: {reason}") from error
         if hidden == messages:
             return self._tokenizer.encode(text, add_special_tokens=False)
-        backend, real_ids = self._aliased_tokenizer
-        ids = backend.encode(self._swap(text), add_special_tokens=False).ids
-        return [real_ids.get(token_id, token_id) for token_id in ids]
+        return list(self._aliased_tokenizer.encode(self._swap(text), add_special_tokens=False).ids)
 
     def _swap(self, value: Any) -> Any:
         """Exchanges special tokens and their aliases, in all strings of a JSON value."""
@@ -67,17 +63,23 @@ class ChatTemplate:
         return value
 
     @cached_property
-    def _aliased_tokenizer(self) -> tuple[Any, dict[int, int]]:
-        """A copy that knows special tokens by alias only, and the real id of each alias."""
-        backend = copy.deepcopy(self._tokenizer.backend)
-        backend.encode_special_tokens = True
-        backend.add_tokens(
-            [
-                AddedToken(self._aliases[i], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
-                for i, t in self._tokenizer.special_tokens.items()
+    def _aliased_tokenizer(self) -> Any:
+        """A copy in which the special tokens keep their ids, but are spelled as their aliases."""
+        definition = json.loads(self._tokenizer.backend.to_str())
+        model, swaps = definition["model"], self._swaps
+        for token in definition["added_tokens"]:
+            token["content"] = swaps.get(token["content"], token["content"])
+        if isinstance(model["vocab"], dict):
+            model["vocab"] = {swaps.get(piece, piece): i for piece, i in model["vocab"].items()}
+        else:
+            model["vocab"] = [[swaps.get(piece, piece), score] for piece, score in model["vocab"]]
+        if model.get("unk_token") in swaps:
+            model["unk_token"] = swaps[model["unk_token"]]
+        if "merges" in model:
+            model["merges"] = [
+                pair for pair in model["merges"] if swaps.keys().isdisjoint([*pair, "".join(pair)])
             ]
-        )
-        return backend, {backend.token_to_id(alias): i for i, alias in self._aliases.items()}
+        return tokenizers.Tokenizer.from_str(json.dumps(definition))
 
 
 def _parse(messages_json: str) -> list[dict[str, Any]]:

@@ -22,12 +22,14 @@ class Tokenizer:
             self.pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self.backend: Any = self.pretrained.backend_tokenizer
         except Exception as error:
-            raise ModelError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from error
+            raise ModelError(
+                f"cannot load the tokenizer in {folder}: {first_line(error)}"
+            ) from error
         # Some tokenizer.json files carry settings from training; a prompt is never cut or padded.
         self.backend.no_truncation()
         self.backend.no_padding()
         added = self.backend.get_added_tokens_decoder()
-        self.special_tokens: dict[int, Any] = {i: t for i, t in added.items() if t.special}
+        self.special_tokens: dict[int, str] = {i: t.content for i, t in added.items() if t.special}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The batch call skips offsets and releases the GIL.

@@ -25,9 +25,7 @@ _LIST = (-1,)
 
 PROMPT_INPUTS = (
     TensorSpec("text_input", "STRING", "The prompt, used as it is, with no chat template."),
-    TensorSpec(
-        "messages", "STRING", "Instead of `text_input`: chat messages, as one JSON string."
-    ),
+    TensorSpec("messages", "STRING", "Instead of `text_input`: chat messages, as one JSON string."),
 )
 
 GENERATION_INPUTS = (

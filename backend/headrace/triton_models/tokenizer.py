@@ -35,8 +35,8 @@ class TokenizerModel:
             raise InvalidRequestError("text_input and messages are both given; send only one")
         if messages:
             return self._template.encode(messages)
-        if not inputs:
+        if text is None and messages is None:
             raise InvalidRequestError("the request has no prompt; send text_input or messages")
         if not text:
-            raise bad_field(" and ".join(inputs), "", "a prompt that is not empty")
+            raise bad_field("messages" if text is None else "text_input", "", "not empty")
         return self._tokenizer.encode(text)

@@ -24,7 +24,9 @@ class _Norm(NamedTuple):
 class ReferenceOps(Ops):
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
-        self._positions = torch.cat([torch.arange(s.start, s.start + s.length) for s in batch.spans])
+        self._positions = torch.cat(
+            [torch.arange(s.start, s.start + s.length) for s in batch.spans]
+        )
         # For each span, the cache slots of its whole sequence so far.
         self._slots = []
         for row, start, length in batch.spans:
@@ -53,7 +55,9 @@ class ReferenceOps(Ops):
         return functional.gelu(gate, approximate="tanh") * up
 
     def rotation(self, frequencies: Sequence[float]) -> Tensor:
-        angles = torch.outer(self._positions.double(), torch.tensor(frequencies, dtype=torch.double))
+        angles = torch.outer(
+            self._positions.double(), torch.tensor(frequencies, dtype=torch.double)
+        )
         return torch.cat([angles.cos(), angles.sin()], -1).float()
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor | None, cache: Tensor) -> None:

@@ -1,0 +1,48 @@
+"""Seeded workloads: greedy, end-of-sequence ignored, no two prompts sharing a prefix."""
+
+import random
+import re
+from dataclasses import dataclass
+
+from headrace.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Job:
+    text: str
+    token_ids: list[int]
+    output_tokens: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    requests: int
+    concurrency: int
+    prompt_tokens: tuple[int, int]
+    output_tokens: tuple[int, int]
+
+    def jobs(self, tokenizer: Tokenizer, round_number: int) -> list[Job]:
+        """Every round has the same lengths but new words, so that no cache helps."""
+        lengths, words = random.Random(self.name), random.Random(f"{self.name} {round_number}")
+        vocabulary = _whole_words(tokenizer)
+        jobs = []
+        for _ in range(self.requests):
+            token_ids = words.choices(vocabulary, k=lengths.randint(*self.prompt_tokens))
+            text = tokenizer.decode(token_ids)
+            jobs.append(Job(text, tokenizer.encode(text), lengths.randint(*self.output_tokens)))
+        return jobs
+
+
+WORKLOADS = (
+    Workload("solo", 1, 1, prompt_tokens=(32, 32), output_tokens=(128, 128)),
+    Workload("chat", 32, 16, prompt_tokens=(32, 224), output_tokens=(32, 160)),
+)
+WARM_UP = Workload("warm-up", 2, 2, prompt_tokens=(32, 32), output_tokens=(8, 8))
+
+
+def _whole_words(tokenizer: Tokenizer) -> list[int]:
+    """Tokens that come back as themselves when their text is joined and encoded again."""
+    size = tokenizer.backend.get_vocab_size()
+    pieces = ((token, tokenizer.piece(token)) for token in range(size))
+    return [token for token, piece in pieces if re.fullmatch(" [a-z]{3,}", piece)]

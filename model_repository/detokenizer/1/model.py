@@ -1,0 +1,3 @@
+from headrace.triton_models.detokenizer import DetokenizerModel
+
+TritonPythonModel = DetokenizerModel

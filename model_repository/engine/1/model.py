@@ -1,0 +1,3 @@
+from headrace.triton_models.engine import EngineModel
+
+TritonPythonModel = EngineModel

@@ -1,0 +1,3 @@
+from headrace.triton_models.tokenizer import TokenizerModel
+
+TritonPythonModel = TokenizerModel

@@ -1,0 +1,64 @@
+"""Rewrites model_repository/ and the docs' tables from the declarations in the code."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from headrace.launch.repository import repository_files
+from headrace.options import EngineOptions, Options, ServerOptions
+from headrace.triton_models import contract, metric_names
+
+ROOT = Path(__file__).resolve().parent.parent
+_MARKED_TABLE = re.compile(r"(<!-- table: (\w+) -->\n)(?:\|.*\n)*")
+
+
+def generated_files() -> dict[Path, str]:
+    files = {ROOT / "model_repository" / name: text for name, text in repository_files({}).items()}
+    tables = _tables()
+    for page in (ROOT / "docs").glob("*.md"):
+        text = page.read_text(encoding="utf-8")
+        files[page] = _MARKED_TABLE.sub(lambda match: match[1] + tables[match[2]], text)
+    return files
+
+
+def _tables() -> dict[str, str]:
+    inputs = [
+        (f"`{spec.name}`", spec.datatype + " list" * (spec.dims != (1,)), spec.help)
+        for spec in (*contract.PROMPT_INPUTS, *contract.GENERATION_INPUTS)
+    ]
+    outputs = [
+        (f"`{spec.name}`", spec.datatype, spec.help)
+        for spec in (contract.TEXT_OUTPUT, *contract.TOKEN_OUTPUTS)
+    ]
+    kinds = {
+        "gauge": metric_names.GAUGES,
+        "counter": metric_names.COUNTERS,
+        "histogram": metric_names.HISTOGRAMS,
+    }
+    metrics = [(f"`{m.name}`", kind, m.help) for kind, specs in kinds.items() for m in specs]
+    return {
+        "engine_options": _options_table(EngineOptions),
+        "server_options": _options_table(ServerOptions),
+        "inputs": _table(("Input", "Type", "Meaning"), inputs),
+        "outputs": _table(("Output", "Type", "Shape and meaning"), outputs),
+        "metrics": _table(("Metric", "Kind", "Meaning"), metrics),
+    }
+
+
+def _options_table(options: type[Options]) -> str:
+    rows = []
+    for option in options.declared():
+        choices = f" One of {', '.join(option.choices)}." if option.choices else ""
+        rows.append((f"`{option.name}`", option.shown_default, option.help + choices))
+    return _table(("Option", "Default", "Meaning"), rows)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join("| " + " | ".join(cells) + " |\n" for cells in lines)
+
+
+if __name__ == "__main__":
+    for path, content in generated_files().items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(content, encoding="utf-8")

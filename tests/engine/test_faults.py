@@ -1,0 +1,81 @@
+"""Cancels in every state, and steps that fail."""
+
+import queue
+import random
+from collections import Counter
+
+import pytest
+
+from headrace import LLM, EngineError, SamplingParams
+from headrace.engine.loop import EngineLoop
+from headrace.engine.request import Abort
+from tests.support.engines import assert_idle, random_prompt
+
+
+def state_of(sequence, prompt):
+    if not sequence.blocks:
+        return "queued" if sequence.row is None else "preempted"
+    return "decoding" if sequence.computed >= len(prompt) else "mid-prefill"
+
+
+def test_100_cancels_free_everything_and_leave_no_half_written_block(tiny):
+    llm = LLM(tiny, kv_cache_tokens=208, max_num_batched_tokens=21, max_num_seqs=4)
+    engine, rng = llm._engine, random.Random(0)
+    prompts = [random_prompt(60, seed) for seed in range(12)]
+    params = SamplingParams(max_tokens=50, logprobs=0)
+    expected = LLM(tiny, enable_prefix_caching=False).generate(prompts, params)
+    wanted = Counter(dict.fromkeys(["queued", "mid-prefill", "decoding", "preempted"], 25))
+    outputs = {}
+    for _ in range(20000):
+        if not +wanted and not engine.requests:
+            break
+        while +wanted and len(engine.requests) < 6:
+            request = llm._intake.prepare(rng.choice(prompts), params)
+            outputs[request] = []
+            engine.add(request)
+        for event in engine.step():
+            outputs[event.request].append(event.sample.logprobs[0].logprob)
+        for request in list(engine.requests.values()):
+            state = state_of(request.unfinished[0].sequence, request.prompt)
+            if wanted[state] > 0 and rng.random() < 0.05:
+                wanted[state] -= 1
+                abort = Abort(request, "cancelled", "")
+                assert (engine.abort(abort), engine.abort(abort)) == ([abort], [])
+    assert not +wanted
+    assert engine.stats().prefix_cache_hit_tokens > 0
+    for request, logprobs in outputs.items():
+        solo = expected[prompts.index(request.prompt)]
+        chosen = [next(iter(entry.values())).logprob for entry in solo.logprobs]
+        assert logprobs == chosen[: len(logprobs)]
+    assert_idle(llm)
+
+
+def break_once(monkeypatch, owner, name):
+    def broken(*_):
+        monkeypatch.undo()
+        raise MemoryError("out of luck")
+
+    monkeypatch.setattr(owner, name, broken)
+
+
+def test_a_step_that_raises_fails_its_requests_and_the_engine_goes_on(tiny, monkeypatch):
+    llm = LLM(tiny)
+    break_once(monkeypatch, llm._engine._runner, "launch")
+    with pytest.raises(EngineError, match="failed in a step: out of luck"):
+        llm.generate([random_prompt(40)])
+    assert_idle(llm)
+    llm.generate([random_prompt(40)], SamplingParams(max_tokens=1))
+    assert llm._engine.stats().prefix_cache_hit_tokens == 0
+
+
+def test_when_the_loop_itself_fails_nobody_is_left_waiting(tiny, monkeypatch):
+    llm, reported = LLM(tiny), queue.Queue()
+    break_once(monkeypatch, llm._engine._scheduler, "schedule")
+    loop = EngineLoop(llm._engine, lambda events, *_: [reported.put(event) for event in events])
+    for _ in range(2):
+        request = llm._intake.prepare([5], SamplingParams())
+        loop.submit(request)
+        event = reported.get(timeout=30)
+        assert (event.request, event.reason) == (request, "error")
+    loop.close()
+    assert reported.empty()

@@ -1,0 +1,129 @@
+"""Small checkpoints, written by transformers, that show what the real test models cannot."""
+
+import itertools
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+TINY_VOCAB = 333
+
+
+def _save_random(model, folder, dtype):
+    # Large weights, and norms and biases away from 1 and 0, so that a wrong setting shows.
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        parameter.data = 0.15 * noise if parameter.ndim > 1 else parameter.data + 0.2 * noise
+    model.to(dtype).save_pretrained(folder)
+    return folder
+
+
+def tiny_llama(folder, dtype=torch.bfloat16, **config):
+    settings = {
+        "vocab_size": TINY_VOCAB,
+        "hidden_size": 72,
+        "intermediate_size": 100,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 24,
+        "max_position_embeddings": 512,
+        "eos_token_id": None,
+    }
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings | config))
+    return _save_random(model, folder, dtype)
+
+
+def tiny_gpt2(folder, dtype=torch.float32, **config):
+    settings = {"vocab_size": TINY_VOCAB, "n_embd": 60, "n_layer": 2, "n_head": 3}
+    settings |= {"n_positions": 512, "bos_token_id": 0, "eos_token_id": None}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**settings | config))
+    return _save_random(model, folder, dtype)
+
+
+def oracle(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def as_bytes(text):
+    return [f"<0x{byte:02X}>" for byte in text.encode()]
+
+
+# The scripted model follows these chains: each token is followed by the next, whatever came before.
+SCRIPTS = [
+    ["▁wide", *as_bytes("龜🫠"), "▁done", "</s>"],
+    ["▁spaces", "▁Hello", "▁", "▁world", "!", "<end>"],
+    ["▁count", "▁one", "▁two", "▁three", "▁four", "▁five", "▁six", "</s>"],
+    ["<assistant>", "▁Sure", "</s>"],
+    ["</s>", "▁after"],
+    ["<end>", "▁after", "▁more", "▁after"],
+]
+_SPECIAL = ["<unk>", "<s>", "</s>", "<end>", "<user>", "<assistant>", "<system>"]
+_BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+_WORDS = sorted({token for script in SCRIPTS for token in script} - {*_SPECIAL, *_BYTES})
+PIECES = [*_SPECIAL, *_BYTES, *_WORDS]
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if m.role not in ['user', 'assistant', 'system'] %}{{ raise_exception('bad role') }}"
+    "{% endif %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+
+
+def piece_ids(*pieces):
+    return [PIECES.index(piece) for piece in pieces]
+
+
+def sentencepiece_tokenizer(folder, chat_template=CHAT_TEMPLATE):
+    """In Llama 2's style: spaces as ▁, the first one stripped; byte fallback; a BOS."""
+    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in PIECES], 0, byte_fallback=True))
+    backend.add_special_tokens(_SPECIAL)
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    backend.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
+    )
+    tokenizer.chat_template = chat_template
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def scripted_llama(folder):
+    """A real Llama whose layers do nothing and whose head is a table of what follows what."""
+    size = len(PIECES)
+    config = transformers.LlamaConfig(
+        vocab_size=size,
+        hidden_size=size + size % 2,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        head_dim=16,
+        max_position_embeddings=4096,
+        eos_token_id=piece_ids("</s>", "<end>"),
+    )
+    model = transformers.LlamaForCausalLM(config).requires_grad_(False)
+    model.model.layers[0].self_attn.o_proj.weight.zero_()
+    model.model.layers[0].mlp.down_proj.weight.zero_()
+    model.model.embed_tokens.weight.copy_(torch.eye(size, config.hidden_size))
+    model.lm_head.weight.zero_()
+    for script in SCRIPTS:
+        for token, successor in itertools.pairwise(piece_ids(*script)):
+            model.lm_head.weight[successor, token] = 2
+    model.save_pretrained(folder)
+    return sentencepiece_tokenizer(folder)

@@ -1,0 +1,104 @@
+"""Talks to a running Triton over HTTP, and over gRPC with tritonclient itself."""
+
+import http.client
+import json
+import queue
+import re
+import time
+from contextlib import closing, contextmanager
+
+import numpy as np
+import tritonclient.grpc as grpcclient
+from tritonclient.utils import np_to_triton_dtype
+
+from headrace_client import Client
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def as_list(value):
+    """Triton writes a tensor of one element as a scalar."""
+    return value if isinstance(value, list) else [value]
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(0.02)
+
+
+class Triton:
+    def __init__(self, ports):
+        self.ports = ports
+        self.url = f"127.0.0.1:{ports.grpc}"
+        self.client = Client(self.url)
+
+    @contextmanager
+    def open(self, route, body, model="ensemble"):
+        with closing(http.client.HTTPConnection("127.0.0.1", self.ports.http, timeout=120)) as link:
+            payload = body if isinstance(body, bytes) else json.dumps(body)
+            link.request("POST", f"/v2/models/{model}/{route}", payload)
+            with link.getresponse() as response:
+                yield response
+
+    def generate(self, model="ensemble", **body):
+        with self.open("generate", body, model) as response:
+            answer = strict_json(response.read())
+        assert response.status == 200 and "error" not in answer, answer
+        return answer
+
+    def generate_stream(self, model="ensemble", **body):
+        with self.open("generate_stream", body | {"stream": True}, model) as response:
+            lines = response.read().split(b"\n")
+        assert response.status == 200, lines
+        return [strict_json(line.removeprefix(b"data: ")) for line in lines if line]
+
+    def refusal(self, body, route="generate", model="ensemble"):
+        with self.open(route, body, model) as response:
+            return response.status, json.loads(response.read().removeprefix(b"data: "))["error"]
+
+    @contextmanager
+    def grpc_stream(self, model="ensemble", outputs=None, **arrays):
+        """Sends one request with tritonclient. Gives the client and a queue of what comes back."""
+        inputs = []
+        for name, array in arrays.items():
+            inputs.append(grpcclient.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)))
+            inputs[-1].set_data_from_numpy(array)
+        wanted = outputs and [grpcclient.InferRequestedOutput(name) for name in outputs]
+        received = queue.Queue()
+        with grpcclient.InferenceServerClient(self.url) as client:
+            client.start_stream(lambda result, error: received.put(error or result))
+            client.async_stream_infer(model, inputs, outputs=wanted)
+            yield client, received
+
+    def grpc_responses(self, *arguments, **arrays):
+        with self.grpc_stream(*arguments, **arrays) as (client, received):
+            client.stop_stream()
+        return list(received.queue)
+
+    def metrics_text(self):
+        with closing(http.client.HTTPConnection("127.0.0.1", self.ports.metrics)) as link:
+            link.request("GET", "/metrics")
+            return link.getresponse().read().decode()
+
+    def metric(self, name):
+        return float(re.search(rf"^headrace_{name}{{.*}} (\S+)$", self.metrics_text(), re.M)[1])
+
+    def is_idle(self):
+        gauges = ("kv_blocks_used", "requests_running", "requests_waiting")
+        return not any(self.metric(name) for name in gauges)
+
+    def assert_healthy(self):
+        """Every block is back, and a plain request still works."""
+        wait_for(self.is_idle)
+        assert self.generate(text_input="count", max_tokens=1)["num_output_tokens"] == 1
+
+
+def scalar(value, dtype):
+    return np.array([[value]], dtype)

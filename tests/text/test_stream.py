@@ -1,0 +1,89 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from headrace import hub
+from headrace.text.stream import TextStream
+from headrace.text.tokenizer import Tokenizer
+from tests.support.checkpoints import SMOLLM, as_bytes, piece_ids
+
+TEXTS = st.lists(
+    st.sampled_from([" Hello", " world", " ", "!", "龜", "🫠", "é", "\n", "\ufffd", "ab", " one"])
+).map("".join)
+
+
+@pytest.fixture(scope="module")
+def pieces(scripted):
+    return Tokenizer(scripted)
+
+
+@pytest.fixture(scope="module")
+def byte_level():
+    return Tokenizer(hub.fetch_description(SMOLLM))
+
+
+@pytest.fixture(scope="module", params=["pieces", "byte_level"])
+def tokenizer(request):
+    return request.getfixturevalue(request.param)
+
+
+def chunks(stream, token_ids):
+    return [*(stream.push(token) for token in token_ids), stream.finish()]
+
+
+@given(text=TEXTS, prompt=st.sampled_from(["Hello", "龜", "Hello 🫠🫠", "one "]))
+def test_pieces_join_to_what_follows_the_prompt_in_one_decode(tokenizer, text, prompt):
+    prompt_ids, ids = tokenizer.encode(prompt), tokenizer.encode(text, add_special_tokens=False)
+    joined = "".join(chunks(TextStream(tokenizer, prompt_ids), ids))
+    assert prompt + joined == tokenizer.decode(prompt_ids + ids)
+
+
+@given(ids=st.lists(st.integers(0, 300) | st.integers(0, 49200), max_size=40))
+def test_any_ids_at_all_join_to_one_decode(byte_level, ids):
+    assert "".join(chunks(TextStream(byte_level, []), ids)) == byte_level.decode(ids)
+
+
+def test_only_a_character_that_is_really_cut_off_is_replaced(tokenizer):
+    prompt, ids = tokenizer.encode("Hello"), tokenizer.encode("a龜🫠")
+    sent = chunks(TextStream(tokenizer, prompt), ids[:-1])
+    assert "".join(sent[:-1]).strip() == "a龜"
+    assert set(sent[-1]) == {"\ufffd"}
+
+
+def test_a_space_after_a_special_token_is_kept(pieces):
+    ids = piece_ids("▁Hello", "</s>", "▁world")
+    assert chunks(TextStream(pieces, piece_ids("▁one", "<assistant>")), ids)[:3] == [
+        " Hello",
+        "",
+        " world",
+    ]
+
+
+def test_a_stray_byte_spoils_nothing_before_or_after_it(pieces):
+    ids = piece_ids(*as_bytes("龜"), "<0xF0>", "▁world")
+    assert "".join(chunks(TextStream(pieces, piece_ids("▁one")), ids)) == "龜\ufffd world"
+
+
+@given(text=TEXTS, stops=st.lists(TEXTS.filter(bool).map(lambda s: s[:4]), min_size=1, max_size=3))
+def test_text_ends_before_the_first_stop_string_and_at_its_token(byte_level, text, stops):
+    ids = byte_level.encode(text)
+    stream, sent = TextStream(byte_level, [], stops), ""
+    for count, token in enumerate(ids, 1):
+        sent += stream.push(token)
+        so_far = byte_level.decode(ids[:count]).rstrip("\ufffd")
+        starts = [so_far.index(stop) for stop in stops if stop in so_far]
+        assert bool(starts) == (stream.stopped_by is not None)
+        if starts:
+            assert sent + stream.finish() == so_far[: min(starts)]
+            return
+    assert sent + stream.finish() == text
+
+
+def test_only_what_could_begin_a_stop_string_is_held_back(pieces):
+    stream = TextStream(pieces, piece_ids("▁count"), ["ne two four"])
+    assert chunks(stream, piece_ids("▁one", "▁two", "▁three")) == [" o", "", "ne two three", ""]
+
+
+def test_min_tokens_protects_the_first_tokens_from_stop_strings(pieces):
+    stream = TextStream(pieces, piece_ids("▁count"), ["one"], min_tokens=2)
+    assert stream.finish(piece_ids("▁one", "▁one", "▁two", "▁one")) == " one one two "

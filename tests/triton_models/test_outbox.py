@@ -1,0 +1,74 @@
+import queue
+import threading
+
+import pytest
+
+from headrace import SamplingParams
+from headrace.engine.request import Abort, Finish, Request, Token
+from headrace.step import Sample
+from headrace.triton_models.outbox import Outbox
+
+
+class Channel:
+    needs_heartbeats = False
+
+    def __init__(self):
+        self.sent, self.open = queue.Queue(), threading.Event()
+        self.open.set()
+
+    def send(self, relay):
+        self.sent.put(relay)
+        self.open.wait()
+
+    def is_cancelled(self):
+        return False
+
+    def next_ids(self):
+        return self.sent.get(timeout=30).parts[0].token_ids
+
+
+@pytest.fixture
+def opened():
+    boxes = []
+
+    def open_box(interval, stream=True):
+        boxes.append(Outbox(interval, cancel=lambda _: None, before_last=lambda: None))
+        request, channel = Request([1], SamplingParams()), Channel()
+        boxes[-1].open(request, channel, stream)
+        return boxes[-1], request, channel
+
+    yield open_box
+    for box in boxes:
+        box.close()
+
+
+def token(request, token_id, last=False):
+    return [Token(request, 0, Sample(token_id), Finish("length") if last else None, last)]
+
+
+def test_tokens_merge_while_a_send_blocks_and_posting_never_waits(opened):
+    outbox, request, channel = opened(0)
+    channel.open.clear()
+    outbox.post(token(request, 1))
+    assert channel.next_ids() == [1]
+    for token_id in (2, 3, 4):
+        outbox.post(token(request, token_id))
+    channel.open.set()
+    assert channel.next_ids() == [2, 3, 4]
+
+
+def test_the_first_and_the_last_token_do_not_wait_for_the_interval(opened):
+    outbox, request, channel = opened(3600)
+    outbox.post(token(request, 1))
+    assert channel.next_ids() == [1]
+    outbox.post(token(request, 2))
+    outbox.post(token(request, 3, last=True))
+    assert channel.next_ids() == [2, 3]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_error_follows_a_streams_tokens_and_replaces_a_single_answer(opened, stream):
+    outbox, request, channel = opened(0, stream)
+    outbox.post([*token(request, 1), Abort(request, "error", "broken")])
+    relay = channel.sent.get(timeout=30)
+    assert (len(relay.parts), relay.error, relay.last) == (stream, ("INTERNAL", "broken"), True)
