@@ -13,7 +13,7 @@ def test_a_parameter_outranks_a_variable_which_outranks_the_default(monkeypatch)
 
 
 def test_options_survive_the_trip_through_parameters():
-    options = EngineOptions(model="a b", enable_prefix_caching=False, stream_interval_ms=0)
+    options = EngineOptions(model="a b", enable_prefix_caching=False, stream_delay_ms=0)
     assert EngineOptions.from_parameters(options.to_parameters()) == options
 
 

@@ -161,11 +161,11 @@ class EngineOptions(Options):
         "Instruction set of the CPU kernels; auto takes the fastest that runs here.",
         choices=("auto", "avx512", "avx2", "portable"),
     )
-    stream_interval_ms: int = _option(
+    stream_delay_ms: int = _option(
         int,
-        40,
-        "Least time between two responses of a stream; tokens in between are merged."
-        " The first and the last are never held back.",
+        50,
+        "Longest that a streamed token waits to share a response with the next ones."
+        " The first and the last never wait.",
         bounds=(0, 1000),
     )
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import grpc
 import numpy as np
-from tritonclient.grpc import InferResult, service_pb2
-from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
+from tritonclient.grpc import service_pb2
+from tritonclient.utils import deserialize_bytes_tensor, serialize_byte_tensor, triton_to_np_dtype
 
 DEFAULT_URL = "127.0.0.1:8001"
 DEFAULT_MODEL = "ensemble"
@@ -75,26 +75,40 @@ def infer_request(metadata: Any, prompt: str | None, fields: Mapping[str, Any]) 
         if values:
             request.inputs.add(name=name, datatype=datatype, shape=[1, len(values)])
             request.raw_input_contents.append(_serialized(name, datatype, values))
+    # Each output costs the server time on every response, so only those of use are asked for.
+    outputs = ["text_output", "output_ids", "finish_reason", "num_input_tokens"]
+    if fields.get("return_log_probs"):
+        outputs.append("output_log_probs")
+    if fields.get("num_return_sequences") not in (None, 1):
+        outputs.append("sequence_index")
+    for name in outputs:
+        request.outputs.add(name=name)
     return request
 
 
 def completions(response: Any) -> list[Completion]:
     if response.error_message:
         raise ClientError(response.error_message, "UNKNOWN")
-    output = InferResult(response.infer_response).as_numpy
-    texts, reasons = output("text_output"), output("finish_reason")
-    token_ids, logprobs = output("output_ids")[0], output("output_log_probs")[0]
-    indices, counts = output("sequence_index")[0].tolist(), output("num_output_tokens")[0].tolist()
+    message = response.infer_response
+    raw = dict(zip([out.name for out in message.outputs], message.raw_output_contents, strict=True))
+    texts, reasons = (deserialize_bytes_tensor(raw[n]) for n in ("text_output", "finish_reason"))
+
+    def rows(name: str, dtype: type, absent: bytes = b"") -> list[Any]:
+        return list(np.frombuffer(raw.get(name, absent), dtype).reshape(len(texts), -1).tolist())
+
+    token_ids = [[token for token in row if token >= 0] for row in rows("output_ids", np.int32)]
+    logprobs = rows("output_log_probs", np.float32)
+    indices = rows("sequence_index", np.int32, absent=bytes(4))
     return [
         Completion(
-            index=indices[row],
+            index=indices[row][0],
             text=texts[row].decode(),
-            token_ids=token_ids[row, :count].tolist(),
-            logprobs=logprobs[row, :count].tolist(),
+            token_ids=ids,
+            logprobs=logprobs[row][: len(ids)],
             finish_reason=reasons[row].decode() or None,
-            num_input_tokens=output("num_input_tokens").item(),
+            num_input_tokens=int.from_bytes(raw["num_input_tokens"], "little"),
         )
-        for row, count in enumerate(counts)
+        for row, ids in enumerate(token_ids)
     ]
 
 

@@ -29,7 +29,7 @@ def smollm_server():
 @pytest.fixture(scope="session")
 def scripted_server(scripted):
     # One token a step and no pause between responses, so that text is cut wherever it can be.
-    with served(scripted, "--stream-interval-ms=0", "--max-num-batched-tokens=1") as triton:
+    with served(scripted, "--stream-delay-ms=0", "--max-num-batched-tokens=1") as triton:
         yield triton
 
 

@@ -86,9 +86,10 @@ def test_every_sampling_input_reaches_the_engine(smollm):
         (sampled, sampled),
         ({"temperature": 1.5, "random_seed": 6}, sampled | {"seed": 6}),
         *((sampled | cut,) * 2 for cut in ({"top_k": 3}, {"top_p": 0.75}, {"min_p": 0.01})),
-        *(({name: 4.0},) * 2 for name in ("repetition_penalty", "presence_penalty")),
+        ({"repetition_penalty": 4.0},) * 2,
+        ({"presence_penalty": 4.0},) * 2,
         ({"frequency_penalty": -4.0},) * 2,
-        ({"bad_words": ["one"]},) * 2,
+        ({"bad_words": ["four"]},) * 2,
         ({"logit_bias": '{"500": 50}'}, {"logit_bias": {500: 50}}),
         (
             {"embedding_bias_words": [" cat"], "embedding_bias_weights": [50.0]},
@@ -199,7 +200,9 @@ def test_a_failure_after_some_tokens_arrives_after_them_with_its_status(script):
             for piece in script.client.stream("count", **fields):
                 received += piece.token_ids
         assert (received, caught.value.status) == (allowed, "INTERNAL")
-    assert script.refusal({"text_input": "count", **fields})[0] == 500
+    # Over HTTP, Triton 2.51 reports this as 400, whatever status the model gave.
+    status, error = script.refusal({"text_input": "count", **fields})
+    assert status in (400, 500) and "no token could be chosen" in error
 
 
 def test_the_length_limit(smollm):

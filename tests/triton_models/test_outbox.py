@@ -31,8 +31,8 @@ class Channel:
 def opened():
     boxes = []
 
-    def open_box(interval, stream=True):
-        boxes.append(Outbox(interval, cancel=lambda _: None, before_last=lambda: None))
+    def open_box(delay, stream=True):
+        boxes.append(Outbox(delay, cancel=lambda _: None, before_last=lambda: None))
         request, channel = Request([1], SamplingParams()), Channel()
         boxes[-1].open(request, channel, stream)
         return boxes[-1], request, channel
@@ -57,13 +57,22 @@ def test_tokens_merge_while_a_send_blocks_and_posting_never_waits(opened):
     assert channel.next_ids() == [2, 3, 4]
 
 
-def test_the_first_and_the_last_token_do_not_wait_for_the_interval(opened):
+def test_the_first_and_the_last_token_do_not_wait_for_the_delay(opened):
     outbox, request, channel = opened(3600)
     outbox.post(token(request, 1))
     assert channel.next_ids() == [1]
     outbox.post(token(request, 2))
+    with pytest.raises(queue.Empty):
+        channel.sent.get(timeout=0.1)
     outbox.post(token(request, 3, last=True))
     assert channel.next_ids() == [2, 3]
+
+
+def test_a_waiting_token_goes_out_though_no_other_comes(opened):
+    outbox, request, channel = opened(0.05)
+    for token_id in (1, 2):
+        outbox.post(token(request, token_id))
+        assert channel.next_ids() == [token_id]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -57,7 +57,7 @@ class EngineModel:
             self._intake, engine = assemble(options)
         self._metrics = Metrics({"model": args["model_name"], "version": args["model_version"]})
         self._outbox = Outbox(
-            options.stream_interval_ms / 1000,
+            options.stream_delay_ms / 1000,
             cancel=lambda request: self._loop.cancel(request),
             # Whoever has seen a request end finds it in the metrics.
             before_last=self._metrics.publish,

@@ -1,7 +1,7 @@
 """Sends responses on a thread of its own, so that the engine's loop never waits for Triton.
 
 A response costs far more than a token, so a request's tokens are merged while they wait: for the
-stream interval, or for as long as this thread is behind.
+stream delay, or for as long as this thread is behind.
 """
 
 import logging
@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from headrace.engine.request import Abort, Event, Request
+from headrace.engine.request import Abort, Event, Request, Token
 from headrace.triton_models.relay import ErrorCode, Part, Relay
 
 _log = logging.getLogger(__name__)
@@ -47,25 +47,26 @@ class _Mail:
     stream: bool
     probed_at: float
     parts: dict[int, Part] = field(default_factory=dict)
+    # For each sequence that has had a token.
     logprob_sums: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     error: tuple[ErrorCode, str] | None = None
     ended: bool = False
-    held_until: float = 0.0
+    due_at: float = math.inf
 
-    @property
-    def due_at(self) -> float:
-        if self.ended:
-            return 0.0
-        return self.held_until if self.stream and self.parts else math.inf
-
-    def add(self, event: Event) -> None:
+    def add(self, event: Event, now: float, delay: float) -> None:
         if isinstance(event, Abort):
             self.error, self.ended = (_ERROR_CODES[event.reason], event.message), True
             if not self.stream:
                 self.parts.clear()
-            return
-        if event.index not in self.logprob_sums:
-            self.held_until = 0.0  # a sequence's first token
+        else:
+            if self.stream:
+                is_first = event.index not in self.logprob_sums
+                self.due_at = min(self.due_at, now if is_first else now + delay)
+            self._append(event)
+        if self.ended:
+            self.due_at = now
+
+    def _append(self, event: Token) -> None:
         part = self.parts.get(event.index) or self.parts.setdefault(event.index, Part(event.index))
         part.token_ids.append(event.sample.token_id)
         if event.sample.logprobs:
@@ -78,14 +79,15 @@ class _Mail:
 
     def take(self) -> Relay:
         parts, self.parts = [self.parts[index] for index in sorted(self.parts)], {}
+        self.due_at = math.inf
         return Relay(self.request.key, parts=parts, error=self.error, last=self.ended)
 
 
 class Outbox:
     def __init__(
-        self, interval: float, cancel: Callable[[Request], None], before_last: Callable[[], None]
+        self, delay: float, cancel: Callable[[Request], None], before_last: Callable[[], None]
     ) -> None:
-        self._interval = interval
+        self._delay = delay
         self._cancel = cancel
         self._before_last = before_last
         self._mail: dict[str, _Mail] = {}
@@ -109,9 +111,10 @@ class Outbox:
 
     def post(self, events: list[Event]) -> None:
         with self._changed:
+            now = time.monotonic()
             for event in events:
                 mail = self._mail[event.request.key]
-                mail.add(event)
+                mail.add(event, now, self._delay)
                 self._wake_by(mail.due_at)
 
     def close(self) -> None:
@@ -147,7 +150,6 @@ class Outbox:
         for key, mail in list(self._mail.items()):
             if mail.due_at <= now:
                 work.append((mail, mail.take()))
-                mail.held_until = now + self._interval
                 if mail.ended:
                     del self._mail[key]
                     continue
