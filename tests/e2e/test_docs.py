@@ -1,0 +1,35 @@
+"""The examples in the README and the docs, run as they stand but for the ports."""
+
+import json
+import re
+import shlex
+
+import pytest
+
+from scripts.generate import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(pattern):
+    return [
+        pytest.param(example, id=f"{page.name}-{number}")
+        for page in PAGES
+        for number, example in enumerate(re.findall(pattern, page.read_text("utf-8"), re.S))
+    ]
+
+
+@pytest.mark.parametrize("code", examples(r"```python\n(.*?)```"))
+def test_python_examples(smollm, code, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(code.replace("127.0.0.1:8001", smollm.url), {})
+    assert capsys.readouterr().out.strip()
+
+
+@pytest.mark.parametrize("command", examples(r"\ncurl .*?-d '.*?'"))
+def test_curl_examples(smollm, command):
+    *words, _, body = shlex.split(command.replace("\\\n", ""))
+    model, route = words[-1].split("/")[-2:]
+    with smollm.open(route, body.encode(), model) as response:
+        last = json.loads(response.read().split(b"data: ")[-1])
+    assert response.status == 200 and last["finish_reason"] in ("stop", "length")
