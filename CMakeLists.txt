@@ -18,6 +18,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   backend/csrc/matrix.cpp
   backend/csrc/processor.cpp
   backend/csrc/program.cpp
+  backend/csrc/program_attention.cpp
   backend/csrc/thread_pool.cpp)
 target_compile_options(_native PRIVATE ${flags})
 target_link_libraries(_native PRIVATE Threads::Threads)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from headrace.launch.repository import repository_files
-from headrace.options import EngineOptions, Options, ServerOptions
+from headrace.options import EngineOptions, Options, RaggedOptions, ServerOptions
 from headrace.triton_models import contract, metric_names
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -38,6 +38,7 @@ def _tables() -> dict[str, str]:
     metrics = [(f"`{m.name}`", kind, m.help) for kind, specs in kinds.items() for m in specs]
     return {
         "engine_options": _options_table(EngineOptions),
+        "ragged_options": _options_table(RaggedOptions, without=EngineOptions),
         "server_options": _options_table(ServerOptions),
         "inputs": _table(("Input", "Type", "Meaning"), inputs),
         "outputs": _table(("Output", "Type", "Shape and meaning"), outputs),
@@ -45,9 +46,9 @@ def _tables() -> dict[str, str]:
     }
 
 
-def _options_table(options: type[Options]) -> str:
+def _options_table(options: type[Options], without: type[Options] = Options) -> str:
     rows = []
-    for option in options.declared():
+    for option in options.declared()[len(without.declared()) :]:
         choices = f" One of {', '.join(option.choices)}." if option.choices else ""
         rows.append((f"`{option.name}`", option.shown_default, option.help + choices))
     return _table(("Option", "Default", "Meaning"), rows)

@@ -5,8 +5,7 @@ import sys
 import pytest
 
 from headrace import ModelError
-from headrace.engine.limits import pool_blocks
-from headrace.options import EngineOptions
+from headrace.engine.sizing import pool_blocks
 from headrace.resources import free_memory, usable_cores
 
 GB = 2**30
@@ -73,8 +72,11 @@ def test_free_memory_is_within_the_containers_limit(tmp_path, files, free):
 
 
 def test_the_default_pool_is_half_the_free_memory_or_all_that_could_be_used():
-    options = EngineOptions(max_num_seqs=4)
-    assert pool_blocks(options, 1600, block_bytes=10, free_bytes=1000) == 50
-    assert pool_blocks(options, 160, block_bytes=10, free_bytes=1000) == 40
+    assert pool_blocks(None, useful=[400], block_bytes=[10], free_bytes=1000) == [50]
+    assert pool_blocks(None, useful=[40], block_bytes=[10], free_bytes=1000) == [40]
     with pytest.raises(ModelError, match="no memory"):
-        pool_blocks(options, 160, block_bytes=10, free_bytes=5)
+        pool_blocks(None, useful=[40], block_bytes=[10], free_bytes=5)
+
+
+def test_what_a_windowed_group_cannot_use_goes_to_the_other():
+    assert pool_blocks(None, useful=[400, 4], block_bytes=[10, 50], free_bytes=1000) == [30, 4]

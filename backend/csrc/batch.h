@@ -6,45 +6,91 @@
 #include <vector>
 
 #include "kernels.h"
-#include "pages.h"
 #include "require.h"
 
 namespace headrace {
 
-// Consecutive tokens of one sequence.
+// What a query sees: the first `sinks` tokens and the newest `window`. Window 0 is everything.
+struct Retention {
+  int window, sinks;
+};
+
+// Consecutive tokens of one sequence, as one cache group holds it. Positions count from the start
+// of the first tile that is still visible, so they stay small however long the sequence gets.
 struct Span {
   int first_token;  // index in the batch
   int tokens;
   int first_position;
-  size_t first_block;  // index in Batch::blocks of the sequence's block 0
+  int windowed_from;  // the first position that no longer sees everything
+  Retention retention;
+  size_t first_block;  // index in GroupBatch::blocks of the block at position 0
+  size_t sink_block;   // likewise
 };
 
-struct Batch {
-  std::vector<int32_t> token_ids, positions;
-  std::vector<int32_t> token_blocks;  // the block that each token is stored in
-  std::vector<int32_t> outputs;       // the tokens whose logits are wanted
-  std::vector<int32_t> blocks;
+struct GroupBatch {
   std::vector<Span> spans;
+  std::vector<int32_t> blocks;
+  std::vector<int32_t> token_blocks;  // the block that each token is stored in
 
-  void add_span(int first_position, int tokens, const int32_t* table_row, size_t table_width) {
-    require(first_position >= 0 && tokens > 0, "a span needs a position and at least one token");
-    require(positions.size() + tokens <= token_ids.size(), "the spans hold too many tokens");
-    const int64_t end = int64_t(first_position) + tokens;
-    require(end <= int64_t(table_width) * kBlockTokens && end < INT32_MAX / 2,
+  // `table` is a ring: entry 0 is the sequence's block 0, and later blocks go round the rest.
+  void add(int first_token, int64_t start, int tokens, Retention keep, const int32_t* table,
+           int64_t width) {
+    require(keep.window >= 0 && keep.window < (1 << 30), "a window is out of range");
+    require(keep.sinks >= 0 && keep.sinks <= kBlockTokens, "the sinks must fit one block");
+    const int64_t length = keep.window ? keep.window + keep.sinks : INT64_MAX;
+    const int64_t first_visible = start < length ? 0 : start - keep.window + 1;
+    const int64_t origin = first_visible / kTileKeys * kTileKeys;
+    const int64_t first = first_visible / kBlockTokens, last = (start + tokens - 1) / kBlockTokens;
+    require(width > 0 && last - std::max<int64_t>(first, 1) + 1 < width && last - first < (1 << 26),
             "a span ends past its block table");
-    const Span span{int(positions.size()), tokens, first_position, blocks.size()};
-    spans.push_back(span);
-    blocks.insert(blocks.end(), table_row, table_row + divide_up(int(end), kBlockTokens));
-    for (int position = first_position; position < end; ++position) {
-      positions.push_back(position);
-      token_blocks.push_back(blocks[span.first_block + position / kBlockTokens]);
+
+    const int windowed_from = int(std::clamp<int64_t>(length - origin, 0, INT32_MAX));
+    const size_t at = blocks.size();
+    spans.push_back({first_token, tokens, int(start - origin), windowed_from, keep, at + 1, at});
+    const auto entry = [&](int64_t index) { return table[index ? 1 + (index - 1) % (width - 1) : 0]; };
+    // Where a block has been given back, a live one stands in, and is masked.
+    blocks.push_back(entry(keep.sinks ? 0 : first));
+    for (int64_t index = origin / kBlockTokens; index <= last; ++index) {
+      blocks.push_back(entry(std::max(index, first)));
+    }
+    for (int64_t position = start; position < start + tokens; ++position) {
+      token_blocks.push_back(blocks[at + 1 + (position - origin) / kBlockTokens]);
     }
   }
 };
 
-inline bool all_below(const std::vector<int32_t>& values, int64_t limit) {
+struct Batch {
+  std::vector<int32_t> token_ids;
+  std::vector<int64_t> positions;
+  std::vector<int64_t> sink_positions;  // where each query stands when it scores the sinks
+  std::vector<int32_t> outputs;         // the tokens whose logits are wanted
+  std::vector<GroupBatch> groups;
+
+  // `tables` is the sequence's row in the first group's table; the next is `group_stride` on.
+  void add_span(int64_t start, int tokens, const std::vector<Retention>& keeps,
+                const int32_t* tables, size_t group_stride, size_t width) {
+    require(start >= 0 && start < (int64_t{1} << 52) && tokens > 0,
+            "a span needs a position and at least one token");
+    require(positions.size() + tokens <= token_ids.size(), "the spans hold too many tokens");
+    require(keeps.size() == groups.size(), "a span needs a retention for each cache group");
+    int64_t clamp = INT64_MAX;
+    for (size_t group = 0; group < groups.size(); ++group) {
+      const Retention keep = keeps[group];
+      groups[group].add(int(positions.size()), start, tokens, keep, tables + group * group_stride,
+                        width);
+      if (keep.sinks && keep.window) clamp = keep.window + keep.sinks - 1;
+    }
+    for (int64_t position = start; position < start + tokens; ++position) {
+      positions.push_back(position);
+      sink_positions.push_back(std::min(position, clamp));
+    }
+  }
+};
+
+template <class T>
+bool all_below(const std::vector<T>& values, int64_t limit) {
   return std::all_of(values.begin(), values.end(),
-                     [&](int32_t value) { return value >= 0 && value < limit; });
+                     [&](T value) { return value >= 0 && value < limit; });
 }
 
 }  // namespace headrace

@@ -64,15 +64,21 @@ void log_softmax(Processor& processor, const Logits& logits, const std::vector<i
   });
 }
 
-void run(Program& program, std::vector<int32_t> token_ids,
-         const std::vector<std::tuple<int, int, int>>& spans, const Dense<const int32_t, 2>& table,
-         std::vector<int32_t> outputs) {
+// A row of the block tables, a start, a length, and a window and sinks for each cache group.
+using SpanTuple = std::tuple<int, int64_t, int, std::vector<std::tuple<int, int>>>;
+
+void run(Program& program, std::vector<int32_t> token_ids, const std::vector<SpanTuple>& spans,
+         const Dense<const int32_t, 3>& tables, std::vector<int32_t> outputs) {
+  const size_t rows = tables.shape(1), width = tables.shape(2);
   Batch batch;
   batch.token_ids = std::move(token_ids);
   batch.outputs = std::move(outputs);
-  for (const auto& [row, start, length] : spans) {
-    require(row >= 0 && size_t(row) < table.shape(0), "a span's row is outside the block table");
-    batch.add_span(start, length, table.data() + row * table.shape(1), table.shape(1));
+  batch.groups.resize(tables.shape(0));
+  for (const auto& [row, start, length, pairs] : spans) {
+    require(row >= 0 && size_t(row) < rows, "a span's row is outside the block table");
+    std::vector<Retention> keeps;
+    for (const auto& [window, sinks] : pairs) keeps.push_back({window, sinks});
+    batch.add_span(start, length, keeps, tables.data() + row * width, rows * width, width);
   }
   program.run(batch);
 }
@@ -106,7 +112,7 @@ NB_MODULE(_native, module) {
       .def(nb::init<std::vector<float>, std::vector<float>, float, bool>(), "weight"_a, "bias"_a,
            "eps"_a, "centered"_a);
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<int, int, int>(), "blocks"_a, "heads"_a, "head_dim"_a)
+      .def(nb::init<int, int, int, int>(), "group"_a, "blocks"_a, "heads"_a, "head_dim"_a)
       .def_static("block_bytes", &KvCache::block_bytes, "heads"_a, "head_dim"_a);
 
   nb::class_<Processor>(module, "Processor")
@@ -120,15 +126,16 @@ NB_MODULE(_native, module) {
            "max_outputs"_a)
       .def("buffer", &Program::buffer, "width"_a, "per_output"_a = false)
       .def("array", &array_of, "buffer"_a)
-      .def("embed", &Program::embed, "tokens"_a, "positions"_a.none())
+      .def("embed", &Program::embed, "tokens"_a, "positions"_a.none(), "scale"_a)
       .def("linear", &Program::linear, "x"_a, "matrix"_a)
       .def("add_norm", &Program::add_norm, "update"_a.none(), "residual"_a, "norm"_a)
       .def("activate", &Program::activate, "x"_a, "kind"_a, "gated"_a)
       .def("select_outputs", &Program::select_outputs, "x"_a)
+      .def("norm_heads", &Program::norm_heads, "qkv"_a, "queries"_a, "keys"_a, "cache"_a)
       .def("rotation", &Program::rotation, "frequencies"_a)
       .def("rotate_and_store", &Program::rotate_and_store, "qkv"_a, "rotation"_a.none(), "cache"_a)
-      .def("attention", &Program::attention, "qkv"_a, "cache"_a, "scale"_a)
-      .def("run", &run, "token_ids"_a, "spans"_a, "block_table"_a, "outputs"_a, WithoutGil());
+      .def("attention", &Program::attention, "qkv"_a, "rotation"_a.none(), "cache"_a, "scale"_a)
+      .def("run", &run, "token_ids"_a, "spans"_a, "block_tables"_a, "outputs"_a, WithoutGil());
 }
 
 }  // namespace headrace

@@ -11,6 +11,7 @@ namespace headrace {
 
 constexpr int kPanelColumns = 32;  // output columns that are packed together
 constexpr int kBlockTokens = 16;   // tokens in a KV block
+constexpr int kTileKeys = 64;      // keys that attention takes at a time
 constexpr int kMaxLanes = 16;      // floats in the widest vector
 
 enum class WeightType { f32, f16, bf16 };
@@ -45,6 +46,13 @@ struct AttentionTask {
   const float* head;  // this KV head in block 0
   size_t block_stride;
   const int32_t* blocks;
+  // From this position on, a query sees only the newest `window` keys and the sinks.
+  int windowed_from;
+  int window;
+  int sinks;
+  int32_t sink_block;
+  const float* sink_q;  // the queries that score the sinks, laid out like `q`
+  size_t sink_q_stride;
   float* scratch;  // tokens * group * (2 * padded_dim + 2 * kMaxLanes) floats
 };
 

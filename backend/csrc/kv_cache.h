@@ -9,8 +9,8 @@ namespace headrace {
 
 class KvCache {
  public:
-  KvCache(int blocks, int heads, int head_dim)
-      : blocks(blocks), heads(heads), head_dim(head_dim), pages_(checked_bytes()) {}
+  KvCache(int group, int blocks, int heads, int head_dim)
+      : group(group), blocks(blocks), heads(heads), head_dim(head_dim), pages_(checked_bytes()) {}
 
   static size_t block_bytes(int heads, int head_dim) {
     return heads * head_floats(head_dim) * sizeof(float);
@@ -22,6 +22,7 @@ class KvCache {
     return pages_.as<float>() + block * block_stride() + index * head_floats(head_dim);
   }
 
+  const int group;  // whose block table it follows
   const int blocks, heads, head_dim;
 
  private:
@@ -29,6 +30,7 @@ class KvCache {
     return kBlockTokens * (head_dim + round_up(head_dim, kMaxLanes));
   }
   size_t checked_bytes() const {
+    require(group >= 0 && group < 1024, "a cache group is out of range");
     require(blocks > 0 && heads > 0 && head_dim > 0, "a KV cache must not be empty");
     require(heads <= 4096 && head_dim <= 4096, "a KV cache has at most 4096 heads of size 4096");
     return blocks * block_bytes(heads, head_dim);

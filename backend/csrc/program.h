@@ -34,6 +34,14 @@ struct Norm {
   std::vector<float> weight, bias;
   float eps;
   bool centered;
+
+  NormTask task(const float* update, float* residual, float* out) const {
+    const float* shift = bias.empty() ? nullptr : bias.data();
+    return {update, residual, out, weight.data(), shift, int(weight.size()), eps, centered};
+  }
+  bool fits(size_t width) const {
+    return weight.size() == width && (bias.empty() || bias.size() == width);
+  }
 };
 
 class Program {
@@ -42,14 +50,17 @@ class Program {
   Program(const Program&) = delete;  // recorded ops point back at it
 
   Buffer buffer(int width, bool per_output);
-  Buffer embed(std::shared_ptr<Matrix> tokens, std::shared_ptr<Matrix> positions);
+  Buffer embed(std::shared_ptr<Matrix> tokens, std::shared_ptr<Matrix> positions, float scale);
   Buffer linear(const Buffer& x, std::shared_ptr<Matrix> matrix);
   Buffer add_norm(const Buffer* update, const Buffer& residual, const Norm& norm);
   Buffer activate(const Buffer& x, Activation kind, bool gated);
   Buffer select_outputs(const Buffer& x);
+  // These are in program_attention.cpp.
+  void norm_heads(const Buffer& qkv, const Norm& queries, const Norm& keys, const KvCache& cache);
   Buffer rotation(std::vector<double> frequencies);
   void rotate_and_store(const Buffer& qkv, const Buffer* rotation, std::shared_ptr<KvCache> cache);
-  Buffer attention(const Buffer& qkv, std::shared_ptr<KvCache> cache, float scale);
+  Buffer attention(const Buffer& qkv, const Buffer* rotation, std::shared_ptr<KvCache> cache,
+                   float scale);
 
   void run(const Batch& batch);
 
@@ -65,12 +76,25 @@ class Program {
 
   Buffer own(const Buffer& buffer) const;
   int query_heads(const Buffer& qkv, const KvCache& cache);
+  Buffer own_rotation(const Buffer* rotation, const KvCache& cache) const;
+
+  // Records body(batch, row) for each row of a buffer like this one.
   template <class Body>
-  void record_rowwise(const Buffer& like, Body body);
+  void record_rowwise(const Buffer& like, Body body) {
+    constexpr int kTaskFloats = 4096;  // less work than this is not worth handing over
+    const int run = divide_up(kTaskFloats, like.width);
+    ops_.push_back([this, like = like.view(), run, body](const Batch& batch) {
+      const int rows = like.rows(batch);
+      processor_->pool.run(divide_up(rows, run), [&](int task, int) {
+        for (int row = task * run; row < std::min(rows, (task + 1) * run); ++row) body(batch, row);
+      });
+    });
+  }
 
   std::shared_ptr<Processor> processor_;
   int max_tokens_, max_outputs_;
-  int64_t token_limit_ = INT32_MAX, position_limit_ = INT32_MAX, block_limit_ = INT32_MAX;
+  int64_t token_limit_ = INT32_MAX, position_limit_ = INT64_MAX;
+  std::vector<int> block_limits_;  // by cache group
   std::vector<Slot> slots_;
   std::vector<std::function<void(const Batch&)>> ops_;
 };

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.errors import (
     EngineError,
+    ExportError,
     HeadraceError,
     InvalidOptionError,
     InvalidRequestError,
@@ -14,19 +15,24 @@ from headrace.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from headrace.engine.llm import LLM
+    from headrace.engine.ragged import RaggedEngine, SchedulingError, SchedulingResult
     from headrace.engine.results import CompletionOutput, Logprob, RequestOutput
 
 __all__ = [
     "LLM",
     "CompletionOutput",
     "EngineError",
+    "ExportError",
     "HeadraceError",
     "InvalidOptionError",
     "InvalidRequestError",
     "Logprob",
     "ModelError",
+    "RaggedEngine",
     "RequestOutput",
     "SamplingParams",
+    "SchedulingError",
+    "SchedulingResult",
 ]
 
 # Imported on first use, so that the launcher and the tokenizer's process stay free of torch.
@@ -35,6 +41,9 @@ _LAZY = {
     "CompletionOutput": "headrace.engine.results",
     "Logprob": "headrace.engine.results",
     "RequestOutput": "headrace.engine.results",
+    "RaggedEngine": "headrace.engine.ragged",
+    "SchedulingError": "headrace.engine.ragged",
+    "SchedulingResult": "headrace.engine.ragged",
 }
 
 

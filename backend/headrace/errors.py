@@ -26,6 +26,10 @@ class EngineError(HeadraceError):
     """An accepted request failed through no fault of its own."""
 
 
+class ExportError(HeadraceError):
+    """An export could not be written. Whatever was in its place is unharmed."""
+
+
 class LaunchError(HeadraceError):
     """Triton cannot be started, or has stopped."""
 

@@ -4,19 +4,19 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
 from huggingface_hub.errors import LocalEntryNotFoundError as NotCachedError
 from huggingface_hub.utils.tqdm import tqdm
 
+from headrace import disk, manifest
 from headrace.errors import ModelError, brief, first_line
 
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_SMALL_FILES = [
+DESCRIPTION_FILES = [
     *VOCABULARY_FILES,
-    _WEIGHTS_INDEX,
     "added_tokens.json",
     "chat_template.jinja",
     "config.json",
@@ -32,7 +32,9 @@ def fetch_description(model: str) -> Path:
     if Path(model).expanduser().is_dir():
         folder = Path(model).expanduser().resolve()
     else:
-        folder = _download(model, _SMALL_FILES)
+        folder = _download(model, [*DESCRIPTION_FILES, _WEIGHTS_INDEX])
+    if manifest.is_export(folder):
+        manifest.checked_files(folder, weights=False)
     if not (folder / "config.json").is_file():
         raise ModelError(
             f"{brief(model)} has no config.json; give a model in the Hugging Face format"
@@ -40,15 +42,20 @@ def fetch_description(model: str) -> Path:
     return folder
 
 
-def fetch_weights(model: str, folder: Path) -> list[Path]:
-    """The weight files of the model whose description is in `folder`."""
+def fetch_weights(model: str, folder: Path, verify: bool = False) -> list[Path]:
+    """The weight files of the model whose description is in `folder`.
+
+    With `verify`, an export's are read through and compared with their checksums.
+    """
+    if manifest.is_export(folder):
+        return manifest.checked_files(folder, weights=True, checksums=verify)
     names = [_WEIGHTS]
     if (folder / _WEIGHTS_INDEX).is_file():
         names = sorted(set(read_json(folder / _WEIGHTS_INDEX).get("weight_map", {}).values()))
     files = [folder / name for name in names]
     if not Path(model).expanduser().is_dir() and not all(file.is_file() for file in files):
         # The folder's name is its commit, so the weights are of the same one.
-        _download(model, names, revision=folder.name, show_progress=True)
+        _download(model, names, revision=folder.name, large=True)
     for file in files:
         if not file.is_file():
             raise ModelError(f"{brief(model)} has no {file.name}; weights must be safetensors")
@@ -71,11 +78,17 @@ class _NoProgress(tqdm):
 
 
 def _download(
-    model: str, names: list[str], revision: str | None = None, show_progress: bool = False
+    model: str, names: list[str], revision: str | None = None, large: bool = False
 ) -> Path:
     unknown = f"the model {model!r} is not a folder, and"
     try:
-        bars = None if show_progress else _NoProgress
+        if large:
+            files = snapshot_download(
+                model, revision=revision, allow_patterns=names, tqdm_class=_NoProgress, dry_run=True
+            )
+            needed = sum(file.file_size or 0 for file in files if file.will_download)
+            disk.check_space(Path(constants.HF_HUB_CACHE), needed, "The download")
+        bars = None if large else _NoProgress
         return Path(
             snapshot_download(model, revision=revision, allow_patterns=names, tqdm_class=bars)
         )

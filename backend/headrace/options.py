@@ -130,6 +130,13 @@ class EngineOptions(Options):
         automatic="the model's trained length",
         bounds=(2, 2**30 - 1),
     )
+    context_overflow: str = _option(
+        str,
+        "error",
+        "What happens past max_model_len, unless a request says; roll keeps the first 4 tokens"
+        " and the newest, and goes on.",
+        choices=("error", "roll"),
+    )
     max_num_seqs: int = _option(
         int, 128, "Most sequences that run at once; others wait.", bounds=(1, 65536)
     )
@@ -167,6 +174,13 @@ class EngineOptions(Options):
         "Longest that a streamed token waits to share a response with the next ones."
         " The first and the last never wait.",
         bounds=(0, 1000),
+    )
+
+
+@dataclass(frozen=True)
+class RaggedOptions(EngineOptions):
+    max_tracked_sequences: int = _option(
+        int, 2048, "Most sequences that a RaggedEngine holds at once.", bounds=(1, 65536)
     )
 
 

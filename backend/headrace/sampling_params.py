@@ -82,6 +82,12 @@ def _biases(name: str, value: Any) -> dict[int, float]:
     }
 
 
+def _overflow(name: str, value: Any) -> str:
+    if value not in ("error", "roll"):
+        raise bad_field(name, value, "error or roll")
+    return str(value)
+
+
 def _optional(check: _Check) -> _Check:
     return lambda name, value: None if value is None else check(name, value)
 
@@ -106,6 +112,8 @@ _CHECKS: dict[str, _Check] = {
     "stop_token_ids": _token_ids,
     "ignore_eos": _flag,
     "logprobs": _optional(_whole(0, MAX_LOGPROBS)),
+    "prompt_logprobs": _optional(_whole(0, MAX_LOGPROBS)),
+    "context_overflow": _optional(_overflow),
 }
 
 
@@ -139,6 +147,9 @@ class SamplingParams:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    # None follows the engine's option of this name.
+    context_overflow: str | None = None
 
     def __post_init__(self) -> None:
         for name in _CHECKS:

@@ -1,6 +1,6 @@
 """The plain data through which scheduling and execution meet."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,6 +9,32 @@ BLOCK_TOKENS = 16
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
+
+
+def table_entry(index: int, width: int) -> int:
+    """Where a sequence's block goes in its row of a block table.
+
+    The row is a ring, so a sequence of any length fits. Block 0 stays put, for the sinks.
+    """
+    return 1 + (index - 1) % (width - 1) if index else 0
+
+
+class Retention(NamedTuple):
+    """What a query sees: the first `sinks` tokens, and the newest `window` with itself.
+
+    Window 0 is everything. Against the sinks, a query stands no further out than the last of
+    `sinks + window` positions.
+    """
+
+    window: int = 0
+    sinks: int = 0
+
+    def first_in_window(self, position: int) -> int:
+        sees_all = not self.window or position < self.window + self.sinks
+        return 0 if sees_all else position - self.window + 1
+
+    def keys_seen(self, position: int) -> int:
+        return min(position + 1, self.window + self.sinks) if self.window else position + 1
 
 
 @dataclass(frozen=True)
@@ -30,14 +56,24 @@ class SamplingSpec:
     min_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
 
 
 class Arrival(NamedTuple):
     """A sequence takes a row of the runner's tables, and keeps it until it ends."""
 
     row: int
-    prompt: list[int]
+    prompt: Sequence[int]
     sampling: SamplingSpec
+    # For each cache group.
+    retentions: tuple[Retention, ...]
+
+
+class NewBlocks(NamedTuple):
+    """Blocks that a sequence has gained in one cache group, each with its index in the sequence."""
+
+    group: int
+    blocks: list[tuple[int, int]]
 
 
 class Chunk(NamedTuple):
@@ -46,11 +82,11 @@ class Chunk(NamedTuple):
     row: int
     start: int
     token_ids: list[int]
-    # Entries for the row's block table, from index `first_new_block`.
-    first_new_block: int
-    new_blocks: list[int]
+    new_blocks: list[NewBlocks]
     # True when the chunk reaches the sequence's last token, so that the next one is due.
     samples: bool
+    # Prompt tokens whose log probabilities are wanted: those after the chunk's first few tokens.
+    scores: Sequence[int] = ()
 
 
 @dataclass
@@ -71,5 +107,9 @@ class Sample(NamedTuple):
     logprobs: tuple[RankedToken, ...] = ()
 
 
-# By row, for each chunk that samples. None where the logits left no token to choose.
-StepResult = dict[int, Sample | None]
+@dataclass
+class StepResult:
+    # By row, for each chunk that samples. None where the logits left no token to choose.
+    samples: dict[int, Sample | None] = field(default_factory=dict)
+    # By row, for each chunk that scores.
+    scores: dict[int, list[Sample]] = field(default_factory=dict)

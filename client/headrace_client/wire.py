@@ -44,6 +44,8 @@ class Completion:
     # None until the sequence ends.
     finish_reason: str | None
     num_input_tokens: int
+    # With `return_prompt_log_probs`, on the first piece of sequence 0.
+    prompt_logprobs: list[float]
 
 
 def failure(error: Any, url: str) -> ClientError:
@@ -79,6 +81,8 @@ def infer_request(metadata: Any, prompt: str | None, fields: Mapping[str, Any]) 
     outputs = ["text_output", "output_ids", "finish_reason", "num_input_tokens"]
     if fields.get("return_log_probs"):
         outputs.append("output_log_probs")
+    if fields.get("return_prompt_log_probs"):
+        outputs.append("prompt_log_probs")
     if fields.get("num_return_sequences") not in (None, 1):
         outputs.append("sequence_index")
     for name in outputs:
@@ -98,6 +102,7 @@ def completions(response: Any) -> list[Completion]:
 
     token_ids = [[token for token in row if token >= 0] for row in rows("output_ids", np.int32)]
     logprobs = rows("output_log_probs", np.float32)
+    prompt_logprobs = np.frombuffer(raw.get("prompt_log_probs", b""), np.float32).tolist()
     indices = rows("sequence_index", np.int32, absent=bytes(4))
     return [
         Completion(
@@ -107,6 +112,7 @@ def completions(response: Any) -> list[Completion]:
             logprobs=logprobs[row][: len(ids)],
             finish_reason=reasons[row].decode() or None,
             num_input_tokens=int.from_bytes(raw["num_input_tokens"], "little"),
+            prompt_logprobs=prompt_logprobs if row == 0 else [],
         )
         for row, ids in enumerate(token_ids)
     ]

@@ -13,7 +13,7 @@ from tests.support.engines import assert_idle, random_prompt
 
 
 def state_of(sequence, prompt):
-    if not sequence.blocks:
+    if not sequence.holdings:
         return "queued" if sequence.row is None else "preempted"
     return "decoding" if sequence.computed >= len(prompt) else "mid-prefill"
 
@@ -44,7 +44,7 @@ def test_100_cancels_free_everything_and_leave_no_half_written_block(tiny):
     assert not +wanted
     assert engine.stats().prefix_cache_hit_tokens > 0
     for request, logprobs in outputs.items():
-        solo = expected[prompts.index(request.prompt)]
+        solo = expected[prompts.index(request.prompt.tolist())]
         chosen = [next(iter(entry.values())).logprob for entry in solo.logprobs]
         assert logprobs == chosen[: len(logprobs)]
     assert_idle(llm)

@@ -36,9 +36,9 @@ def chunked_logits(folder, backend, prompts, chunk):
     """All positions of two prompts of one length, a chunk of each in every batch."""
     shape = read_architecture(folder)
     model = load_decoder(shape, hub.fetch_weights(str(folder), folder), backend)
-    caches = [backend.kv_cache(16, shape.kv_heads, shape.head_dim) for _ in shape.layers]
+    caches = [backend.kv_cache(0, 16, shape.kv_heads, shape.head_dim) for _ in shape.layers]
     forward = backend.compile(lambda ops: model.forward(ops, caches), 2 * chunk, 2 * chunk)
-    table = np.random.default_rng(0).permutation(16).astype(np.int32).reshape(2, 8)
+    table = np.random.default_rng(0).permutation(16).astype(np.int32).reshape(1, 2, 8)
     logits = []
     for start in range(0, len(prompts[0]), chunk):
         pieces = [prompt[start : start + chunk] for prompt in prompts]
@@ -74,7 +74,7 @@ def test_shards_load_and_a_missing_one_is_named(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "t5"}, "type is 't5'; Headrace runs gpt2, llama"),
+        ({"model_type": "t5"}, "type is 't5'; Headrace runs .*llama"),
         ({"hidden_act": "relu"}, "activation is 'relu'"),
         ({"rope_parameters": LINEAR_ROPE | {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),

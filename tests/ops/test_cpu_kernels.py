@@ -9,47 +9,11 @@ import torch
 from headrace.errors import InvalidOptionError
 from headrace.ops.cpu.backend import CpuBackend, instruction_sets
 from headrace.ops.interface import Batch, Span
-from headrace.ops.reference.backend import ReferenceBackend
-from headrace.step import BLOCK_TOKENS, blocks_for
+from headrace.step import Retention
+from tests.support.kernels import assert_matches, ragged_batch, random_batch, run, seeded
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 SEEDS = range(8)
-
-
-@pytest.fixture(scope="module", params=instruction_sets())
-def cpu(request):
-    return CpuBackend(3, request.param)
-
-
-def seeded(seed):
-    torch.manual_seed(seed)
-    return random.Random(seed)
-
-
-def ragged_batch(rng, spans):
-    """Token i has id i, so that an embedding can feed any rows to an op."""
-    width = max(blocks_for(span.start + span.length) for span in spans)
-    blocks = list(range(len(spans) * width))
-    rng.shuffle(blocks)
-    tokens = list(range(sum(span.length for span in spans)))
-    return Batch(tokens, spans, np.array(blocks, np.int32).reshape(-1, width), tokens)
-
-
-def random_batch(rng, longest=40):
-    lengths = [rng.choice([1, rng.randint(1, longest)]) for _ in range(rng.randint(1, 5))]
-    return ragged_batch(rng, [Span(i, rng.randint(0, 90), n) for i, n in enumerate(lengths)])
-
-
-def run(backend, batch, x, op):
-    def forward(ops):
-        return ops.select_outputs(op(backend, ops, ops.embed(backend.pack_matrix(x), None)))
-
-    return backend.compile(forward, len(batch.token_ids), len(batch.outputs))(batch).clone()
-
-
-def assert_matches(cpu, batch, x, op, tolerance=2e-5):
-    expected = run(ReferenceBackend(), batch, x, op)
-    torch.testing.assert_close(run(cpu, batch, x, op), expected, atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -84,12 +48,12 @@ def test_every_16_bit_weight_is_widened_exactly(cpu, dtype):
 def test_embedding_with_positions_and_selected_outputs(cpu, dtype):
     rng = seeded(0)
     spans = [Span(0, 70, 9), Span(1, 0, 30)]
-    table = ragged_batch(rng, spans).block_table
+    table = ragged_batch(rng, spans).block_tables
     batch = Batch(rng.choices(range(75), k=39), spans, table, outputs=[38, 8, 0])
     tokens, positions = torch.randn(75, 37).to(dtype), torch.randn(80, 37).to(dtype)
 
     def op(backend, ops, _):
-        return ops.embed(backend.pack_matrix(tokens), backend.pack_matrix(positions))
+        return ops.embed(backend.pack_matrix(tokens), backend.pack_matrix(positions), 1.5)
 
     assert_matches(cpu, batch, tokens, op, tolerance=0)
 
@@ -123,43 +87,6 @@ def test_activation(cpu, seed, kind, gated):
     assert_matches(cpu, batch, x, lambda backend, ops, x: ops.activate(x, kind, gated))
 
 
-def attend(backend, shape, steps, frequencies, pool_blocks):
-    """Runs (batch, qkv) steps over one cache that starts full of NaN; gives the last result."""
-    kv_heads, head_dim = shape
-    cache = backend.kv_cache(pool_blocks, kv_heads, head_dim)
-    slots = pool_blocks * BLOCK_TOKENS
-    poison = ragged_batch(random.Random(0), [Span(0, 0, slots)])
-    nans = torch.full((slots, 3 * kv_heads * head_dim), torch.nan)
-
-    def op(backend, ops, qkv):
-        ops.rotate_and_store(qkv, ops.rotation(frequencies) if frequencies else None, cache)
-        return ops.attention(qkv, cache, head_dim**-0.5)
-
-    return [run(backend, batch, qkv, op) for batch, qkv in [(poison, nans), *steps]][-1]
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("head_dim", [6, 24, 64, 80, 128])
-def test_rotation_and_paged_attention(cpu, seed, head_dim):
-    rng = seeded(seed * 1000 + head_dim)
-    kv_heads, group = rng.randint(1, 3), rng.choice([1, 2, 3, 4, 7])
-    starts = [
-        rng.choice([1, 15, 16, 63, 64, rng.randint(1, 200)]) for _ in range(rng.randint(1, 4))
-    ]
-    spans = [Span(i, start, rng.choice([1, rng.randint(1, 120)])) for i, start in enumerate(starts)]
-    batch = ragged_batch(rng, spans)
-    earlier = list(range(sum(starts)))
-    history = Batch(earlier, [Span(s.row, 0, s.start) for s in spans], batch.block_table, earlier)
-    width = kv_heads * (group + 2) * head_dim
-    steps = [(each, torch.randn(len(each.token_ids), width) * 1.5) for each in (history, batch)]
-    frequencies = [rng.random() for _ in range(head_dim // 2)] if seed % 2 else None
-
-    case = ((kv_heads, head_dim), steps, frequencies, batch.block_table.size)
-    expected = attend(ReferenceBackend(), *case)
-    assert expected.isfinite().all()
-    torch.testing.assert_close(attend(cpu, *case), expected, atol=3e-5, rtol=3e-5)
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -170,19 +97,23 @@ def test_rotation_and_paged_attention(cpu, seed, head_dim):
         ({"token_ids": [0] * 5, "spans": [Span(0, 0, 5)]}, "more tokens than"),
         ({"spans": [Span(1, 0, 2)]}, "outside the block table"),
         ({"spans": [Span(0, 15, 2)]}, "past its block table"),
-        ({"block_table": np.array([[2]], np.int32)}, "outside the cache"),
+        ({"block_tables": np.array([[[2]]], np.int32)}, "outside the cache"),
+        ({"spans": [Span(0, 0, 2, ())]}, "a retention for each"),
+        ({"spans": [Span(0, 0, 2, (Retention(8, 17),))]}, "sinks must fit"),
         ({"outputs": [2]}, "not one of the batch's"),
         ({"outputs": [0, 1]}, "too many outputs"),
     ],
 )
 def test_a_bad_batch_is_refused_before_any_kernel_runs(change, message):
     backend = CpuBackend(1)
-    table, cache = backend.pack_matrix(torch.ones(4, 24)), backend.kv_cache(2, 1, 8)
-    forward = backend.compile(
-        lambda ops: ops.select_outputs(ops.attention(ops.embed(table, None), cache, 1.0)), 4, 1
-    )
+    table, cache = backend.pack_matrix(torch.ones(4, 24)), backend.kv_cache(0, 2, 1, 8)
+
+    def attend(ops):
+        return ops.select_outputs(ops.attention(ops.embed(table, None), None, cache, 1.0))
+
+    forward = backend.compile(attend, 4, 1)
     good = {"token_ids": [0, 1], "spans": [Span(0, 0, 2)], "outputs": [1]}
-    good["block_table"] = np.array([[1]], np.int32)
+    good["block_tables"] = np.array([[[1]]], np.int32)
     with pytest.raises(ValueError, match=message):
         forward(Batch(**good | change))
     assert forward(Batch(**good)).shape == (1, 8)

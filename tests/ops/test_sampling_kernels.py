@@ -4,14 +4,8 @@ import pytest
 import torch
 import transformers
 
-from headrace.ops.cpu.backend import CpuBackend, instruction_sets
 from headrace.ops.interface import Draw
 from headrace.ops.reference.backend import ReferenceBackend
-
-
-@pytest.fixture(scope="module", params=instruction_sets())
-def cpu(request):
-    return CpuBackend(2, request.param)
 
 
 @pytest.mark.parametrize("width", [1, 7, 16, 333, 5001])

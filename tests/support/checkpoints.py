@@ -22,7 +22,8 @@ def _save_random(model, folder, dtype):
     return folder
 
 
-def tiny_llama(folder, dtype=torch.bfloat16, **config):
+def tiny_model(folder, model_type, dtype=torch.bfloat16, **config):
+    """Of any family whose configuration uses Llama's names."""
     settings = {
         "vocab_size": TINY_VOCAB,
         "hidden_size": 72,
@@ -33,9 +34,24 @@ def tiny_llama(folder, dtype=torch.bfloat16, **config):
         "head_dim": 24,
         "max_position_embeddings": 512,
         "eos_token_id": None,
+        "pad_token_id": None,
     }
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings | config))
-    return _save_random(model, folder, dtype)
+    config = transformers.AutoConfig.for_model(model_type, **settings | config)
+    return _save_random(transformers.AutoModelForCausalLM.from_config(config), folder, dtype)
+
+
+def tiny_llama(folder, **config):
+    return tiny_model(folder, "llama", **config)
+
+
+def tiny_mistral(folder, **config):
+    return tiny_model(folder, "mistral", **{"sliding_window": 37} | config)
+
+
+def tiny_gemma3(folder, **config):
+    kinds = ["sliding_attention", "full_attention", "sliding_attention"]
+    settings = {"num_hidden_layers": 3, "layer_types": kinds, "sliding_window": 21}
+    return tiny_model(folder, "gemma3_text", **settings | {"query_pre_attn_scalar": 40} | config)
 
 
 def tiny_gpt2(folder, dtype=torch.float32, **config):

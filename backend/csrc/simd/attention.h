@@ -10,15 +10,31 @@
 namespace headrace {
 namespace {
 
-constexpr int kTileBlocks = 4;
-constexpr int kTileKeys = kTileBlocks * kBlockTokens;
+constexpr int kTileBlocks = kTileKeys / kBlockTokens;
 constexpr int kQueryRows = 6;  // a row is one head of one token
 constexpr int kRowVectors = kAccumulators / kQueryRows;
 
 struct KeyTile {
   const float* blocks[kTileBlocks];
   int first_position;
+  bool sinks;
 };
+
+// Keys of a tile, by index. It may reach outside the tile, or be empty.
+struct Keys {
+  int first, end;
+};
+
+HEADRACE_INLINE int first_visible(const AttentionTask& task, int position) {
+  return position < task.windowed_from ? 0 : position - task.window + 1;
+}
+
+HEADRACE_INLINE Keys visible_keys(const AttentionTask& task, const KeyTile& tile, int row) {
+  const int position = task.first_position + row / task.group;
+  // Until the window applies, the sinks are ordinary keys.
+  if (tile.sinks) return {0, position < task.windowed_from ? 0 : task.sinks};
+  return {first_visible(task, position) - tile.first_position, position + 1 - tile.first_position};
+}
 
 // The running softmax of some rows, in the task's scratch memory.
 struct Rows {
@@ -71,16 +87,16 @@ HEADRACE_INLINE void score_keys(const AttentionTask& task, const KeyTile& tile, 
 }
 
 // Turns a row's scores into weights, and returns the factor that rescales its earlier sums.
-HEADRACE_INLINE float weigh_scores(float* scores, int visible, float& peak, float* weights) {
+HEADRACE_INLINE float weigh_scores(float* scores, Keys visible, float& peak, float* weights) {
   Vec masked[kTileKeys / kLanes];
   Vec peaks = splat(peak);
   HEADRACE_UNROLL
   for (int v = 0; v < kTileKeys / kLanes; ++v) {
     masked[v] = load(scores + v * kLanes);
-    // A select, not an addition: slots past the end may hold anything.
-    if (visible < kTileKeys) {
-      masked[v] = lane_numbers() + v * kLanes < visible ? masked[v] : splat(-kInfinity);
-    }
+    // A select, not an addition: slots out of sight may hold anything.
+    const Ints keys = lane_numbers() + v * kLanes;
+    if (visible.end < kTileKeys) masked[v] = keys < visible.end ? masked[v] : splat(-kInfinity);
+    if (visible.first > 0) masked[v] = keys >= visible.first ? masked[v] : splat(-kInfinity);
     peaks = larger(masked[v], peaks);
   }
   const float new_peak = max_of(peaks);
@@ -99,7 +115,7 @@ HEADRACE_INLINE float weigh_scores(float* scores, int visible, float& peak, floa
 
 template <int Count, int Vectors>
 HEADRACE_INLINE void add_values(const AttentionTask& task, const KeyTile& tile,
-                                const KeyTile& next, const Rows& rows, int keys, int column,
+                                const KeyTile& next, const Rows& rows, Keys keys, int column,
                                 const float (*weights)[kTileKeys], const float* rescale) {
   const size_t stride = task.padded_dim;
   Vec sums[Count][Vectors];
@@ -110,10 +126,12 @@ HEADRACE_INLINE void add_values(const AttentionTask& task, const KeyTile& tile,
       sums[r][v] = load(rows.values + r * stride + column + v * kLanes) * rescale[r];
     }
   }
-  for (int key = 0; key < keys;) {
-    const float* from = tile.blocks[key / kBlockTokens] + task.head_dim * kBlockTokens + column;
-    const float* next_keys = next.blocks[key / kBlockTokens] + column;
-    for (const int end = smaller(keys, key + kBlockTokens); key < end; ++key) {
+  for (int key = keys.first; key < keys.end;) {
+    const int block = key / kBlockTokens;
+    const size_t offset = key % kBlockTokens * stride + column;
+    const float* from = tile.blocks[block] + task.head_dim * kBlockTokens + offset;
+    const float* next_keys = next.blocks[block] + offset;
+    for (const int end = smaller(keys.end, (block + 1) * kBlockTokens); key < end; ++key) {
       Vec value[Vectors];
       HEADRACE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
@@ -142,14 +160,12 @@ HEADRACE_INLINE void add_values(const AttentionTask& task, const KeyTile& tile,
 template <int Count>
 __attribute__((noinline)) void attend_tile(const AttentionTask& task, const KeyTile& tile,
                                            const KeyTile& next, const Rows& rows, int first_row) {
-  const auto visible = [&](int r) {
-    return task.first_position + (first_row + r) / task.group + 1 - tile.first_position;
-  };
-  const int keys = smaller(visible(Count - 1), kTileKeys);
-  if (keys <= 0) return;
+  const auto visible = [&](int r) { return visible_keys(task, tile, first_row + r); };
+  const Keys keys{larger(visible(0).first, 0), smaller(visible(Count - 1).end, kTileKeys)};
+  if (keys.first >= keys.end) return;
   alignas(64) float scores[Count][kTileKeys];
   float rescale[Count];
-  score_keys<Count>(task, tile, rows, keys, scores);
+  score_keys<Count>(task, tile, rows, keys.end, scores);
   for (int r = 0; r < Count; ++r) {
     rescale[r] = weigh_scores(scores[r], visible(r), rows.peaks[r], rows.weights + r * kMaxLanes);
   }
@@ -162,7 +178,7 @@ __attribute__((noinline)) void attend_tile(const AttentionTask& task, const KeyT
 
 KeyTile key_tile(const AttentionTask& task, int first_position) {
   const int last_block = (task.first_position + task.tokens - 1) / kBlockTokens;
-  KeyTile tile{{}, first_position};
+  KeyTile tile{{}, first_position, false};
   for (int b = 0; b < kTileBlocks; ++b) {
     // Past the sequence's end its last block stands in, and is masked.
     const int index = smaller(first_position / kBlockTokens + b, last_block);
@@ -177,18 +193,32 @@ void attention(const AttentionTask& task) {
   const Rows rows{memory, memory + count * dim, memory + count * 2 * dim,
                   memory + count * (2 * dim + kMaxLanes)};
   std::memset(rows.values, 0, count * (dim + kMaxLanes) * sizeof(float));
-  for (int r = 0; r < count; ++r) {
-    const float* q = task.q + r / task.group * task.q_stride + r % task.group * task.head_dim;
-    for (int d = 0; d < task.head_dim; ++d) rows.queries[r * dim + d] = q[d] * task.scale;
-    rows.peaks[r] = -kInfinity;
-  }
-  for (int first = 0; first < task.first_position + task.tokens; first += kTileKeys) {
-    const KeyTile tile = key_tile(task, first), next = key_tile(task, first + kTileKeys);
+  // Finite, so that a tile of which a row sees nothing leaves it as it was.
+  for (int r = 0; r < count; ++r) rows.peaks[r] = -__FLT_MAX__;
+  const auto take_queries = [&](const float* queries, size_t stride) {
+    for (int r = 0; r < count; ++r) {
+      const float* q = queries + r / task.group * stride + r % task.group * task.head_dim;
+      for (int d = 0; d < task.head_dim; ++d) rows.queries[r * dim + d] = q[d] * task.scale;
+    }
+  };
+  const auto attend = [&](const KeyTile& tile, const KeyTile& next) {
     for (int row = 0; row < count; row += kQueryRows) {
       with_count<kQueryRows>(count - row, [&](auto some) {
         attend_tile<some.value>(task, tile, next, rows.from(row, dim), row);
       });
     }
+  };
+
+  const int start = first_visible(task, task.first_position) / kTileKeys * kTileKeys;
+  const int end = task.first_position + task.tokens;
+  if (task.sinks > 0 && end > task.windowed_from) {
+    const float* block = task.head + task.sink_block * task.block_stride;
+    take_queries(task.sink_q, task.sink_q_stride);
+    attend({{block, block, block, block}, 0, true}, key_tile(task, start));
+  }
+  take_queries(task.q, task.q_stride);
+  for (int first = start; first < end; first += kTileKeys) {
+    attend(key_tile(task, first), key_tile(task, first + kTileKeys));
   }
   for (int r = 0; r < count; ++r) {
     float* out = task.out + r / task.group * task.out_stride + r % task.group * task.head_dim;

@@ -1,8 +1,10 @@
+import logging
 import sys
 
 import typer
 
 from headrace.cli.chat import chat
+from headrace.cli.export import export
 from headrace.cli.generate import generate
 from headrace.cli.serve import serve
 from headrace.errors import HeadraceError
@@ -14,11 +16,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, chat):
+for command in (serve, generate, chat, export):
     app.command()(command)
 
 
 def main() -> None:
+    log = logging.getLogger("headrace")
+    log.addHandler(logging.StreamHandler(sys.stdout))
+    log.setLevel(logging.INFO)
     try:
         app()
     except (HeadraceError, ClientError) as error:

@@ -73,14 +73,18 @@ class Engine:
         except Exception as error:
             _log.exception("a step failed")
             message = f"the engine failed in a step: {first_line(error)}"
-            failed = [self._choices[each].request for each in self._scheduler.planned(plan)]
+            # Newcomers too, since the runner may not have taken them in.
+            rows = [each.row for each in plan.chunks] + [each.row for each in plan.arrivals]
+            failed = [self._choice_in(row).request for row in rows]
             return [e for request in failed for e in self.abort(Abort(request, "error", message))]
 
+        self._scheduler.commit(plan, result)
+        for row, scores in result.scores.items():
+            self._choice_in(row).request.prompt_scores += scores
         events: list[Event] = []
         now = time.monotonic()
-        for sequence, sample in self._scheduler.commit(plan, result):
-            choice = self._choices.get(sequence)
-            if choice is None:  # its request failed on a sibling just now
+        for choice, sample in [(self._choice_in(row), s) for row, s in result.samples.items()]:
+            if choice.request.key not in self.requests:  # it failed on a sibling just now
                 continue
             if sample is None:
                 events += self.abort(Abort(choice.request, "error", _NO_TOKEN))
@@ -94,13 +98,16 @@ class Engine:
         return Stats(
             requests_running=running,
             requests_waiting=len(self.requests) - running,
-            kv_blocks_used=scheduler.kv.pool.used,
-            kv_blocks=scheduler.kv.pool.size,
+            kv_blocks_used=sum(pool.used for pool in scheduler.kv.pools),
+            kv_blocks=sum(pool.size for pool in scheduler.kv.pools),
             prompt_tokens=self._prompt_tokens,
             generated_tokens=self._generated_tokens,
             prefix_cache_hit_tokens=scheduler.prefix_hit_tokens,
             preemptions=scheduler.preemptions,
         )
+
+    def _choice_in(self, row: int) -> Choice:
+        return self._choices[self._scheduler.by_row[row]]
 
     def _accept(self, choice: Choice, sample: Sample, now: float) -> Token:
         request = choice.request

@@ -1,9 +1,9 @@
 """Checks a request against the model and turns it into sequences, before the loop sees it."""
 
-import dataclasses
 import secrets
+from array import array
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from headrace.engine.defaults import GenerationDefaults
 from headrace.engine.limits import Limits
@@ -19,6 +19,15 @@ from headrace.text.tokenizer import Tokenizer
 _GREEDY_TEMPERATURE = 1e-5
 
 
+def checked_token_ids(where: str, token_ids: Iterable[int], vocab_size: int) -> "array[int]":
+    name, last = f"a token id in {where}", vocab_size - 1
+    checked = (
+        token if type(token) is int and 0 <= token <= last else whole_number(name, token, 0, last)
+        for token in token_ids
+    )
+    return array("i", checked)
+
+
 @dataclass(frozen=True)
 class Intake:
     """Holds no state that changes, so any thread may use it."""
@@ -28,28 +37,34 @@ class Intake:
     defaults: GenerationDefaults
     tokenizer: Tokenizer | None
     prefix_caching: bool = True
+    context_overflow: str = "error"
 
     def prepare(self, prompt: Sequence[int], params: SamplingParams) -> Request:
         if len(prompt) == 0:
             raise InvalidRequestError("the prompt is empty; send at least one token")
-        self.limits.check_prompt(len(prompt))
-        prompt = self._token_ids("the prompt", prompt)
-        spec = self._sampling_spec(params)
         max_tokens = self.defaults.pick(params, "max_tokens", None)
         if max_tokens is not None:
             max_tokens = max(max_tokens, params.min_tokens)
+        may_roll = (params.context_overflow or self.context_overflow) == "roll"
+        rolls = may_roll and self.limits.must_roll(len(prompt), max_tokens)
+        if not rolls:
+            self.limits.check_prompt(len(prompt))
+        token_ids = checked_token_ids("the prompt", prompt, self.vocab_size)
+        spec = self._sampling_spec(params)
         # With the prefix cache off, a request's own sequences still share their prompt.
         private_salt = secrets.token_bytes(16) if params.n > 1 else None
         salt = b"" if self.prefix_caching else private_salt
 
-        request = Request(prompt, params)
+        request = Request(token_ids, params)
+        capacity = None if rolls else self.limits.sequence_tokens
         for index in range(params.n):
             text = None
             if params.stop:
-                text = TextStream(self.text_for("stop"), prompt, params.stop, params.min_tokens)
-            tokens = sequence.Sequence(prompt[:], dataclasses.replace(spec, index=index), salt)
-            choice = Choice(request, index, tokens, max_tokens, self.limits.sequence_tokens, text)
-            request.unfinished.append(choice)
+                text = TextStream(self.text_for("stop"), token_ids, params.stop, params.min_tokens)
+            tokens = sequence.Sequence(token_ids[:], replace(spec, index=index), salt, rolls)
+            if index == 0 and params.prompt_logprobs is not None:
+                tokens.unscored = range(len(prompt) - 1)
+            request.unfinished.append(Choice(request, index, tokens, max_tokens, capacity, text))
         return request
 
     def text_for(self, purpose: str) -> Tokenizer:
@@ -59,24 +74,15 @@ class Intake:
             )
         return self.tokenizer
 
-    def _token_ids(self, where: str, token_ids: Iterable[int]) -> list[int]:
-        name, size = f"a token id in {where}", self.vocab_size
-        return [
-            token
-            if type(token) is int and 0 <= token < size
-            else whole_number(name, token, 0, size - 1)
-            for token in token_ids
-        ]
-
     def _sampling_spec(self, params: SamplingParams) -> SamplingSpec:
         pick = self.defaults.pick
         temperature, top_k = pick(params, "temperature", 0.0), pick(params, "top_k", 0)
         greedy = temperature < _GREEDY_TEMPERATURE or top_k == 1
-        stop_ids = set(self._token_ids("stop_token_ids (end_id)", params.stop_token_ids))
+        stop_ids = set(checked_token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size))
         if not params.ignore_eos:
             # A configuration may name an end token that the vocabulary lacks.
             stop_ids |= {token for token in self.defaults.eos_token_ids if token < self.vocab_size}
-        self._token_ids("logit_bias", params.logit_bias)
+        checked_token_ids("logit_bias", params.logit_bias, self.vocab_size)
         return SamplingSpec(
             temperature=0.0 if greedy else temperature,
             top_k=max(top_k, 0),
@@ -91,6 +97,7 @@ class Intake:
             min_tokens=params.min_tokens,
             stop_token_ids=frozenset(stop_ids),
             logprobs=params.logprobs,
+            prompt_logprobs=params.prompt_logprobs,
         )
 
     def _bad_phrases(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:

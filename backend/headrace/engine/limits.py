@@ -1,62 +1,70 @@
-"""How large the KV pool is, and how long a sequence may be."""
+"""How long a sequence may be, and what to tell a request that is longer."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
-from headrace.errors import InvalidOptionError, InvalidRequestError, ModelError
-from headrace.options import EngineOptions
-from headrace.step import BLOCK_TOKENS, blocks_for
+from headrace.errors import InvalidRequestError
+from headrace.scheduling.cache_layout import SINK_TOKENS, CacheLayout
+from headrace.step import BLOCK_TOKENS
+
+
+def why_not_roll(learned_positions: bool, max_model_len: int) -> str | None:
+    if learned_positions:
+        return "context_overflow is 'roll', but this model's learned positions cannot; use 'error'"
+    if max_model_len <= SINK_TOKENS:
+        return (
+            f"context_overflow is 'roll', but max_model_len is {max_model_len}, which leaves no"
+            f" window beside {SINK_TOKENS} sinks; raise it"
+        )
+    return None
 
 
 @dataclass(frozen=True)
 class Limits:
+    layout: CacheLayout
     trained_length: int
-    max_model_len: int
-    num_blocks: int
+    learned_positions: bool = False
 
-    @property
+    @cached_property
     def sequence_tokens(self) -> int:
-        """Prompt and output together. A sequence of this length fits the pool alone."""
-        return min(self.max_model_len, self.num_blocks * BLOCK_TOKENS)
+        """Prompt and output together, unless it rolls. Such a sequence fits the pools alone."""
+        length = self.layout.max_model_len
+        return min(length, self.layout.longest_held() or length)
 
     def check_prompt(self, tokens: int) -> None:
         limit = self.sequence_tokens
         if tokens < limit:
             return
-        if limit == self.trained_length:
-            remedy = "; --max-model-len is already the most that this model allows"
+        held = self.layout.longest_held()
+        if tokens >= self.trained_length:
+            remedy = (
+                f"shorten it, since --max-model-len cannot pass this model's {self.trained_length}"
+            )
         else:
-            bounds = {
-                "--max-model-len": self.max_model_len,
-                "--kv-cache-tokens": self.num_blocks * BLOCK_TOKENS,
-            }
-            remedy = " or raise " + " and ".join(f for f, most in bounds.items() if tokens >= most)
+            flags = ["--max-model-len"] * (tokens >= self.layout.max_model_len)
+            flags += ["--kv-cache-tokens"] * (held is not None and tokens >= held)
+            remedy = "shorten it or raise " + " and ".join(flags)
         raise InvalidRequestError(
             f"the prompt has {tokens} tokens, but the limit is {limit} for the prompt and at least"
-            f" one new token; shorten it{remedy}"
+            f" one new token; {remedy}"
         )
 
+    def must_roll(self, prompt_tokens: int, max_tokens: int | None) -> bool:
+        """For a request that may roll. One that is sure to fit needs no reservation."""
+        if reason := why_not_roll(self.learned_positions, self.layout.max_model_len):
+            raise InvalidRequestError(reason)
+        if max_tokens is not None and prompt_tokens + max_tokens <= self.sequence_tokens:
+            return False
+        if reason := self.why_no_room_to_roll():
+            raise InvalidRequestError(reason)
+        return True
 
-def checked_length(options: EngineOptions, trained_length: int) -> int:
-    if (options.max_model_len or 0) > trained_length:
-        raise InvalidOptionError(
-            f"max_model_len is {options.max_model_len}, but the model was trained for"
-            f" {trained_length} positions; give at most that"
+    def why_no_room_to_roll(self) -> str | None:
+        held = self.layout.longest_held(rolls=True)
+        if held is None:
+            return None
+        needed = max(filter(None, self.layout.blocks_to_slide(rolls=True))) * BLOCK_TOKENS
+        return (
+            f"context_overflow is 'roll', which needs a KV cache of {needed} tokens, but it holds"
+            f" {held}; raise --kv-cache-tokens or lower --max-model-len"
         )
-    return options.max_model_len or trained_length
-
-
-def pool_blocks(options: EngineOptions, length: int, block_bytes: int, free_bytes: int) -> int:
-    """`free_bytes` is what remains with the weights loaded."""
-    fitting = free_bytes // block_bytes
-    if options.kv_cache_tokens is None:
-        if fitting < 2:
-            raise ModelError("the weights leave no memory for a KV cache; use a smaller model")
-        return min(fitting // 2, options.max_num_seqs * blocks_for(length))
-    blocks = blocks_for(options.kv_cache_tokens)
-    if blocks > fitting:
-        raise InvalidOptionError(
-            f"kv_cache_tokens is {options.kv_cache_tokens}, which takes"
-            f" {blocks * block_bytes / 1e9:.1f} GB, but {free_bytes / 1e9:.1f} GB is free;"
-            f" give at most {fitting * BLOCK_TOKENS}"
-        )
-    return blocks

@@ -13,6 +13,7 @@ from headrace.engine.results import CompletionOutput, Logprob, RequestOutput
 from headrace.errors import EngineError, InvalidRequestError, bad_field
 from headrace.options import EngineOptions
 from headrace.sampling_params import SamplingParams, checked_text
+from headrace.step import Sample
 from headrace.text.stream import TextStream
 
 Prompt = str | Sequence[int]
@@ -49,8 +50,11 @@ class LLM:
         return [
             RequestOutput(
                 prompt if isinstance(prompt, str) else None,
-                request.prompt,
+                request.prompt.tolist(),
                 [self._completion(tokens[request, index]) for index in range(request.params.n)],
+                None
+                if request.params.prompt_logprobs is None
+                else [None, *map(self._logprobs, request.prompt_scores)],
             )
             for prompt, request in zip(batch, requests, strict=True)
         ]
@@ -92,7 +96,7 @@ class LLM:
             text = stream.finish(token_ids, finish.stopped_by)
         logprobs = cumulative = None
         if params.logprobs is not None:
-            logprobs = [self._logprobs(token) for token in tokens]
+            logprobs = [self._logprobs(token.sample) for token in tokens]
             cumulative = sum(token.sample.logprobs[0].logprob for token in tokens)
         return CompletionOutput(
             tokens[-1].index,
@@ -104,11 +108,11 @@ class LLM:
             finish.stopped_by,
         )
 
-    def _logprobs(self, token: Token) -> dict[int, Logprob]:
+    def _logprobs(self, sample: Sample) -> dict[int, Logprob]:
         tokenizer = self._intake.tokenizer
         return {
             token_id: Logprob(logprob, rank, tokenizer.piece(token_id) if tokenizer else None)
-            for token_id, logprob, rank in token.sample.logprobs
+            for token_id, logprob, rank in sample.logprobs
         }
 
 

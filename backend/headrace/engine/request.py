@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from array import array
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -22,12 +23,14 @@ class Finish:
 
 @dataclass(eq=False)
 class Request:
-    prompt: list[int]
+    prompt: "array[int]"
     params: SamplingParams
     # Random, since whoever knows it can cancel the request.
     key: str = field(default_factory=lambda: secrets.token_hex(16))
     arrived_at: float = field(default_factory=time.monotonic)
     unfinished: list["Choice"] = field(default_factory=list)
+    # If asked for, of each prompt token but the first. Whole by sequence 0's first token.
+    prompt_scores: list[Sample] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -38,7 +41,8 @@ class Choice:
     index: int
     sequence: Sequence
     max_tokens: int | None
-    capacity: int
+    # None if it rolls.
+    capacity: int | None
     # Only there to find stop strings.
     text: TextStream | None
     last_token_at: float | None = None
@@ -54,7 +58,7 @@ class Choice:
         length = len(self.sequence.tokens)
         if length - len(self.request.prompt) == self.max_tokens:
             return Finish("length")
-        return Finish("capacity") if length >= self.capacity else None
+        return Finish("capacity") if length == self.capacity else None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Runs step plans on a model. It owns the KV tensors, but never decides who uses a block."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Protocol
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from headrace.execution.sampler import Sampler
 from headrace.models.decoder import Decoder
 from headrace.ops.interface import Backend, Batch, Span
-from headrace.step import StepPlan, StepResult, blocks_for
+from headrace.step import Retention, StepPlan, StepResult, table_entry
 
 
 class Runner(Protocol):
@@ -23,39 +24,54 @@ class ModelRunner:
         model: Decoder,
         backend: Backend,
         *,
-        num_blocks: int,
-        max_model_len: int,
-        max_num_seqs: int,
-        max_num_batched_tokens: int,
+        layer_groups: Sequence[int],
+        group_blocks: Sequence[int],
+        table_shape: tuple[int, int],
+        max_tokens: int,
+        max_outputs: int,
     ) -> None:
+        """`table_shape` is the rows and the width of each cache group's block table."""
         shape = model.architecture
         caches = [
-            backend.kv_cache(num_blocks, shape.kv_heads, shape.head_dim) for _ in model.layers
+            backend.kv_cache(group, group_blocks[group], shape.kv_heads, shape.head_dim)
+            for group in layer_groups
         ]
         self._forward = backend.compile(
-            lambda ops: model.forward(ops, caches), max_num_batched_tokens, max_num_seqs
+            lambda ops: model.forward(ops, caches), max_tokens, max_outputs
         )
-        self._block_table = np.zeros((max_num_seqs, blocks_for(max_model_len)), np.int32)
+        self._block_tables = np.zeros((len(group_blocks), *table_shape), np.int32)
+        self._retentions: dict[int, tuple[Retention, ...]] = {}
         self._sampler = Sampler(backend)
 
     def launch(self, plan: StepPlan) -> Future[StepResult]:
         for arrival in plan.arrivals:
             self._sampler.admit(arrival)
+        logits = self.logits(plan)
         rows = [chunk.row for chunk in plan.chunks if chunk.samples]
+        result = StepResult(self._sampler.sample(logits[: len(rows)], rows))
+        first = len(rows)
+        for chunk in plan.chunks:
+            if chunk.scores:
+                scored = logits[first : first + len(chunk.scores)]
+                result.scores[chunk.row] = self._sampler.score(scored, chunk.row, chunk.scores)
+                first += len(scored)
         pending: Future[StepResult] = Future()
-        pending.set_result(self._sampler.sample(self.logits(plan), rows))
+        pending.set_result(result)
         return pending
 
     def logits(self, plan: StepPlan) -> Tensor:
-        """One forward pass; a row of logits for each chunk that samples."""
+        """One forward pass. A row for each chunk that samples, then one for each scored token."""
+        self._retentions.update((arrival.row, arrival.retentions) for arrival in plan.arrivals)
         token_ids: list[int] = []
-        spans, outputs = [], []
-        for row, start, tokens, first_new_block, new_blocks, samples in plan.chunks:
-            if new_blocks:
-                end = first_new_block + len(new_blocks)
-                self._block_table[row, first_new_block:end] = new_blocks
+        spans, sampled, scored = [], [], list[int]()
+        for row, start, tokens, new_blocks, samples, scores in plan.chunks:
+            for group, blocks in new_blocks:
+                table = self._block_tables[group, row]
+                for index, block in blocks:
+                    table[table_entry(index, len(table))] = block
+            spans.append(Span(row, start, len(tokens), self._retentions[row]))
+            scored += range(len(token_ids), len(token_ids) + len(scores))
             token_ids += tokens
-            spans.append(Span(row, start, len(tokens)))
             if samples:
-                outputs.append(len(token_ids) - 1)
-        return self._forward(Batch(token_ids, spans, self._block_table, outputs))
+                sampled.append(len(token_ids) - 1)
+        return self._forward(Batch(token_ids, spans, self._block_tables, sampled + scored))

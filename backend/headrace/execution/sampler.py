@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headrace.execution.logits_processors import processors_for
 from headrace.ops.interface import Backend, Draw
-from headrace.step import Arrival, RankedToken, Sample, StepResult
+from headrace.step import Arrival, RankedToken, Sample
 
 _GREEDY = Draw()
 # JSON has no -inf.
@@ -49,7 +49,7 @@ class Sampler:
     def admit(self, arrival: Arrival) -> None:
         self._states[arrival.row] = _SequenceState(arrival)
 
-    def sample(self, logits: Tensor, rows: Sequence[int]) -> StepResult:
+    def sample(self, logits: Tensor, rows: Sequence[int]) -> dict[int, Sample | None]:
         """Samples for the sequences in `rows`, one for each row of `logits`, which it alters."""
         states = [self._states[row] for row in rows]
         # Taken first: log probabilities are the model's own, before any penalty or filter.
@@ -62,7 +62,7 @@ class Sampler:
                 processor.apply(logits[i])
         token_ids = self._backend.sample(logits, [state.draw() for state in states])
 
-        result: StepResult = {}
+        result: dict[int, Sample | None] = {}
         for i, (row, state, token_id) in enumerate(zip(rows, states, token_ids, strict=True)):
             if token_id < 0:
                 result[row] = None
@@ -72,6 +72,14 @@ class Sampler:
             ranked = () if count is None else _rank(logprobs[i], token_id, count)
             result[row] = Sample(token_id, ranked)
         return result
+
+    def score(self, logits: Tensor, row: int, token_ids: Sequence[int]) -> list[Sample]:
+        """The log probability of each given token, under the row of `logits` before it."""
+        count = self._states[row].spec.prompt_logprobs or 0
+        return [
+            Sample(token, _rank(self._backend.log_softmax(logits, [i])[0], token, count))
+            for i, token in enumerate(token_ids)
+        ]
 
 
 def _rank(logprobs: Tensor, chosen: int, count: int) -> tuple[RankedToken, ...]:

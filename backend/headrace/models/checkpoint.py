@@ -9,20 +9,21 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from headrace.errors import ModelError, first_line
-from headrace.models.architecture import MatrixSource
+from headrace.models.architecture import Architecture, MatrixSource, Source
 
 _WEIGHT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Checkpoint:
-    def __init__(self, files: Sequence[Path], optional_prefix: str) -> None:
-        self._prefix = optional_prefix
+    def __init__(self, files: Sequence[Path], architecture: Architecture) -> None:
+        self._prefix = architecture.prefix
+        self._norms_have_bias = architecture.layer_norm
         self._files: dict[str, Path] = {}
         for file in files:
             with _open(file) as tensors:
                 self._files.update(dict.fromkeys(tensors.keys(), file))
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
+    def _tensor(self, name: str, *shape: int) -> Tensor:
         stored = name if name in self._files else name.removeprefix(self._prefix)
         if stored not in self._files:
             raise ModelError(f"the checkpoint has no tensor {name}, which config.json calls for")
@@ -40,16 +41,23 @@ class Checkpoint:
             )
         return tensor
 
-    def matrix(self, source: MatrixSource) -> tuple[Tensor, Tensor | None]:
-        """The stacked weight as [outputs, inputs], and its bias."""
+    def read(self, source: Source) -> tuple[Tensor, Tensor | None]:
+        """A weight and its bias. A matrix comes stacked, as [outputs, inputs]."""
+        if isinstance(source, MatrixSource):
+            return self._matrix(source)
+        weight = self._tensor(f"{source.module}.weight", source.width)
+        has_bias = self._norms_have_bias
+        return weight, self._tensor(f"{source.module}.bias", source.width) if has_bias else None
+
+    def _matrix(self, source: MatrixSource) -> tuple[Tensor, Tensor | None]:
         weights, biases = [], []
         for module, outputs in source.modules.items():
             if source.transposed:
-                weights.append(self.tensor(f"{module}.weight", source.inputs, outputs).T)
+                weights.append(self._tensor(f"{module}.weight", source.inputs, outputs).T)
             else:
-                weights.append(self.tensor(f"{module}.weight", outputs, source.inputs))
+                weights.append(self._tensor(f"{module}.weight", outputs, source.inputs))
             if source.bias:
-                biases.append(self.tensor(f"{module}.bias", outputs))
+                biases.append(self._tensor(f"{module}.bias", outputs))
         weight = weights[0] if len(weights) == 1 else torch.cat(weights)
         return weight, torch.cat(biases) if biases else None
 

@@ -7,42 +7,53 @@ from headrace.models.architecture import Architecture
 from headrace.ops.interface import KvCache, Matrix, Norm, Ops, Rows
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Layer:
     attention_norm: Norm
     qkv: Matrix
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
     attention_out: Matrix
-    attention_scale: float
+    attention_out_norm: Norm | None = None
     mlp_norm: Norm
     mlp_in: Matrix
     mlp_out: Matrix
+    mlp_out_norm: Norm | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Decoder:
     architecture: Architecture
     embedding: Matrix
-    position_embedding: Matrix | None
+    position_embedding: Matrix | None = None
     layers: list[Layer]
     final_norm: Norm
     head: Matrix
 
     def forward(self, ops: Ops, caches: Sequence[KvCache]) -> Rows:
         """Logits for the batch's outputs."""
+
+        def normed(x: Rows, norm: Norm | None) -> Rows:
+            return x if norm is None else ops.add_norm(None, x, norm)
+
         shape = self.architecture
-        rotation = ops.rotation(shape.rope_frequencies) if shape.rope_frequencies else None
-        residual = ops.embed(self.embedding, self.position_embedding)
+        ropes = {settings.rope_frequencies for settings in shape.layers}
+        rotations = {rope: ops.rotation(rope) if rope else None for rope in ropes}
+        residual = ops.embed(self.embedding, self.position_embedding, shape.embedding_scale)
         update = None
-        for layer, cache in zip(self.layers, caches, strict=True):
+        for layer, settings, cache in zip(self.layers, shape.layers, caches, strict=True):
             qkv = ops.linear(ops.add_norm(update, residual, layer.attention_norm), layer.qkv)
+            if layer.query_norm is not None:
+                ops.norm_heads(qkv, layer.query_norm, layer.key_norm, cache)
+            rotation = rotations[settings.rope_frequencies]
             ops.rotate_and_store(qkv, rotation, cache)
-            attended = ops.attention(qkv, cache, layer.attention_scale)
+            attended = ops.attention(qkv, rotation, cache, settings.attention_scale)
             if layer is self.layers[-1]:
                 # The cache is complete, so only rows that someone will read go further.
                 attended, residual = ops.select_outputs(attended), ops.select_outputs(residual)
-            update = ops.linear(attended, layer.attention_out)
+            update = normed(ops.linear(attended, layer.attention_out), layer.attention_out_norm)
 
             hidden = ops.linear(ops.add_norm(update, residual, layer.mlp_norm), layer.mlp_in)
             hidden = ops.activate(hidden, shape.activation, shape.gated_mlp)
-            update = ops.linear(hidden, layer.mlp_out)
+            update = normed(ops.linear(hidden, layer.mlp_out), layer.mlp_out_norm)
         return ops.linear(ops.add_norm(update, residual, self.final_norm), self.head)

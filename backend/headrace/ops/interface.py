@@ -9,6 +9,8 @@ import numpy as np
 import numpy.typing as npt
 from torch import Tensor
 
+from headrace.step import Retention
+
 # Opaque to everyone but the back end that made them.
 Rows: TypeAlias = Any
 Matrix: TypeAlias = Any
@@ -19,11 +21,13 @@ Activation = Literal["silu", "gelu_tanh"]
 
 
 class Span(NamedTuple):
-    """Consecutive tokens of the sequence whose blocks are in `row` of the block table."""
+    """Consecutive tokens of the sequence whose blocks are in `row` of the block tables."""
 
     row: int
     start: int
     length: int
+    # For each cache group.
+    retentions: tuple[Retention, ...] = (Retention(),)
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,8 @@ class Batch:
 
     token_ids: list[int]
     spans: list[Span]
-    block_table: npt.NDArray[np.int32]
+    # By cache group, row and `step.table_entry`.
+    block_tables: npt.NDArray[np.int32]
     # Indices of the tokens whose logits someone will read.
     outputs: list[int]
 
@@ -52,8 +57,8 @@ class Ops(ABC):
     """The steps of a forward pass. Each works on the rows of the current batch."""
 
     @abstractmethod
-    def embed(self, tokens: Matrix, positions: Matrix | None) -> Rows:
-        """Each token's row of `tokens`, plus its position's row of `positions`."""
+    def embed(self, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Rows:
+        """Each token's row of `tokens` times `scale`, plus its position's row of `positions`."""
 
     @abstractmethod
     def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
@@ -67,15 +72,19 @@ class Ops(ABC):
         """If gated, the activation of a row's first half times its second half."""
 
     @abstractmethod
+    def norm_heads(self, qkv: Rows, queries: Norm, keys: Norm, cache: KvCache) -> None:
+        """Normalizes each query head and each key head in place."""
+
+    @abstractmethod
     def rotation(self, frequencies: Sequence[float]) -> Rows:
-        """Cosines, then sines, of each token's position times the frequencies."""
+        """The rotations for each token's position, with the angles worked out in float64."""
 
     @abstractmethod
     def rotate_and_store(self, qkv: Rows, rotation: Rows | None, cache: KvCache) -> None:
         """Rotates the queries in place, and writes the rotated keys and the values to the cache."""
 
     @abstractmethod
-    def attention(self, qkv: Rows, cache: KvCache, scale: float) -> Rows:
+    def attention(self, qkv: Rows, rotation: Rows | None, cache: KvCache, scale: float) -> Rows:
         """Causal attention of the queries in `qkv`. Keys and values come from the cache alone."""
 
     @abstractmethod
@@ -98,8 +107,8 @@ class Backend(ABC):
     def kv_block_bytes(self, heads: int, head_dim: int) -> int: ...
 
     @abstractmethod
-    def kv_cache(self, blocks: int, heads: int, head_dim: int) -> KvCache:
-        """One layer's keys and values."""
+    def kv_cache(self, group: int, blocks: int, heads: int, head_dim: int) -> KvCache:
+        """One layer's keys and values, laid out by the block table of cache group `group`."""
 
     @abstractmethod
     def compile(

@@ -20,6 +20,16 @@ class BlockPool:
     def used(self) -> int:
         return len(self._references) - len(self._empty) - len(self._evictable)
 
+    @property
+    def free(self) -> int:
+        return self.size - self.used
+
+    def free_after_sharing(self, found: Sequence[int]) -> int:
+        return self.free - sum(self._references[block] == 0 for block in found)
+
+    def block_of(self, block_hash: bytes) -> int:
+        return self._block_by_hash[block_hash]
+
     def find(self, block_hash: bytes) -> int | None:
         return self._block_by_hash.get(block_hash)
 
@@ -28,16 +38,16 @@ class BlockPool:
         if self._block_by_hash.setdefault(block_hash, block) == block:
             self._hash_by_block[block] = block_hash
 
-    def acquire(self, found: Sequence[int], new: int) -> list[int] | None:
-        """Takes the `found` blocks and `new` others, or nothing at all if too few are free."""
-        revived = [block for block in found if self._references[block] == 0]
-        if len(revived) + new > self.size - self.used:
-            return None
-        for block in revived:
-            del self._evictable[block]
-        blocks = [*found, *(self._take_free() for _ in range(new))]
-        for block in blocks:
+    def share(self, found: Iterable[int]) -> None:
+        for block in found:
+            self._evictable.pop(block, None)
             self._references[block] += 1
+
+    def allocate(self, count: int) -> list[int]:
+        """The caller has checked that so many are free."""
+        blocks = [self._take_free() for _ in range(count)]
+        for block in blocks:
+            self._references[block] = 1
         return blocks
 
     def release(self, blocks: Iterable[int]) -> None:

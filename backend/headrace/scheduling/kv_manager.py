@@ -1,85 +1,89 @@
-"""Gives sequences their blocks, reusing those that already hold the same prefix."""
-
-import hashlib
-from array import array
-from collections.abc import Iterable
+"""Gives sequences their blocks in every cache group, reusing those that hold the same prefix."""
 
 from headrace.scheduling.block_pool import BlockPool
+from headrace.scheduling.cache_layout import CacheLayout
+from headrace.scheduling.holding import Holding
+from headrace.scheduling.prefix_index import block_hash, cached_tokens
 from headrace.scheduling.sequence import Sequence
-from headrace.step import BLOCK_TOKENS, blocks_for
+from headrace.step import BLOCK_TOKENS
 
 
 class KvManager:
-    def __init__(self, num_blocks: int) -> None:
-        self.pool = BlockPool(num_blocks)
+    def __init__(self, layout: CacheLayout) -> None:
+        self.layout = layout
+        self.pools = [BlockPool(group.blocks) for group in layout.groups]
+        self._rolling: set[Sequence] = set()
+        # Each rolling sequence reserves the most it can hold, so that all can go on together.
+        shares = zip(self.pools, layout.most_blocks(rolls=True), strict=True)
+        self._most_rolling = min(pool.size // most for pool, most in shares)
+
+    @property
+    def free_blocks(self) -> list[int]:
+        return [pool.free for pool in self.pools]
+
+    def open(self, sequence: Sequence) -> None:
+        """Starts a sequence with no blocks, no hit and no reservation."""
+        sequence.holdings = self._empty_holdings(sequence)
 
     def admit(self, sequence: Sequence) -> bool:
-        """Gives a sequence without blocks room for all its tokens, or changes nothing.
+        """Starts a sequence after its cached prefix, with room for the rest; or changes nothing.
 
-        Taking it all at once means that a prompt, once started, never stalls for a block.
+        Where a group keeps everything it takes all that room now, so a prompt does not stall.
         """
-        found, _ = self._cached_prefix(sequence)
-        blocks = self.pool.acquire(found, blocks_for(len(sequence.tokens)) - len(found))
-        if blocks is None:
+        free, refused_at = self.free_blocks, sequence.refused_at
+        if sequence.rolls and len(self._rolling) >= self._most_rolling:
             return False
-        sequence.blocks = blocks
-        sequence.computed = len(found) * BLOCK_TOKENS
-        return True
+        # The search below walks the whole prompt, so it waits until there is more to be had.
+        if refused_at and all(now <= then for now, then in zip(free, refused_at, strict=True)):
+            return False
+        holdings = self._empty_holdings(sequence)
+        hit = cached_tokens(sequence, holdings)
+        found = [self._find(sequence, holding, hit) for holding in holdings]
+        for holding, blocks in zip(holdings, found, strict=True):
+            if holding.lacks(hit, len(sequence.tokens)) > holding.pool.free_after_sharing(blocks):
+                sequence.refused_at = free
+                return False
+        for holding, blocks in zip(holdings, found, strict=True):
+            holding.start_with(hit, blocks)
+        sequence.holdings, sequence.computed, sequence.refused_at = holdings, hit, None
+        if sequence.rolls:
+            self._rolling.add(sequence)
+        return self.grow(sequence)
 
     def grow(self, sequence: Sequence) -> bool:
-        """Makes room for the tokens appended since, or changes nothing."""
-        missing = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
-        if missing == 0:
-            return True
-        blocks = self.pool.acquire((), missing)
-        sequence.blocks += blocks or ()
-        return blocks is not None
+        """Makes room for the tokens that are next, or changes nothing."""
+        computed, tokens = sequence.computed, len(sequence.tokens)
+        lacking = [(h, h.lacks(computed, tokens)) for h in sequence.holdings if h.end < tokens]
+        if any(count > holding.pool.free for holding, count in lacking):
+            return False
+        for holding, count in lacking:
+            holding.grow(count)
+        return True
 
     def advance(self, sequence: Sequence, tokens: int) -> None:
         """Records tokens as written. Only now can others find the blocks that they filled."""
         first = sequence.computed // BLOCK_TOKENS
         sequence.computed += tokens
-        for index in range(first, sequence.computed // BLOCK_TOKENS):
-            if block_hash := _block_hash(sequence, index):
-                self.pool.publish(sequence.blocks[index], block_hash)
+        for holding in sequence.holdings:
+            for index in range(first, sequence.computed // BLOCK_TOKENS):
+                if written := block_hash(sequence, index):
+                    holding.pool.publish(holding.blocks[index], written)
+            if holding.retention.window:
+                holding.slide(sequence.computed)
 
     def release(self, sequence: Sequence) -> None:
-        # Last block first: the start of a prefix is the part most worth keeping.
-        self.pool.release(reversed(sequence.blocks))
-        sequence.blocks = []
-        sequence.computed = sequence.blocks_sent = 0
+        for holding in sequence.holdings:
+            holding.release()
+        sequence.holdings, sequence.computed = [], 0
+        self._rolling.discard(sequence)
 
-    def about_to_hit(self, sequence: Sequence, writers: Iterable[Sequence]) -> bool:
-        """Whether one of `writers` has yet to write the first block that this sequence lacks."""
-        found, missed = self._cached_prefix(sequence)
-        index = len(found)
-        return missed is not None and any(
-            writer.computed < (index + 1) * BLOCK_TOKENS and _block_hash(writer, index) == missed
-            for writer in writers
-        )
+    def has_rolled(self, sequence: Sequence) -> bool:
+        return sequence.rolls and sequence.computed >= self.layout.max_model_len
 
-    def _cached_prefix(self, sequence: Sequence) -> tuple[list[int], bytes | None]:
-        """The cached blocks that start a sequence, and the hash of the first that is not."""
-        found: list[int] = []
-        # One token short, since the last token must be computed to give logits.
-        for index in range((len(sequence.tokens) - 1) // BLOCK_TOKENS):
-            block_hash = _block_hash(sequence, index)
-            block = self.pool.find(block_hash) if block_hash else None
-            if block is None:
-                return found, block_hash
-            found.append(block)
-        return found, None
+    def _empty_holdings(self, sequence: Sequence) -> list[Holding]:
+        layout, rolls = self.layout, sequence.rolls
+        return list(map(Holding, self.pools, layout.retentions(rolls), layout.most_blocks(rolls)))
 
-
-def _block_hash(sequence: Sequence, index: int) -> bytes | None:
-    """Covers every token up to the block's end. None if the block is not full or not shared."""
-    if sequence.cache_salt is None or (index + 1) * BLOCK_TOKENS > len(sequence.tokens):
-        return None
-    hashes = sequence.block_hashes
-    while len(hashes) <= index:
-        start = len(hashes) * BLOCK_TOKENS
-        parent = hashes[-1] if hashes else hashlib.sha256(sequence.cache_salt).digest()
-        tokens = array("i", sequence.tokens[start : start + BLOCK_TOKENS])
-        # A collision would serve one user another's prompt, so the hash is a strong one.
-        hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
-    return hashes[index]
+    def _find(self, sequence: Sequence, holding: Holding, hit: int) -> list[int]:
+        hashes = sequence.block_hashes
+        return [holding.pool.block_of(hashes[index]) for index in holding.needed_before(hit)]

@@ -1,109 +1,86 @@
-"""Plans each step: running sequences first, then as many waiting ones as fit.
+"""Plans each step: room for the running sequences, then newcomers, then shares of the budget.
 
-It cannot deadlock or starve anyone, provided that each sequence alone fits the pool. The oldest
-running sequence is never preempted, so it always ends; and nobody passes a waiting sequence that
-lacks only blocks.
+It cannot deadlock or starve anyone, provided that each sequence alone fits the pools. Sequences
+that have rolled have their room reserved, and apart from them the oldest is never preempted, so
+someone always advances; and nobody passes a waiting sequence that lacks only blocks.
 """
 
+from headrace.scheduling.budget import StepBudget
 from headrace.scheduling.kv_manager import KvManager
-from headrace.scheduling.policies import StepBudget, WaitingQueue
+from headrace.scheduling.prefix_index import about_to_hit
 from headrace.scheduling.sequence import Sequence
-from headrace.step import Arrival, Chunk, Sample, StepPlan, StepResult
+from headrace.scheduling.waiting import WaitingQueue
+from headrace.step import Arrival, StepPlan, StepResult
 
 
 class Scheduler:
-    def __init__(self, kv: KvManager, max_num_seqs: int, max_num_batched_tokens: int) -> None:
+    def __init__(self, kv: KvManager, max_num_seqs: int) -> None:
         self.kv = kv
         self.running: list[Sequence] = []  # oldest first
         self.waiting = WaitingQueue()
         self.preemptions = 0
         self.prefix_hit_tokens = 0
-        self._step_tokens = max_num_batched_tokens
         self._free_rows = list(reversed(range(max_num_seqs)))
-        self._by_row: dict[int, Sequence] = {}
+        self.by_row: dict[int, Sequence] = {}
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Ends a sequence in any state. No launched step may still be using it."""
-        if sequence.blocks:
+        if sequence.holdings:
             self.running.remove(sequence)
             self.kv.release(sequence)
         self.waiting.discard(sequence)
         if sequence.row is not None:
-            del self._by_row[sequence.row]
+            del self.by_row[sequence.row]
             self._free_rows.append(sequence.row)
             sequence.row = None
 
     def schedule(self) -> StepPlan:
-        plan, budget = StepPlan(), StepBudget(self._step_tokens)
-        # Preemption shortens the list from its end while we walk it.
-        for sequence in self.running:
-            if not budget.spent and self._make_room(sequence):
-                plan.chunks.append(self._next_chunk(sequence, budget))
-        for sequence in self._admit(plan, budget):
-            self.waiting.discard(sequence)
-        return plan
+        for sequence in self.running[:]:
+            self._make_room(sequence)
+        arrivals = self._admit()
+        shares = StepBudget(self.kv.layout).share_out(self.running)
+        return StepPlan(arrivals, [each.next_chunk(tokens) for each, tokens in shares.items()])
 
-    def commit(self, plan: StepPlan, result: StepResult) -> list[tuple[Sequence, Sample | None]]:
-        """Records a finished step, and returns the sequences that sampled in it.
-
-        The caller must remove any whose sample is None.
-        """
-        sampled = []
+    def commit(self, plan: StepPlan, result: StepResult) -> None:
+        """Records a finished step. The caller must remove any sequence whose sample is None."""
         for chunk in plan.chunks:
-            sequence = self._by_row[chunk.row]
+            sequence = self.by_row[chunk.row]
             self.kv.advance(sequence, len(chunk.token_ids))
-            if chunk.samples:
-                sample = result[chunk.row]
-                if sample is not None:
-                    sequence.tokens.append(sample.token_id)
-                sampled.append((sequence, sample))
-        return sampled
+            sequence.unscored = sequence.unscored[len(chunk.scores) :]
+            if (sample := result.samples.get(chunk.row)) is not None:
+                sequence.tokens.append(sample.token_id)
 
-    def planned(self, plan: StepPlan) -> list[Sequence]:
-        return [self._by_row[chunk.row] for chunk in plan.chunks]
-
-    def _make_room(self, sequence: Sequence) -> bool:
+    def _make_room(self, sequence: Sequence) -> None:
         """Preempts the youngest until the sequence has its blocks, or has itself been preempted."""
-        while not self.kv.grow(sequence):
-            youngest = self.running.pop()
+        while sequence.holdings and not self.kv.grow(sequence):
+            youngest = next(each for each in reversed(self.running) if not self.kv.has_rolled(each))
+            self.running.remove(youngest)
             self.kv.release(youngest)
             self.waiting.put_back(youngest)
             self.preemptions += 1
-            if youngest is sequence:
-                return False
-        return True
 
-    def _admit(self, plan: StepPlan, budget: StepBudget) -> list[Sequence]:
-        admitted = []
-        reserved_rows = 0
+    def _admit(self) -> list[Arrival]:
+        arrivals, already_running, reserved_rows = [], len(self.running), 0
         for sequence in self.waiting:
             is_new = sequence.row is None
-            if budget.spent or (is_new and len(self._free_rows) <= reserved_rows):
+            if is_new and len(self._free_rows) <= reserved_rows:
                 break
             # Sequences with one prompt let the first compute it, and then share its blocks.
-            if is_new and self.kv.about_to_hit(sequence, self.running):
+            if is_new and about_to_hit(sequence, self.running):
                 reserved_rows += 1
                 continue
             if not self.kv.admit(sequence):
                 break
-            if is_new:
-                sequence.row = self._free_rows.pop()
-                self._by_row[sequence.row] = sequence
-                self.prefix_hit_tokens += sequence.computed
-                plan.arrivals.append(Arrival(sequence.row, sequence.tokens[:], sequence.sampling))
             self.running.append(sequence)
-            admitted.append(sequence)
-            plan.chunks.append(self._next_chunk(sequence, budget))
-        return admitted
-
-    def _next_chunk(self, sequence: Sequence, budget: StepBudget) -> Chunk:
-        assert sequence.row is not None
-        start, known = sequence.computed, sequence.blocks_sent
-        end = start + budget.take(sequence)
-        sequence.blocks_sent = len(sequence.blocks)
-        samples = end == len(sequence.tokens)
-        tokens = sequence.tokens[start:end]
-        return Chunk(sequence.row, start, tokens, known, sequence.blocks[known:], samples)
+            if is_new:
+                sequence.row = row = self._free_rows.pop()
+                self.by_row[row] = sequence
+                self.prefix_hit_tokens += sequence.computed
+                retentions = self.kv.layout.retentions(sequence.rolls)
+                arrivals.append(Arrival(row, sequence.tokens[:], sequence.sampling, retentions))
+        for sequence in self.running[already_running:]:
+            self.waiting.discard(sequence)
+        return arrivals

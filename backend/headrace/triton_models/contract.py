@@ -51,6 +51,8 @@ GENERATION_INPUTS = (
     _sampling("ignore_eos", "BOOL", "No token ends the sequence."),
     TensorSpec("num_return_sequences", "INT32", "Sequences for the one prompt.", field="n"),
     TensorSpec("return_log_probs", "BOOL", "Fill `output_log_probs` and `cum_log_probs`."),
+    TensorSpec("return_prompt_log_probs", "BOOL", "Fill `prompt_log_probs`."),
+    _sampling("context_overflow", "STRING", "`error` or `roll`. Default: the server's option."),
     TensorSpec(
         "exclude_input_in_output", "BOOL", "Default true. False puts the prompt before the text."
     ),
@@ -73,6 +75,12 @@ TOKEN_OUTPUTS = (
         "output_log_probs", "FP32", "`[1,S,T]`, padded with 0. T is 0 unless asked for.", (-1, -1)
     ),
     TensorSpec("cum_log_probs", "FP32", "`[1,S]`. The sum so far; 0 unless asked for.", _LIST),
+    TensorSpec(
+        "prompt_log_probs",
+        "FP32",
+        "`[1,P]`. If asked for, of each prompt token but the first, with sequence 0's first token.",
+        _LIST,
+    ),
     TensorSpec("num_input_tokens", "INT32", "`[1,1]`. The prompt's length, on every response."),
     TensorSpec("num_output_tokens", "INT32", "`[1,S]`. Tokens in this response.", _LIST),
     TensorSpec("sequence_index", "INT32", "`[1,S]`. Which of the request's sequences.", _LIST),

@@ -105,7 +105,7 @@ def _opening(request: Request, inputs: dict[str, Any]) -> Opening:
     echo = not inputs.get("exclude_input_in_output", True)
     return Opening(
         prompt_tokens=len(request.prompt),
-        prompt=request.prompt if echo else request.prompt[-CONTEXT_TOKENS:],
+        prompt=list(request.prompt if echo else request.prompt[-CONTEXT_TOKENS:]),
         echo=echo,
         stream=inputs.get("stream", False),
         stop=list(request.params.stop),

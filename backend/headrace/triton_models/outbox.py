@@ -68,6 +68,8 @@ class _Mail:
 
     def _append(self, event: Token) -> None:
         part = self.parts.get(event.index) or self.parts.setdefault(event.index, Part(event.index))
+        if event.index == 0 and 0 not in self.logprob_sums:
+            part.prompt_logprobs = [each.logprobs[0].logprob for each in self.request.prompt_scores]
         part.token_ids.append(event.sample.token_id)
         if event.sample.logprobs:
             part.logprobs.append(event.sample.logprobs[0].logprob)

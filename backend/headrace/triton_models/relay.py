@@ -20,6 +20,7 @@ class Part:
     index: int
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    prompt_logprobs: list[float] = field(default_factory=list)
     cumulative_logprob: float = 0.0
     finish_reason: str = ""
     stopped_by: int | str | None = None

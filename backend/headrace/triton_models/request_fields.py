@@ -17,6 +17,7 @@ _OTHER_NAMES = {
     "max_new_tokens": "max_tokens",
     "n": "num_return_sequences",
     "prompt": "text_input",
+    "prompt_logprobs": "return_prompt_log_probs",
     "request_output_len": "max_tokens",
     "stop": "stop_words",
 }
@@ -56,6 +57,8 @@ def sampling_params(inputs: Mapping[str, Any], intake: Intake) -> SamplingParams
         fields.update(ignore_eos=True, stop_token_ids=[end_id] if end_id >= 0 else [])
     if inputs.get("return_log_probs"):
         fields["logprobs"] = 0
+    if inputs.get("return_prompt_log_probs"):
+        fields["prompt_logprobs"] = 0
     return SamplingParams(**fields, logit_bias=_biases(inputs, intake))
 
 

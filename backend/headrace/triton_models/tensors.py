@@ -7,7 +7,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from headrace.errors import bad_field
-from headrace.triton_models.contract import TensorSpec
+from headrace.triton_models.contract import INPUT_IDS, TensorSpec
 from headrace.triton_models.relay import ErrorCode, Opening, Part, Relay
 
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
@@ -19,9 +19,11 @@ def read_inputs(request: Any, specs: Iterable[TensorSpec]) -> dict[str, Any]:
     inputs = {}
     for tensor in request.inputs():
         name, array = tensor.name(), tensor.as_numpy().ravel()
-        values = array.tolist()
         if array.dtype == object:
-            values = [_text(name, raw) for raw in values]
+            values: Sequence[Any] = [_text(name, raw) for raw in array]
+        else:
+            # A view, since a million ids would take 36 MB as a list.
+            values = array.data if name == INPUT_IDS.name else array.tolist()
         inputs[name] = values if name in lists else values[0]
     return inputs
 
@@ -79,6 +81,7 @@ def _response(
         "output_ids": _padded([part.token_ids for part in parts], -1, np.int32),
         "output_log_probs": _padded([part.logprobs for part in parts], 0, np.float32),
         "cum_log_probs": np.array([[part.cumulative_logprob for part in parts]], np.float32),
+        "prompt_log_probs": np.array([parts[0].prompt_logprobs], np.float32),
         "num_input_tokens": np.array([[prompt_tokens]], np.int32),
         "num_output_tokens": np.array([[len(part.token_ids) for part in parts]], np.int32),
         "sequence_index": np.array([[part.index for part in parts]], np.int32),

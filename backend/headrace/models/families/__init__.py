@@ -6,12 +6,16 @@ from typing import Any
 
 from headrace.errors import ModelError, brief, first_line
 from headrace.hub import read_json
+from headrace.manifest import is_export
 from headrace.models.architecture import Architecture
-from headrace.models.families import gpt2, llama
+from headrace.models.families import gemma3, gpt2, llama, mistral
+from headrace.models.fused import fused
 
 _FAMILIES: dict[str, Callable[[Any], Architecture]] = {
+    "gemma3_text": gemma3.describe,
     "gpt2": gpt2.describe,
     "llama": llama.describe,
+    "mistral": mistral.describe,
 }
 
 
@@ -31,4 +35,5 @@ def read_architecture(folder: Path) -> Architecture:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise ModelError(f"cannot use {folder / 'config.json'}: {first_line(error)}") from error
-    return _FAMILIES[model_type](config)
+    architecture = _FAMILIES[model_type](config)
+    return fused(architecture) if is_export(folder) else architecture

@@ -1,6 +1,12 @@
 from typing import Any
 
-from headrace.models.architecture import Architecture, LayerSource, MatrixSource, activation_named
+from headrace.models.architecture import (
+    Architecture,
+    LayerSource,
+    MatrixSource,
+    NormSource,
+    activation_named,
+)
 
 
 def describe(config: Any) -> Architecture:
@@ -15,18 +21,18 @@ def describe(config: Any) -> Architecture:
 
         scale = head_dim**-0.5 if config.scale_attn_weights else 1.0
         return LayerSource(
-            attention_norm=f"{name}.ln_1",
+            attention_norm=NormSource(f"{name}.ln_1", width),
             qkv=matrix("attn.c_attn", width, 3 * width),
             attention_out=matrix("attn.c_proj", width, width),
             attention_scale=scale / (index + 1 if config.scale_attn_by_inverse_layer_idx else 1),
-            mlp_norm=f"{name}.ln_2",
+            mlp_norm=NormSource(f"{name}.ln_2", width),
             mlp_in=matrix("mlp.c_fc", width, hidden),
             mlp_out=matrix("mlp.c_proj", hidden, width),
         )
 
+    head = MatrixSource({"lm_head": config.vocab_size}, width)
     return Architecture(
         vocab_size=config.vocab_size,
-        width=width,
         kv_heads=config.n_head,
         head_dim=head_dim,
         max_positions=config.n_positions,
@@ -34,11 +40,10 @@ def describe(config: Any) -> Architecture:
         gated_mlp=False,
         norm_eps=config.layer_norm_epsilon,
         layer_norm=True,
-        rope_frequencies=None,
         prefix="transformer.",
-        embedding="transformer.wte",
-        position_embedding="transformer.wpe",
+        embedding=MatrixSource({"transformer.wte": config.vocab_size}, width),
+        position_embedding=MatrixSource({"transformer.wpe": config.n_positions}, width),
         layers=[layer(index) for index in range(config.n_layer)],
-        final_norm="transformer.ln_f",
-        head=None if config.tie_word_embeddings else "lm_head",
+        final_norm=NormSource("transformer.ln_f", width),
+        head=None if config.tie_word_embeddings else head,
     )

@@ -1,46 +1,59 @@
 from typing import Any
 
-from headrace.models.architecture import Architecture, LayerSource, MatrixSource, activation_named
+from headrace.models.architecture import (
+    Architecture,
+    LayerSource,
+    MatrixSource,
+    NormSource,
+    activation_named,
+)
 from headrace.models.rope import rope_frequencies
 
 
 def describe(config: Any) -> Architecture:
-    width, hidden = config.hidden_size, config.intermediate_size
+    layers = [
+        layer(config, index, config.rope_parameters, config.attention_bias, config.mlp_bias)
+        for index in range(config.num_hidden_layers)
+    ]
+    return around(config, layers, config.hidden_act)
+
+
+def layer(
+    config: Any, index: int, rope: Any, attention_bias: bool = False, mlp_bias: bool = False
+) -> LayerSource:
+    """A layer with Llama's names, which many families share."""
+    name, width, hidden = f"model.layers.{index}", config.hidden_size, config.intermediate_size
     queries = config.num_attention_heads * config.head_dim
     keys = config.num_key_value_heads * config.head_dim
+    sizes = {"q": queries, "k": keys, "v": keys}
+    qkv = {f"{name}.self_attn.{part}_proj": size for part, size in sizes.items()}
+    gate_and_up = {f"{name}.mlp.gate_proj": hidden, f"{name}.mlp.up_proj": hidden}
+    return LayerSource(
+        attention_norm=NormSource(f"{name}.input_layernorm", width),
+        qkv=MatrixSource(qkv, width, attention_bias),
+        attention_out=MatrixSource({f"{name}.self_attn.o_proj": width}, queries, attention_bias),
+        mlp_norm=NormSource(f"{name}.post_attention_layernorm", width),
+        mlp_in=MatrixSource(gate_and_up, width, mlp_bias),
+        mlp_out=MatrixSource({f"{name}.mlp.down_proj": width}, hidden, mlp_bias),
+        attention_scale=config.head_dim**-0.5,
+        rope_frequencies=rope_frequencies(rope, config.head_dim),
+    )
 
-    def layer(name: str) -> LayerSource:
-        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
-        qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys}
-        qkv[f"{attention}.v_proj"] = keys
-        gate_and_up = {f"{mlp}.gate_proj": hidden, f"{mlp}.up_proj": hidden}
-        return LayerSource(
-            attention_norm=f"{name}.input_layernorm",
-            qkv=MatrixSource(qkv, width, config.attention_bias),
-            attention_out=MatrixSource(
-                {f"{attention}.o_proj": width}, queries, config.attention_bias
-            ),
-            attention_scale=config.head_dim**-0.5,
-            mlp_norm=f"{name}.post_attention_layernorm",
-            mlp_in=MatrixSource(gate_and_up, width, config.mlp_bias),
-            mlp_out=MatrixSource({f"{mlp}.down_proj": width}, hidden, config.mlp_bias),
-        )
 
+def around(config: Any, layers: list[LayerSource], activation: str) -> Architecture:
+    """The rest of a model with Llama's names."""
+    width, vocab_size = config.hidden_size, config.vocab_size
     return Architecture(
-        vocab_size=config.vocab_size,
-        width=width,
+        vocab_size=vocab_size,
         kv_heads=config.num_key_value_heads,
         head_dim=config.head_dim,
         max_positions=config.max_position_embeddings,
-        activation=activation_named(config.hidden_act),
+        activation=activation_named(activation),
         gated_mlp=True,
         norm_eps=config.rms_norm_eps,
-        layer_norm=False,
-        rope_frequencies=rope_frequencies(config.rope_parameters, config.head_dim),
         prefix="model.",
-        embedding="model.embed_tokens",
-        position_embedding=None,
-        layers=[layer(f"model.layers.{index}") for index in range(config.num_hidden_layers)],
-        final_norm="model.norm",
-        head=None if config.tie_word_embeddings else "lm_head",
+        embedding=MatrixSource({"model.embed_tokens": vocab_size}, width),
+        layers=layers,
+        final_norm=NormSource("model.norm", width),
+        head=None if config.tie_word_embeddings else MatrixSource({"lm_head": vocab_size}, width),
     )

@@ -32,31 +32,34 @@ class RecordingOps(Ops):
     """Appends each op to a native program. Its `Rows` are handles, with no values yet."""
 
     def __init__(self, program: Any) -> None:
-        self.program = program
+        self._program = program
 
-    def embed(self, tokens: Matrix, positions: Matrix | None) -> Rows:
-        return self.program.embed(tokens, positions)
+    def embed(self, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Rows:
+        return self._program.embed(tokens, positions, scale)
 
     def linear(self, x: Rows, matrix: Matrix) -> Rows:
-        return self.program.linear(x, matrix)
+        return self._program.linear(x, matrix)
 
     def add_norm(self, update: Rows | None, residual: Rows, norm: Norm) -> Rows:
-        return self.program.add_norm(update, residual, norm)
+        return self._program.add_norm(update, residual, norm)
 
     def activate(self, x: Rows, kind: Activation, gated: bool) -> Rows:
-        return self.program.activate(x, _native.Activation[kind], gated)
+        return self._program.activate(x, _native.Activation[kind], gated)
+
+    def norm_heads(self, qkv: Rows, queries: Norm, keys: Norm, cache: KvCache) -> None:
+        self._program.norm_heads(qkv, queries, keys, cache)
 
     def rotation(self, frequencies: Sequence[float]) -> Rows:
-        return self.program.rotation(frequencies)
+        return self._program.rotation(frequencies)
 
     def rotate_and_store(self, qkv: Rows, rotation: Rows | None, cache: KvCache) -> None:
-        self.program.rotate_and_store(qkv, rotation, cache)
+        self._program.rotate_and_store(qkv, rotation, cache)
 
-    def attention(self, qkv: Rows, cache: KvCache, scale: float) -> Rows:
-        return self.program.attention(qkv, cache, scale)
+    def attention(self, qkv: Rows, rotation: Rows | None, cache: KvCache, scale: float) -> Rows:
+        return self._program.attention(qkv, rotation, cache, scale)
 
     def select_outputs(self, x: Rows) -> Rows:
-        return self.program.select_outputs(x)
+        return self._program.select_outputs(x)
 
 
 class CpuBackend(Backend):
@@ -83,8 +86,8 @@ class CpuBackend(Backend):
     def kv_block_bytes(self, heads: int, head_dim: int) -> int:
         return int(_native.KvCache.block_bytes(heads, head_dim))
 
-    def kv_cache(self, blocks: int, heads: int, head_dim: int) -> KvCache:
-        return _native.KvCache(blocks, heads, head_dim)
+    def kv_cache(self, group: int, blocks: int, heads: int, head_dim: int) -> KvCache:
+        return _native.KvCache(group, blocks, heads, head_dim)
 
     def compile(
         self, forward: Callable[[Ops], Rows], max_tokens: int, max_outputs: int
@@ -93,7 +96,7 @@ class CpuBackend(Backend):
         result = program.array(forward(RecordingOps(program)))
 
         def replay(batch: Batch) -> Tensor:
-            program.run(batch.token_ids, batch.spans, batch.block_table, batch.outputs)
+            program.run(batch.token_ids, batch.spans, batch.block_tables, batch.outputs)
             return torch.from_numpy(result[: len(batch.outputs)])
 
         return replay

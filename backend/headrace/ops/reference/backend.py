@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.ops.interface import Activation, Backend, Batch, Draw, Ops
-from headrace.step import BLOCK_TOKENS
+from headrace.ops.interface import Activation, Backend, Batch, Draw, Ops, Span
+from headrace.step import BLOCK_TOKENS, table_entry
 
 
 class _Matrix(NamedTuple):
@@ -21,21 +21,20 @@ class _Norm(NamedTuple):
     centered: bool
 
 
+class _Cache(NamedTuple):
+    group: int
+    # [keys or values, slot, head, dimension]
+    slots: Tensor
+
+
 class ReferenceOps(Ops):
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
-        self._positions = torch.cat(
-            [torch.arange(s.start, s.start + s.length) for s in batch.spans]
-        )
-        # For each span, the cache slots of its whole sequence so far.
-        self._slots = []
-        for row, start, length in batch.spans:
-            positions = torch.arange(start + length)
-            blocks = torch.from_numpy(batch.block_table[row]).long()[positions // BLOCK_TOKENS]
-            self._slots.append(blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS)
+        self._span_positions = [torch.arange(s.start, s.start + s.length) for s in batch.spans]
+        self._positions = torch.cat(self._span_positions)
 
-    def embed(self, tokens: _Matrix, positions: _Matrix | None) -> Tensor:
-        rows = tokens.weight[self._batch.token_ids]
+    def embed(self, tokens: _Matrix, positions: _Matrix | None, scale: float = 1.0) -> Tensor:
+        rows = tokens.weight[self._batch.token_ids] * scale
         return rows if positions is None else rows + positions.weight[self._positions]
 
     def linear(self, x: Tensor, matrix: _Matrix) -> Tensor:
@@ -54,34 +53,49 @@ class ReferenceOps(Ops):
             return functional.silu(gate) * up
         return functional.gelu(gate, approximate="tanh") * up
 
+    def norm_heads(self, qkv: Tensor, queries: _Norm, keys: _Norm, cache: _Cache) -> None:
+        for heads, norm in zip(_split_heads(qkv, cache), (queries, keys), strict=False):
+            heads.copy_(self.add_norm(None, heads, norm))
+
     def rotation(self, frequencies: Sequence[float]) -> Tensor:
-        angles = torch.outer(
-            self._positions.double(), torch.tensor(frequencies, dtype=torch.double)
-        )
-        return torch.cat([angles.cos(), angles.sin()], -1).float()
+        return torch.tensor(frequencies, dtype=torch.double)
 
-    def rotate_and_store(self, qkv: Tensor, rotation: Tensor | None, cache: Tensor) -> None:
+    def rotate_and_store(self, qkv: Tensor, rotation: Tensor | None, cache: _Cache) -> None:
         queries, keys, values = _split_heads(qkv, cache)
-        if rotation is not None:
-            cos, sin = rotation[:, None].chunk(2, -1)
-            for heads in (queries, keys):
-                low, high = heads.chunk(2, -1)
-                heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
-        spans = zip(self._batch.spans, self._slots, strict=True)
-        slots = torch.cat([slots[span.start :] for span, slots in spans])
-        cache[0, slots], cache[1, slots] = keys, values
+        queries.copy_(_rotate(queries, self._positions, rotation))
+        spans = zip(self._batch.spans, self._span_positions, strict=True)
+        slots = torch.cat([self._slots(cache, span, positions) for span, positions in spans])
+        cache.slots[0, slots] = _rotate(keys, self._positions, rotation)
+        cache.slots[1, slots] = values
 
-    def attention(self, qkv: Tensor, cache: Tensor, scale: float) -> Tensor:
-        spans = self._batch.spans
-        all_queries = _split_heads(qkv, cache)[0].split([span.length for span in spans])
+    def attention(
+        self, qkv: Tensor, rotation: Tensor | None, cache: _Cache, scale: float
+    ) -> Tensor:
+        all_queries, kv_heads = _split_heads(qkv, cache)[0], cache.slots.shape[2]
+        tokens = [span for span in self._batch.spans for _ in range(span.length)]
         results = []
-        for span, slots, queries in zip(spans, self._slots, all_queries, strict=True):
-            keys, values = cache[:, slots].repeat_interleave(queries.shape[1] // cache.shape[2], 2)
-            scores = torch.einsum("qhd,khd->hqk", queries, keys) * scale
-            future = torch.ones(span.length, len(slots), dtype=torch.bool).triu(span.start + 1)
-            weights = scores.masked_fill(future, -torch.inf).softmax(-1)
-            results.append(torch.einsum("hqk,khd->qhd", weights, values).flatten(1))
-        return torch.cat(results)
+        for span, position, query in zip(
+            tokens, self._positions.tolist(), all_queries, strict=True
+        ):
+            keep = span.retentions[cache.group]
+            first = keep.first_in_window(position)
+            sinks = keep.sinks if first else 0
+            seen = torch.cat([torch.arange(sinks), torch.arange(first, position + 1)])
+            keys, values = cache.slots[:, self._slots(cache, span, seen)].repeat_interleave(
+                len(query) // kv_heads, 2
+            )
+            scores = torch.einsum("hd,khd->hk", query, keys)
+            if sinks:
+                back = torch.tensor([len(seen) - 1 - position])
+                clamped = _rotate(query[None], back, rotation)[0]
+                scores[:, :sinks] = torch.einsum("hd,khd->hk", clamped, keys[:sinks])
+            results.append(torch.einsum("hk,khd->hd", (scores * scale).softmax(-1), values))
+        return torch.stack(results).flatten(1)
+
+    def _slots(self, cache: _Cache, span: Span, positions: Tensor) -> Tensor:
+        table = self._batch.block_tables[cache.group, span.row]
+        entries = [table_entry(index, len(table)) for index in (positions // BLOCK_TOKENS).tolist()]
+        return torch.from_numpy(table[entries]).long() * BLOCK_TOKENS + positions % BLOCK_TOKENS
 
     def select_outputs(self, x: Tensor) -> Tensor:
         return x[self._batch.outputs]
@@ -97,10 +111,10 @@ class ReferenceBackend(Backend):
         return _Norm(weight.float(), None if bias is None else bias.float(), eps, centered)
 
     def kv_block_bytes(self, heads: int, head_dim: int) -> int:
-        return self.kv_cache(1, heads, head_dim).nbytes
+        return self.kv_cache(0, 1, heads, head_dim).slots.nbytes
 
-    def kv_cache(self, blocks: int, heads: int, head_dim: int) -> Tensor:
-        return torch.empty(2, blocks * BLOCK_TOKENS, heads, head_dim)
+    def kv_cache(self, group: int, blocks: int, heads: int, head_dim: int) -> _Cache:
+        return _Cache(group, torch.empty(2, blocks * BLOCK_TOKENS, heads, head_dim))
 
     def compile(
         self, forward: Callable[[Ops], Tensor], max_tokens: int, max_outputs: int
@@ -114,8 +128,17 @@ class ReferenceBackend(Backend):
         return logits[list(rows)].log_softmax(-1)
 
 
-def _split_heads(qkv: Tensor, cache: Tensor) -> tuple[Tensor, ...]:
-    kv_heads, head_dim = cache.shape[2:]
+def _rotate(heads: Tensor, positions: Tensor, frequencies: Tensor | None) -> Tensor:
+    if frequencies is None:
+        return heads
+    angles = torch.outer(positions.double(), frequencies)[:, None]
+    cos, sin = angles.cos().float(), angles.sin().float()
+    low, high = heads.chunk(2, -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+
+def _split_heads(qkv: Tensor, cache: _Cache) -> tuple[Tensor, ...]:
+    kv_heads, head_dim = cache.slots.shape[2:]
     heads = qkv.view(len(qkv), -1, head_dim)
     return tuple(heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1))
 

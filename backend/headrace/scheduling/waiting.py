@@ -1,26 +1,9 @@
-"""The scheduler's two policies: how much a step may hold, and who is next."""
+"""The order in which waiting sequences are admitted."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
 
 from headrace.scheduling.sequence import Sequence
-
-
-class StepBudget:
-    """What is left of one step, counted in tokens."""
-
-    def __init__(self, tokens: int) -> None:
-        self._left = tokens
-
-    @property
-    def spent(self) -> bool:
-        return self._left == 0
-
-    def take(self, sequence: Sequence) -> int:
-        """How many of the sequence's uncomputed tokens go into this step."""
-        tokens = min(sequence.gap, self._left)
-        self._left -= tokens
-        return tokens
 
 
 class WaitingQueue:

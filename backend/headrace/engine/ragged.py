@@ -1,0 +1,193 @@
+"""The engine without its scheduler, for those who bring their own."""
+
+import os
+from array import array
+from collections.abc import Hashable, Iterable
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headrace import hub
+from headrace.engine.assembly import build_machinery
+from headrace.engine.intake import checked_token_ids
+from headrace.errors import HeadraceError, bad_field
+from headrace.models.export import export_model
+from headrace.options import RaggedOptions
+from headrace.sampling_params import whole_number
+from headrace.scheduling.sequence import Sequence
+from headrace.step import BLOCK_TOKENS, Arrival, StepPlan, blocks_for
+
+_ANY_COUNT = 2**63 - 1
+
+
+class SchedulingResult(Enum):
+    Success = 0
+    EngineSequenceLimitExceeded = 1
+    BatchSequenceLimitExceeded = 2
+    BatchTokenLimitExceeded = 3
+    KVCacheLimitExceeded = 4
+    SequenceTokenLimitExceeded = 5
+
+
+_REMEDIES = {
+    SchedulingResult.EngineSequenceLimitExceeded: "flush some, or raise max_tracked_sequences",
+    SchedulingResult.BatchSequenceLimitExceeded: "put fewer sequences, or raise max_num_seqs",
+    SchedulingResult.BatchTokenLimitExceeded: "put fewer tokens, or raise max_num_batched_tokens",
+    SchedulingResult.KVCacheLimitExceeded: "flush a sequence, or raise kv_cache_tokens",
+    SchedulingResult.SequenceTokenLimitExceeded: "raise max_model_len, or set context_overflow",
+}
+
+
+class SchedulingError(HeadraceError, RuntimeError):
+    """A batch does not fit. Nothing has changed."""
+
+    def __init__(self, result: SchedulingResult) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return f"the batch does not fit: {self.result.name}; {_REMEDIES[self.result]}"
+
+
+class RaggedEngine:
+    """Runs forward passes over ragged batches and keeps each sequence's cache. Not thread-safe.
+
+    The calls are those of DeepSpeed's inference v2 engine; docs/ragged-engine.md describes them.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._options = RaggedOptions.resolve({"model": os.fspath(model), **options})
+        self._folder = hub.fetch_description(self._options.model)
+        rows = self._options.max_tracked_sequences
+        parts = build_machinery(self._options, self._folder, rows)
+        self._vocab_size, self._kv, self._runner = parts.vocab_size, parts.kv, parts.runner
+        self._rolls = self._options.context_overflow == "roll"
+        self._max_length = _ANY_COUNT if self._rolls else self._kv.layout.max_model_len
+        self._sequences: dict[Hashable, Sequence] = {}
+        self._free_rows = list(reversed(range(rows)))
+
+    @property
+    def free_blocks(self) -> list[int]:
+        """One count for each cache group."""
+        return self._kv.free_blocks
+
+    @property
+    def n_kv_cache_groups(self) -> int:
+        return len(self._kv.pools)
+
+    def put(self, uids: Iterable[Hashable], tokens: Iterable[Any]) -> Tensor:
+        """Appends each list of tokens to its sequence. Returns `[len(uids), vocab]` logits."""
+        uids = _plain_list("uids", uids)
+        batch = [
+            checked_token_ids(f"tokens[{i}]", _plain_list(f"tokens[{i}]", ids), self._vocab_size)
+            for i, ids in enumerate(_plain_list("tokens", tokens))
+        ]
+        result = self._check(uids, [len(ids) for ids in batch], "tokens")
+        if result is not SchedulingResult.Success:
+            raise SchedulingError(result)
+        if not uids:
+            return torch.empty(0, self._vocab_size, dtype=torch.float32)
+
+        plan = StepPlan()
+        for uid, token_ids in zip(uids, batch, strict=True):
+            if uid not in self._sequences:
+                plan.arrivals.append(self._open(uid))
+            sequence = self._sequences[uid]
+            sequence.tokens += token_ids
+            self._kv.grow(sequence)
+            plan.chunks.append(sequence.next_chunk(len(token_ids)))
+        try:
+            # Copied in numpy, since torch would wake threads that compete with the kernels'.
+            return torch.from_numpy(self._runner.logits(plan).numpy().copy())
+        finally:
+            # A native pass runs to its end even under Ctrl-C, so the tokens are in the cache.
+            for uid, token_ids in zip(uids, batch, strict=True):
+                self._kv.advance(self._sequences[uid], len(token_ids))
+
+    def can_schedule(self, uids: Iterable[Hashable], lengths: Iterable[int]) -> SchedulingResult:
+        """What `put` would say to so many new tokens for each sequence. Changes nothing."""
+        counts = [
+            whole_number("a length in lengths", length, 1, _ANY_COUNT)
+            for length in _plain_list("lengths", lengths)
+        ]
+        return self._check(_plain_list("uids", uids), counts, "lengths")
+
+    def query(
+        self, uid: Hashable, max_request_tokens: int, max_request_blocks: int
+    ) -> tuple[int, int]:
+        """How many of the tokens one `put` could take now, and their new blocks in each group."""
+        tokens = whole_number("max_request_tokens", _plain(max_request_tokens), 0, _ANY_COUNT)
+        blocks = whole_number("max_request_blocks", _plain(max_request_blocks), 0, _ANY_COUNT)
+        uid = _plain(uid)
+        if uid not in self._sequences and not self._free_rows:
+            return 0, 0
+        room = (
+            self.get_remaining_block_capacity(uid) + min(blocks, *self.free_blocks) * BLOCK_TOKENS
+        )
+        longest = self._max_length - self._length(uid)
+        tokens = min(tokens, room, longest, self._options.max_num_batched_tokens)
+        return tokens, self._new_blocks(uid, tokens)
+
+    def get_remaining_block_capacity(self, uid: Hashable) -> int:
+        """Tokens that the sequence can take without a new block; 0 for an unknown one."""
+        return -self._length(_plain(uid)) % BLOCK_TOKENS
+
+    def flush(self, uid: Hashable) -> None:
+        """Forgets a sequence and frees its blocks. An unknown one is ignored."""
+        sequence = self._sequences.pop(_plain(uid), None)
+        if sequence is not None and sequence.row is not None:
+            self._kv.release(sequence)
+            self._free_rows.append(sequence.row)
+
+    def serialize(self, path: str | os.PathLike[str]) -> None:
+        """Exports the model, as `headrace export` does. Sequences are no part of it."""
+        export_model(str(self._folder), Path(path))
+
+    def _check(self, uids: list[Any], lengths: list[int], name: str) -> SchedulingResult:
+        if not all(isinstance(uid, Hashable) for uid in uids) or len(set(uids)) < len(uids):
+            raise bad_field("uids", uids, "numbers or strings that all differ")
+        if len(lengths) != len(uids):
+            raise bad_field(f"the length of {name}", len(lengths), f"that of uids, {len(uids)}")
+        if 0 in lengths:
+            raise bad_field(f"{name}[{lengths.index(0)}]", [], "at least one token")
+        batch = list(zip(uids, lengths, strict=True))
+        if len(uids) > self._options.max_num_seqs:
+            return SchedulingResult.BatchSequenceLimitExceeded
+        if sum(lengths) > self._options.max_num_batched_tokens:
+            return SchedulingResult.BatchTokenLimitExceeded
+        if sum(uid not in self._sequences for uid in uids) > len(self._free_rows):
+            return SchedulingResult.EngineSequenceLimitExceeded
+        if any(self._length(uid) + length > self._max_length for uid, length in batch):
+            return SchedulingResult.SequenceTokenLimitExceeded
+        if sum(self._new_blocks(uid, length) for uid, length in batch) > min(self.free_blocks):
+            return SchedulingResult.KVCacheLimitExceeded
+        return SchedulingResult.Success
+
+    def _open(self, uid: Hashable) -> Arrival:
+        row = self._free_rows.pop()
+        # No prefix cache: `can_schedule` sees only lengths, and must still agree with `put`.
+        sequence = Sequence(array("i"), cache_salt=None, rolls=self._rolls, row=row)
+        self._kv.open(sequence)
+        self._sequences[uid] = sequence
+        return Arrival(row, (), sequence.sampling, self._kv.layout.retentions(self._rolls))
+
+    def _length(self, uid: Hashable) -> int:
+        return self._sequences[uid].computed if uid in self._sequences else 0
+
+    def _new_blocks(self, uid: Hashable, tokens: int) -> int:
+        return blocks_for(self._length(uid) + tokens) - blocks_for(self._length(uid))
+
+
+def _plain(value: Any) -> Any:
+    """Python's own numbers and lists for those of torch and numpy."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _plain_list(name: str, values: Any) -> list[Any]:
+    values = _plain(values)
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise bad_field(name, values, "a list")
+    return [_plain(value) for value in values]

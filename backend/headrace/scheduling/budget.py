@@ -1,0 +1,68 @@
+"""How much one step may hold, and how that is shared among the running sequences."""
+
+from headrace.scheduling.cache_layout import CacheLayout
+from headrace.scheduling.sequence import Sequence
+from headrace.step import BLOCK_TOKENS
+
+# Each prompt token that is scored takes a row of logits, so their number is bounded.
+SCORED_TOKENS_A_STEP = 128
+
+
+class StepBudget:
+    """Counts tokens, and attention work too: deep in a long prompt, a token costs far more."""
+
+    def __init__(self, layout: CacheLayout) -> None:
+        self._key_costs = [group.key_cost for group in layout.groups]
+        self._tokens = layout.max_chunk
+        self._attention = 1.0
+        self._scores = SCORED_TOKENS_A_STEP
+        self._granted: dict[Sequence, int] = {}
+
+    def share_out(self, running: list[Sequence]) -> dict[Sequence, int]:
+        """Tokens for each sequence that gets any. `running` is oldest first.
+
+        Streams come first, so that they keep flowing. Then the oldest prompt, so that it cannot
+        starve; but if this step cannot finish it, it leaves half for others, shortest first.
+        """
+        prompts = []
+        for sequence in running:
+            if sequence.gap > 1:
+                prompts.append(sequence)
+            elif self._tokens:
+                self._granted[sequence] = 1
+                self._tokens -= 1
+        if prompts:
+            oldest, *others = prompts
+            affordable = self._affordable(oldest)
+            if affordable < oldest.gap and others:
+                affordable = (affordable + 1) // 2
+            self._grant(oldest, affordable)
+            for sequence in (*sorted(others, key=lambda each: each.gap), oldest):
+                self._grant(sequence, self._affordable(sequence))
+        return self._granted
+
+    def _affordable(self, sequence: Sequence) -> int:
+        granted = self._granted.get(sequence, 0)
+        tokens = min(sequence.ready - granted, self._tokens)
+        if sequence.scores_next:
+            tokens = min(tokens, self._scores)
+        cost = self._token_cost(sequence, granted + tokens)
+        if tokens * cost <= self._attention:
+            return tokens
+        return min(tokens, int(self._attention / cost))
+
+    def _grant(self, sequence: Sequence, tokens: int) -> None:
+        if tokens > 0:
+            self._granted[sequence] = granted = self._granted.get(sequence, 0) + tokens
+            self._tokens -= tokens
+            self._scores -= tokens * sequence.scores_next
+            spent = tokens * self._token_cost(sequence, granted)
+            self._attention = max(0.0, self._attention - spent)
+
+    def _token_cost(self, sequence: Sequence, ahead: int) -> float:
+        """The attention work of the last of the sequence's next tokens, which has the most."""
+        position = sequence.computed + ahead - 1
+        groups = zip(self._key_costs, sequence.holdings, strict=True)
+        cost = sum(cost * holding.retention.keys_seen(position) for cost, holding in groups)
+        # However deep it is, a prompt gets a block a step: less would only reread the same keys.
+        return min(cost, 1 / BLOCK_TOKENS)

@@ -1,0 +1,63 @@
+"""The cache groups of a model: what each keeps of a sequence, and how many blocks that takes."""
+
+from dataclasses import dataclass
+
+from headrace.step import BLOCK_TOKENS, Retention, blocks_for
+
+SINK_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """Layers with the same window. They share a block pool and a block table."""
+
+    # 0 keeps everything.
+    window: int
+    blocks: int
+    # The work of one query on one key in all these layers, as a share of a step's budget.
+    key_cost: float = 0.0
+
+
+def blocks_spanned(retention: Retention, chunk: int) -> int:
+    """The most blocks that a windowed sequence needs to compute a chunk, wherever it starts."""
+    return bool(retention.sinks) + blocks_for(retention.window + chunk - 2) + 1
+
+
+def rolling_retention(max_model_len: int) -> Retention:
+    return Retention(max_model_len - SINK_TOKENS, SINK_TOKENS)
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    groups: tuple[CacheGroup, ...]
+    max_model_len: int
+    max_chunk: int
+
+    def retentions(self, rolls: bool) -> tuple[Retention, ...]:
+        """Layers that were trained with a window keep to it, and need no sinks."""
+        unwindowed = rolling_retention(self.max_model_len) if rolls else Retention()
+        return tuple(
+            Retention(group.window) if group.window else unwindowed for group in self.groups
+        )
+
+    def most_blocks(self, rolls: bool) -> list[int]:
+        """The most that one sequence holds at a time, in each group."""
+        whole = blocks_for(self.max_model_len)
+        return [
+            min(group.blocks, blocks_spanned(keep, self.max_chunk) if keep.window else whole)
+            for group, keep in zip(self.groups, self.retentions(rolls), strict=True)
+        ]
+
+    def blocks_to_slide(self, rolls: bool) -> list[int | None]:
+        """The fewest with which a sequence can grow for ever; None where it keeps everything."""
+        return [blocks_spanned(keep, 1) if keep.window else None for keep in self.retentions(rolls)]
+
+    def longest_held(self, rolls: bool = False) -> int | None:
+        """The longest sequence that the pools can hold alone. None is any."""
+        needs = zip(self.groups, self.blocks_to_slide(rolls), strict=True)
+        bounded = [group.blocks for group, need in needs if need is None or need > group.blocks]
+        return min(bounded) * BLOCK_TOKENS if bounded else None
+
+    @property
+    def table_width(self) -> int:
+        return 1 + max(*self.most_blocks(rolls=False), *self.most_blocks(rolls=True))
