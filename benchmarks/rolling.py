@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Sequence
 from pydoc_data.topics import topics
 
-from headrace import LLM, SamplingParams, hub
+from headrace import LLM, SamplingParams
+from headrace.source import Source
 from headrace.text.tokenizer import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -17,7 +18,7 @@ _STRIDE = 32
 def english(model: str, tokens: int) -> list[int]:
     """The reference manual that comes with Python."""
     text = "\n".join(topics[name] for name in sorted(topics))
-    return Tokenizer(hub.fetch_description(model)).encode(text[: 10 * tokens])[:tokens]
+    return Tokenizer(Source.named(model)).encode(text[: 10 * tokens])[:tokens]
 
 
 def perplexities(ranges: Sequence[range]) -> list[tuple[float, float]]:

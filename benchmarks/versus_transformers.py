@@ -17,6 +17,7 @@ from benchmarks.workloads import WARM_UP, WORKLOADS
 from headrace import hub
 from headrace.models.families import read_architecture
 from headrace.ops.cpu.backend import CpuBackend
+from headrace.source import Source
 from headrace.step import blocks_for
 from headrace.text.tokenizer import Tokenizer
 
@@ -40,7 +41,7 @@ def main() -> None:
     with launched([HEADRACE, "serve", folder, *flags]) as server:
         sides: list[Side] = [ThroughTriton(f"127.0.0.1:{server.ports.grpc}")]
         sides += [TransformersGenerate(folder, dtype) for dtype in arguments.dtypes]
-        speeds = measure(sides, Tokenizer(folder), arguments.rounds)
+        speeds = measure(sides, Tokenizer(Source.named(folder)), arguments.rounds)
         resident = sum(process.memory_info().rss for process in server.processes())
     print_speeds(sides, speeds)
     print_memory(folder, weight_bytes, resident)

@@ -1,9 +1,14 @@
 import os
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import checkpoints
+# transformers copies a model's own code here, and reads the name when it is imported.
+_MODULES = tempfile.TemporaryDirectory()
+os.environ["HF_MODULES_CACHE"] = _MODULES.name
+
+from tests.support import checkpoints  # noqa: E402
 
 settings.register_profile(
     "seeded",

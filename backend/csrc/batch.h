@@ -63,11 +63,12 @@ struct Batch {
   std::vector<int32_t> token_ids;
   std::vector<int64_t> positions;
   std::vector<int64_t> sink_positions;  // where each query stands when it scores the sinks
+  std::vector<double> stretches;        // each token's, for dynamic NTK
   std::vector<int32_t> outputs;         // the tokens whose logits are wanted
   std::vector<GroupBatch> groups;
 
   // `tables` is the sequence's row in the first group's table; the next is `group_stride` on.
-  void add_span(int64_t start, int tokens, const std::vector<Retention>& keeps,
+  void add_span(int64_t start, int tokens, const std::vector<Retention>& keeps, double stretch,
                 const int32_t* tables, size_t group_stride, size_t width) {
     require(start >= 0 && start < (int64_t{1} << 52) && tokens > 0,
             "a span needs a position and at least one token");
@@ -82,6 +83,7 @@ struct Batch {
     }
     for (int64_t position = start; position < start + tokens; ++position) {
       positions.push_back(position);
+      stretches.push_back(stretch);
       sink_positions.push_back(std::min(position, clamp));
     }
   }

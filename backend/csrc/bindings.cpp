@@ -64,8 +64,8 @@ void log_softmax(Processor& processor, const Logits& logits, const std::vector<i
   });
 }
 
-// A row of the block tables, a start, a length, and a window and sinks for each cache group.
-using SpanTuple = std::tuple<int, int64_t, int, std::vector<std::tuple<int, int>>>;
+// A row of the block tables, a start, a length, each cache group's window and sinks, and a stretch.
+using SpanTuple = std::tuple<int, int64_t, int, std::vector<std::tuple<int, int>>, double>;
 
 void run(Program& program, std::vector<int32_t> token_ids, const std::vector<SpanTuple>& spans,
          const Dense<const int32_t, 3>& tables, std::vector<int32_t> outputs) {
@@ -74,11 +74,11 @@ void run(Program& program, std::vector<int32_t> token_ids, const std::vector<Spa
   batch.token_ids = std::move(token_ids);
   batch.outputs = std::move(outputs);
   batch.groups.resize(tables.shape(0));
-  for (const auto& [row, start, length, pairs] : spans) {
+  for (const auto& [row, start, length, pairs, stretch] : spans) {
     require(row >= 0 && size_t(row) < rows, "a span's row is outside the block table");
     std::vector<Retention> keeps;
     for (const auto& [window, sinks] : pairs) keeps.push_back({window, sinks});
-    batch.add_span(start, length, keeps, tables.data() + row * width, rows * width, width);
+    batch.add_span(start, length, keeps, stretch, tables.data() + row * width, rows * width, width);
   }
   program.run(batch);
 }
@@ -132,7 +132,7 @@ NB_MODULE(_native, module) {
       .def("activate", &Program::activate, "x"_a, "kind"_a, "gated"_a)
       .def("select_outputs", &Program::select_outputs, "x"_a)
       .def("norm_heads", &Program::norm_heads, "qkv"_a, "queries"_a, "keys"_a, "cache"_a)
-      .def("rotation", &Program::rotation, "frequencies"_a)
+      .def("rotation", &Program::rotation, "frequencies"_a, "stretches"_a)
       .def("rotate_and_store", &Program::rotate_and_store, "qkv"_a, "rotation"_a.none(), "cache"_a)
       .def("attention", &Program::attention, "qkv"_a, "rotation"_a.none(), "cache"_a, "scale"_a)
       .def("run", &run, "token_ids"_a, "spans"_a, "block_tables"_a, "outputs"_a, WithoutGil());

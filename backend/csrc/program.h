@@ -57,7 +57,7 @@ class Program {
   Buffer select_outputs(const Buffer& x);
   // These are in program_attention.cpp.
   void norm_heads(const Buffer& qkv, const Norm& queries, const Norm& keys, const KvCache& cache);
-  Buffer rotation(std::vector<double> frequencies);
+  Buffer rotation(std::vector<double> frequencies, bool stretches);
   void rotate_and_store(const Buffer& qkv, const Buffer* rotation, std::shared_ptr<KvCache> cache);
   Buffer attention(const Buffer& qkv, const Buffer* rotation, std::shared_ptr<KvCache> cache,
                    float scale);

@@ -18,10 +18,12 @@ void rotate(const float* head, const float* rotation, int half, float* out, int 
   }
 }
 
-void write_rotation(int64_t position, const std::vector<double>& frequencies, float* out) {
+void write_rotation(int64_t position, const std::vector<double>& frequencies, double stretch,
+                    float* out) {
   const size_t half = frequencies.size();
   for (size_t d = 0; d < half; ++d) {
-    const double angle = double(position) * frequencies[d];
+    const double slowing = stretch == 1 || d == 0 ? 1 : std::pow(stretch, double(d) / (half - 1));
+    const double angle = double(position) * frequencies[d] / slowing;
     out[d] = float(std::cos(angle));
     out[half + d] = float(std::sin(angle));
   }
@@ -30,13 +32,14 @@ void write_rotation(int64_t position, const std::vector<double>& frequencies, fl
 }  // namespace
 
 // A row is the rotation to the token's position, then the one from there to its sink position.
-Buffer Program::rotation(std::vector<double> frequencies) {
+Buffer Program::rotation(std::vector<double> frequencies, bool stretches) {
   const int dim = 2 * int(frequencies.size());
   const Buffer result = buffer(2 * dim, false);
   record_rowwise(result, [=, out = result.view()](const Batch& batch, int row) {
     const int64_t position = batch.positions[row];
-    write_rotation(position, frequencies, out.row(row));
-    write_rotation(batch.sink_positions[row] - position, frequencies, out.row(row) + dim);
+    const double stretch = stretches ? batch.stretches[row] : 1;
+    write_rotation(position, frequencies, stretch, out.row(row));
+    write_rotation(batch.sink_positions[row] - position, frequencies, stretch, out.row(row) + dim);
   });
   return result;
 }

@@ -22,6 +22,10 @@ class ModelError(HeadraceError):
     """A model cannot be found, read or run."""
 
 
+class NotTunedError(ModelError):
+    """The tuned decoder cannot run a model, though transformers' modules may. It says why."""
+
+
 class EngineError(HeadraceError):
     """An accepted request failed through no fault of its own."""
 

@@ -11,11 +11,17 @@ from headrace.errors import ModelError, brief, first_line
 MANIFEST = "headrace.json"
 FORMAT_VERSION = 1
 WEIGHTS_PREFIX = "fused-"
+WEIGHTS_INDEX = "model.safetensors.index.json"
 _AGAIN = "export the model again"
 
 
 def is_export(folder: Path) -> bool:
     return (folder / MANIFEST).exists() or any(folder.glob(f"{WEIGHTS_PREFIX}*.safetensors"))
+
+
+def keeps_source_names(folder: Path) -> bool:
+    """Whether it is an export for transformers' modules, whose weights are not fused."""
+    return is_export(folder) and (folder / WEIGHTS_INDEX).exists()
 
 
 def manifest_for(files: Iterable[Path]) -> str:

@@ -86,7 +86,10 @@ class Options:
     @classmethod
     def resolve(cls: type[_Self], given: Mapping[str, Any]) -> _Self:
         """Takes each option from `given`, else its `HEADRACE_*` variable, else its default."""
-        values = {cls._named(name).name: value for name, value in given.items()}
+        values = {
+            cls._named(name).name: os.fspath(value) if isinstance(value, os.PathLike) else value
+            for name, value in given.items()
+        }
         for option in cls.declared():
             if values.get(option.name) is None:
                 text = os.environ.get(option.variable)
@@ -119,15 +122,33 @@ class Options:
 
 
 @dataclass(frozen=True)
-class EngineOptions(Options):
+class SourceOptions(Options):
+    """Which model, with which tokenizer. An export holds the outcome of these."""
+
     model: str = _option(
         str, "HuggingFaceTB/SmolLM2-360M-Instruct", "A Hugging Face hub id, or a folder."
     )
+    revision: str | None = _option(
+        str, None, "The branch, tag or commit of a model on the hub.", automatic="main"
+    )
+    tokenizer: str | None = _option(
+        str, None, "A hub id or a folder to take the tokenizer from.", automatic="the model's"
+    )
+    chat_template: str | None = _option(
+        str, None, "A Jinja file, or the template itself.", automatic="the tokenizer's"
+    )
+    trust_remote_code: bool = _option(
+        bool, False, "Run the Python code that comes with a model or a tokenizer."
+    )
+
+
+@dataclass(frozen=True)
+class EngineOptions(SourceOptions):
     max_model_len: int | None = _option(
         int,
         None,
         "Most tokens in a sequence, prompt and output together.",
-        automatic="the model's trained length",
+        automatic="the model's context length",
         bounds=(2, 2**30 - 1),
     )
     context_overflow: str = _option(
@@ -181,6 +202,12 @@ class EngineOptions(Options):
 class RaggedOptions(EngineOptions):
     max_tracked_sequences: int = _option(
         int, 2048, "Most sequences that a RaggedEngine holds at once.", bounds=(1, 65536)
+    )
+    ntk_length: int | None = _option(
+        int,
+        None,
+        "For a model with dynamic NTK, the length that fixes every sequence's rotation.",
+        automatic="the model's trained length",
     )
 
 

@@ -67,6 +67,7 @@ class Arrival(NamedTuple):
     sampling: SamplingSpec
     # For each cache group.
     retentions: tuple[Retention, ...]
+    stretch: float = 1.0
 
 
 class NewBlocks(NamedTuple):

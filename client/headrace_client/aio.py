@@ -102,6 +102,6 @@ class AsyncClient:
         async def start() -> Any:
             await self.connect()
             request = wire.infer_request(self._metadata, prompt, fields)
-            return self._stub.ModelStreamInfer(iter([request]), metadata=wire.STREAM_HEADERS)
+            return self._stub.ModelStreamInfer(iter([request]))
 
         return AsyncStream(start, self._url)

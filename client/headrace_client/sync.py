@@ -85,5 +85,5 @@ class Client:
         self.connect()
         request = wire.infer_request(self._metadata, prompt, fields)
         # A gRPC stream for each request, since a cancel ends all requests on a stream.
-        call = self._stub.ModelStreamInfer(iter([request]), metadata=wire.STREAM_HEADERS)
+        call = self._stub.ModelStreamInfer(iter([request]))
         return Stream(call, self._url)

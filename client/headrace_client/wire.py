@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,11 +17,12 @@ from tritonclient.utils import deserialize_bytes_tensor, serialize_byte_tensor, 
 DEFAULT_URL = "127.0.0.1:8001"
 DEFAULT_MODEL = "ensemble"
 CHANNEL_OPTIONS = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1)]
-# Makes Triton end a failed stream with the error's status, and not only its text.
-STREAM_HEADERS = [("triton_grpc_error", "true")]
 CONNECT_SECONDS = 10
 
 Messages = Sequence[Mapping[str, Any]]
+# A stream carries only an error's text, so the server puts the status there. The header
+# `triton_grpc_error` would give the real one, but it can crash Triton 2.51.
+_STATUS = re.compile(r"(?:in ensemble '[^']*', )?([A-Z_]+): (.*)", re.DOTALL)
 _SENT_AS_JSON = ("messages", "logit_bias")
 
 
@@ -92,6 +94,8 @@ def infer_request(metadata: Any, prompt: str | None, fields: Mapping[str, Any]) 
 
 def completions(response: Any) -> list[Completion]:
     if response.error_message:
+        if known := _STATUS.fullmatch(response.error_message):
+            raise ClientError(known[2], known[1])
         raise ClientError(response.error_message, "UNKNOWN")
     message = response.infer_response
     raw = dict(zip([out.name for out in message.outputs], message.raw_output_contents, strict=True))

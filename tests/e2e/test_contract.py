@@ -181,8 +181,8 @@ def test_a_bad_field_is_a_400_that_names_it_before_any_stream_starts(script, fie
 def test_bad_requests_harm_no_other(smollm):
     expected = smollm.client.generate("Once upon", max_tokens=40).text
     stream = smollm.client.stream("Once upon", max_tokens=40)
-    for _ in range(20):
-        with pytest.raises(ClientError, match="temperature is nan") as caught:
+    for _ in range(200):
+        with pytest.raises(ClientError, match=r"^temperature is nan") as caught:
             smollm.client.generate("Once upon", temperature=math.nan)
         assert caught.value.status == "INVALID_ARGUMENT"
         # Triton itself refuses this one, since the tensor is an integer.

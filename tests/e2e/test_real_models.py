@@ -64,9 +64,11 @@ def test_smollm2_matches_transformers(smollm):
     assert_matches_transformers(smollm, SMOLLM)
 
 
-def test_gpt2_matches_transformers():
-    with served(GPT2) as triton:
-        assert_matches_transformers(triton, GPT2)
+@pytest.mark.parametrize("model", [GPT2, "EleutherAI/pythia-70m"])
+def test_gpt2_and_a_model_on_transformers_modules_match_transformers(model):
+    with served(model) as triton:
+        assert_matches_transformers(triton, model)
+        assert triton.metric("prefix_cache_hit_tokens_total") > 0
 
 
 def test_chat_matches_transformers_and_ends_by_itself(smollm):

@@ -6,13 +6,9 @@ import torch
 from benchmarks import rolling
 from headrace import LLM, InvalidOptionError, InvalidRequestError, SamplingParams
 from tests.support.checkpoints import oracle, tiny_gemma3, tiny_gpt2, tiny_llama, tiny_mistral
-from tests.support.engines import assert_idle, random_prompt, stats
+from tests.support.engines import assert_idle, chosen, random_prompt, stats
 
 ROLL = SamplingParams(max_tokens=150, logprobs=0, prompt_logprobs=0, context_overflow="roll")
-
-
-def chosen(entries):
-    return [next(iter(entry.values())).logprob for entry in entries if entry]
 
 
 @pytest.mark.parametrize("write", [tiny_mistral, tiny_gemma3])
@@ -72,9 +68,9 @@ def test_a_rolling_sequence_holds_its_window_and_a_chunk_at_most(tiny):
 
 def test_what_cannot_roll_says_why(tiny, tmp_path):
     folder = tiny_gpt2(tmp_path)
-    with pytest.raises(InvalidOptionError, match="'roll', but this model's learned positions"):
+    with pytest.raises(InvalidOptionError, match="'roll', but this model has learned positions"):
         LLM(folder, context_overflow="roll")
-    with pytest.raises(InvalidRequestError, match="'roll', but this model's learned positions"):
+    with pytest.raises(InvalidRequestError, match="'roll', but this model has learned positions"):
         LLM(folder).generate([[5]], ROLL)
     with pytest.raises(InvalidRequestError, match=r"'roll', which needs a KV cache .* holds 64"):
         LLM(tiny, kv_cache_tokens=64).generate([[5]], ROLL)

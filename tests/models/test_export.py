@@ -12,7 +12,8 @@ import pytest
 from benchmarks.server import HEADRACE
 from headrace import LLM, ExportError, ModelError, RaggedEngine, SamplingParams
 from headrace.models.export import export_model
-from tests.support.checkpoints import edit_json, tiny_gemma3, tiny_gpt2, tiny_llama
+from headrace.source import Source
+from tests.support.checkpoints import edit_json, tiny_gemma3, tiny_gpt2, tiny_llama, tiny_mixtral
 from tests.support.engines import random_prompt
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -28,11 +29,11 @@ def contents(folder):
 
 @pytest.fixture
 def exported(tiny, tmp_path):
-    export_model(str(tiny), tmp_path / "export")
+    export_model(Source.named(tiny), tmp_path / "export")
     return tmp_path / "export"
 
 
-@pytest.mark.parametrize("write", [tiny_llama, tiny_gpt2, tiny_gemma3])
+@pytest.mark.parametrize("write", [tiny_llama, tiny_gpt2, tiny_gemma3, tiny_mixtral])
 def test_an_export_and_an_export_of_that_give_the_sources_bits(write, tmp_path):
     source = write(tmp_path / "source")
     expected = output(source)
@@ -77,24 +78,24 @@ def test_a_damaged_or_newer_export_is_refused_by_name(exported, name, harm, mess
 
 def test_only_an_earlier_export_is_replaced(exported, tmp_path):
     other = tiny_gpt2(tmp_path / "other")
-    export_model(str(other), exported)
+    export_model(Source.named(other), exported)
     assert output(exported) == output(other)
     (exported / "notes.txt").write_text("mine")
     for target in (exported, other):
         before = contents(target)
         with pytest.raises(ExportError, match="which no readable export lists"):
-            export_model(str(other), target)
+            export_model(Source.named(other), target)
         assert contents(target) == before
 
 
 def test_space_is_checked_first_and_logged(tiny, exported, monkeypatch, caplog):
     with caplog.at_level(logging.INFO):
-        export_model(str(tiny), exported)
+        export_model(Source.named(tiny), exported)
     assert "The export needs 0.3 MB" in caplog.text and "and leaves" in caplog.text
     full = shutil.disk_usage(exported)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
     with pytest.raises(ExportError, match=r"needs 0.3 MB .* 0.0 MB is free"):
-        export_model(str(tiny), exported)
+        export_model(Source.named(tiny), exported)
     assert output(exported) == output(tiny)
 
 
@@ -117,14 +118,14 @@ def test_a_kill_leaves_nothing_that_opens_and_the_next_export_clears_it(tiny, ex
         "import os, pathlib, sys; from headrace import manifest;"
         "from headrace.models import export;"
         "manifest.manifest_for = lambda files: os.kill(os.getpid(), 9);"
-        "export.export_model(sys.argv[1], pathlib.Path(sys.argv[2]))"
+        "export.export_model(export.Source.named(sys.argv[1]), pathlib.Path(sys.argv[2]))"
     )
     assert subprocess.run([sys.executable, "-c", code, tiny, exported]).returncode == -9
     [leftover] = set(exported.parent.iterdir()) - {exported}
     assert contents(exported) == before
     with pytest.raises(ModelError, match="incomplete"):
         LLM(leftover)
-    export_model(str(tiny), exported)
+    export_model(Source.named(tiny), exported)
     assert not leftover.exists()
 
 
@@ -132,7 +133,7 @@ def test_a_kill_leaves_nothing_that_opens_and_the_next_export_clears_it(tiny, ex
 @pytest.mark.timeout(1800)
 def test_loading_a_large_model_never_holds_its_weights_twice(tmp_path):
     model = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-    export_model(model, tmp_path / "export")
+    export_model(Source.named(model), tmp_path / "export")
     weights = sum(file.stat().st_size for file in (tmp_path / "export").glob("*.safetensors"))
     code = (
         "import re, sys; from headrace import LLM, SamplingParams;"

@@ -1,106 +1,167 @@
-"""Tiny random checkpoints give transformers' fp32 logits, and broken ones are refused by name."""
+"""Tiny random checkpoints of each family give transformers' fp32 logits on the tuned path."""
 
+import json
+import logging
 import shutil
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+import transformers
 
-from headrace import LLM, ModelError, SamplingParams, hub
 from headrace.models.families import read_architecture
 from headrace.models.loading import load_decoder
-from headrace.ops.cpu.backend import CpuBackend, instruction_sets
+from headrace.ops.cpu.backend import instruction_sets
 from headrace.ops.interface import Batch, Span
 from headrace.ops.reference.backend import ReferenceBackend
-from tests.support.checkpoints import edit_json, oracle, tiny_gpt2, tiny_llama
-from tests.support.engines import random_prompt
+from headrace.step import Retention
+from tests.support.checkpoints import (
+    edit_json,
+    edit_tensors,
+    oracle,
+    save_random,
+    tiny_gemma3,
+    tiny_gpt2,
+    tiny_llama,
+    tiny_mistral,
+    tiny_model,
+)
+from tests.support.engines import distance, random_prompt
 
-LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
-LLAMA3_ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}
-CASES = {
-    "llama": (tiny_llama, {}),
-    "llama, tied, float16": (tiny_llama, {"tie_word_embeddings": True, "dtype": torch.float16}),
-    "llama, biases": (tiny_llama, {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}),
-    "llama, llama3 rope": (tiny_llama, {"rope_parameters": LLAMA3_ROPE}),
-    "llama, linear rope": (tiny_llama, {"rope_parameters": LINEAR_ROPE}),
-    "gpt2": (tiny_gpt2, {}),
-    "gpt2, untied": (tiny_gpt2, {"tie_word_embeddings": False, "n_inner": 50}),
-    "gpt2, scaled by layer": (tiny_gpt2, {"scale_attn_by_inverse_layer_idx": True}),
-    "gpt2, not scaled": (tiny_gpt2, {"scale_attn_weights": False}),
+LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
+ALL_FULL = {"layer_types": ["full_attention"] * 2}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
 }
 
 
-def chunked_logits(folder, backend, prompts, chunk):
-    """All positions of two prompts of one length, a chunk of each in every batch."""
-    shape = read_architecture(folder)
-    model = load_decoder(shape, hub.fetch_weights(str(folder), folder), backend)
-    caches = [backend.kv_cache(0, 16, shape.kv_heads, shape.head_dim) for _ in shape.layers]
-    forward = backend.compile(lambda ops: model.forward(ops, caches), 2 * chunk, 2 * chunk)
-    table = np.random.default_rng(0).permutation(16).astype(np.int32).reshape(1, 2, 8)
-    logits = []
-    for start in range(0, len(prompts[0]), chunk):
-        pieces = [prompt[start : start + chunk] for prompt in prompts]
-        spans = [Span(row, start, len(piece)) for row, piece in enumerate(pieces)]
-        tokens = pieces[0] + pieces[1]
-        rows = forward(Batch(tokens, spans, table, list(range(len(tokens)))))
-        logits.append(rows.clone().unflatten(0, (2, -1)))
-    return torch.cat(logits, 1)
+def tiny_qwen2(folder, **config):
+    return tiny_model(folder, "qwen2", **config)
+
+
+def tiny_qwen3(folder, **config):
+    return tiny_model(folder, "qwen3", **config)
+
+
+# How to write it; and settings that take its feature away, or the tensors that hold the feature.
+CASES = {
+    "llama": (tiny_llama, {"rms_norm_eps": 0.1}, {"rms_norm_eps": 1e-6}),
+    "llama, tied, float16": (
+        tiny_llama,
+        {"tie_word_embeddings": True, "dtype": torch.float16},
+        "model.norm",
+    ),
+    "llama, biases": (tiny_llama, {"attention_bias": True, "mlp_bias": True}, {"mlp_bias": False}),
+    "mistral": (tiny_mistral, {}, {"sliding_window": 38}),
+    "mistral, no window": (tiny_mistral, {"sliding_window": None}, {"sliding_window": 100}),
+    "qwen2": (tiny_qwen2, {"dtype": torch.float32}, "k_proj.bias"),
+    "qwen2, window": (tiny_qwen2, LATE_WINDOW, ALL_FULL),
+    "qwen3": (tiny_qwen3, {}, "k_norm"),
+    "qwen3, window": (tiny_qwen3, LATE_WINDOW, ALL_FULL),
+    "gemma3": (tiny_gemma3, {}, {"sliding_window": 22}),
+    "gemma3, scale": (tiny_gemma3, {"query_pre_attn_scalar": 9}, {"query_pre_attn_scalar": 24}),
+    "gemma3, two ropes": (tiny_gemma3, {"rope_parameters": GEMMA_ROPES}, {"rope_parameters": None}),
+    "gpt2": (tiny_gpt2, {}, "wpe"),
+    "gpt2, untied": (tiny_gpt2, {"tie_word_embeddings": False, "n_inner": 50}, "lm_head"),
+    "gpt2, scaled by layer": (
+        tiny_gpt2,
+        {"scale_attn_by_inverse_layer_idx": True},
+        {"scale_attn_by_inverse_layer_idx": False},
+    ),
+    "gpt2, not scaled": (tiny_gpt2, {"scale_attn_weights": False}, {"scale_attn_weights": True}),
+}
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_logits_match_transformers(case, tmp_path):
-    write, config = CASES[case]
-    folder = write(tmp_path, **config)
-    prompts = [random_prompt(100, seed) for seed in range(2)]
-    expected = oracle(folder)(torch.tensor(prompts)).logits.detach()
-    for backend in (ReferenceBackend(), *(CpuBackend(2, name) for name in instruction_sets())):
-        logits = chunked_logits(folder, backend, prompts, chunk=33)
-        torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
+def test_logits_match_transformers_and_would_not_without_the_feature(case, tmp_path, caplog):
+    write, config, feature = CASES[case]
+    folder = write(tmp_path / "model", **config)
+    with caplog.at_level(logging.INFO, "headrace"):
+        for name in instruction_sets():
+            assert distance(folder, oracle(folder), cpu_isa=name) < 1e-3
+    assert "runs on the tuned decoder" in caplog.text and "Warning" not in caplog.text
+
+    without = shutil.copytree(folder, tmp_path / "without")
+    if isinstance(feature, dict):
+        edit_json(without / "config.json", **feature)
+    else:
+        edit_tensors(
+            without, lambda all: {n: t * 0.9 if feature in n else t for n, t in all.items()}
+        )
+    assert distance(folder, oracle(without)) > 1e-2
 
 
-def test_shards_load_and_a_missing_one_is_named(tiny, tmp_path):
-    oracle(tiny).save_pretrained(tmp_path, max_shard_size="100KB")
-    shards = sorted(tmp_path.glob("*.safetensors"))
-    assert len(shards) > 2
-    params = SamplingParams(max_tokens=5, logprobs=0)
-    assert LLM(tmp_path).generate([[5, 6]], params) == LLM(tiny).generate([[5, 6]], params)
-    shards[1].unlink()
-    with pytest.raises(ModelError, match=shards[1].name):
-        LLM(tmp_path)
+@pytest.mark.parametrize("head_dim", [64, 80, 96, 128, 256])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(7, 1), (3, 3)])
+def test_shapes_that_fill_no_tile(tmp_path, head_dim, heads, kv_heads):
+    shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
+    folder = tiny_qwen3(tmp_path, hidden_size=105, intermediate_size=131, vocab_size=1009, **shape)
+    for name in instruction_sets():
+        assert distance(folder, oracle(folder), cpu_isa=name) < 1e-3
 
 
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ({"model_type": "t5"}, "type is 't5'; Headrace runs .*llama"),
-        ({"hidden_act": "relu"}, "activation is 'relu'"),
-        ({"rope_parameters": LINEAR_ROPE | {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"num_hidden_layers": 3}, "no tensor model.layers.2.input_layernorm.weight"),
-        ({"intermediate_size": 64}, r"gate_proj.weight has shape \[100, 72\].*\[64, 72\]"),
-    ],
-)
-def test_a_configuration_that_cannot_run_is_refused(tiny, tmp_path, config, message):
-    folder = shutil.copytree(tiny, tmp_path / "model")
-    edit_json(folder / "config.json", **config)
-    with pytest.raises(ModelError, match=message):
-        LLM(folder)
+def test_the_reference_back_end_matches_transformers_too(tmp_path):
+    folder, backend, ids = tiny_gemma3(tmp_path), ReferenceBackend(), random_prompt(60)
+    architecture = read_architecture(folder)
+    model = load_decoder(architecture, [folder / "model.safetensors"], backend)
+    caches = [backend.kv_cache(layer, 4, 2, 24) for layer in range(3)]
+    span = Span(0, 0, 60, tuple(map(Retention, architecture.shape.windows)))
+    tables = np.tile(np.arange(4, dtype=np.int32), (3, 1, 1))
+    logits = model.compile(backend, caches, 60, 60)(Batch(ids, [span], tables, list(range(60))))
+    expected = oracle(folder)(torch.tensor([ids])).logits[0]
+    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
 
 
-def test_an_untied_model_without_a_head_is_refused(tiny, tmp_path):
-    file = shutil.copytree(tiny, tmp_path / "model") / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
-    del tensors["lm_head.weight"]
-    save_file(tensors, file)
-    with pytest.raises(ModelError, match=r"no tensor lm_head\.weight"):
-        LLM(file.parent)
+def test_gemma3_with_a_vision_tower_runs_as_text(tmp_path, caplog):
+    text = json.loads((tiny_gemma3(tmp_path / "text") / "config.json").read_text())
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "image_size": 28, "patch_size": 14}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    folder = tmp_path / "model"
+    save_random(transformers.Gemma3ForConditionalGeneration(config), folder, torch.bfloat16)
+    with caplog.at_level(logging.INFO, "headrace"):
+        assert distance(folder, oracle(folder)) < 1e-3
+    assert "runs on the tuned decoder" in caplog.text and "Warning" not in caplog.text
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "generation_config.json"])
-def test_a_file_cut_short_is_named(tiny, tmp_path, name):
-    file = shutil.copytree(tiny, tmp_path / "model") / name
-    file.write_bytes(file.read_bytes()[:-20])
-    with pytest.raises(ModelError, match=f"cannot read .*{name}"):
-        LLM(file.parent)
+INTERNLM2_NAMES = {
+    "embed_tokens": "tok_embeddings",
+    "lm_head": "output",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.q_proj": "attention.wqkv",
+    "self_attn.o_proj": "attention.wo",
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.down_proj": "feed_forward.w2",
+    "mlp.up_proj": "feed_forward.w3",
+}
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_internlm2_is_a_llama_rearranged(tmp_path, bias):
+    llama = tiny_llama(tmp_path / "llama", head_dim=12, attention_bias=bias)
+
+    def as_internlm2(interleave):
+        def rearranged(tensors):
+            for name in [name for name in tensors if "q_proj" in name]:
+                parts = [tensors.pop(name.replace("q_proj", f"{p}_proj")) for p in "qkv"]
+                by_kv_head = [part.chunk(2)[head] for head in (0, 1) for part in parts]
+                tensors[name] = torch.cat(by_kv_head if interleave else parts)
+            for old, new in INTERNLM2_NAMES.items():
+                tensors = {name.replace(old, new): each for name, each in tensors.items()}
+            return tensors
+
+        folder = edit_tensors(shutil.copytree(llama, tmp_path / str(interleave)), rearranged)
+        config = {"model_type": "internlm2", "bias": bias, "vocab_size": 333, "hidden_size": 72}
+        config |= {"intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 6}
+        config |= {"num_key_value_heads": 2, "max_position_embeddings": 512, "rope_theta": 10000}
+        config |= {"rope_scaling": {"type": "dynamic", "factor": 2.0}, "rms_norm_eps": 1e-6}
+        config["auto_map"] = {"AutoConfig": "configuration_internlm2.InternLM2Config"}
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    assert distance(as_internlm2(interleave=True), oracle(llama)) < 1e-3
+    assert distance(as_internlm2(interleave=False), oracle(llama)) > 1e-2

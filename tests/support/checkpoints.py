@@ -5,6 +5,7 @@ import json
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -12,7 +13,7 @@ GPT2 = "openai-community/gpt2"
 TINY_VOCAB = 333
 
 
-def _save_random(model, folder, dtype):
+def save_random(model, folder, dtype):
     # Large weights, and norms and biases away from 1 and 0, so that a wrong setting shows.
     generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():
@@ -37,7 +38,7 @@ def tiny_model(folder, model_type, dtype=torch.bfloat16, **config):
         "pad_token_id": None,
     }
     config = transformers.AutoConfig.for_model(model_type, **settings | config)
-    return _save_random(transformers.AutoModelForCausalLM.from_config(config), folder, dtype)
+    return save_random(transformers.AutoModelForCausalLM.from_config(config), folder, dtype)
 
 
 def tiny_llama(folder, **config):
@@ -54,11 +55,15 @@ def tiny_gemma3(folder, **config):
     return tiny_model(folder, "gemma3_text", **settings | {"query_pre_attn_scalar": 40} | config)
 
 
+def tiny_mixtral(folder, **config):
+    return tiny_model(folder, "mixtral", **{"num_local_experts": 4} | config)
+
+
 def tiny_gpt2(folder, dtype=torch.float32, **config):
     settings = {"vocab_size": TINY_VOCAB, "n_embd": 60, "n_layer": 2, "n_head": 3}
     settings |= {"n_positions": 512, "bos_token_id": 0, "eos_token_id": None}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**settings | config))
-    return _save_random(model, folder, dtype)
+    return save_random(model, folder, dtype)
 
 
 def oracle(model):
@@ -67,6 +72,13 @@ def oracle(model):
 
 def edit_json(file, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def edit_tensors(folder, change):
+    """`change` gets the dict of tensors, and may alter it or return another."""
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    save_file(change(tensors) or tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def as_bytes(text):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace import hub
+from headrace.source import Source
 from headrace.text.stream import TextStream
 from headrace.text.tokenizer import Tokenizer
 from tests.support.checkpoints import SMOLLM, as_bytes, piece_ids
@@ -14,12 +14,12 @@ TEXTS = st.lists(
 
 @pytest.fixture(scope="module")
 def pieces(scripted):
-    return Tokenizer(scripted)
+    return Tokenizer(Source.named(scripted))
 
 
 @pytest.fixture(scope="module")
 def byte_level():
-    return Tokenizer(hub.fetch_description(SMOLLM))
+    return Tokenizer(Source.named(SMOLLM))
 
 
 @pytest.fixture(scope="module", params=["pieces", "byte_level"])

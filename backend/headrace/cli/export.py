@@ -1,14 +1,22 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+from headrace.cli.flags import give_flags
+from headrace.options import SourceOptions
 
 
 def export(
     model: Annotated[str, typer.Argument(help="A Hugging Face hub id, or a folder.")],
     folder: Annotated[Path, typer.Argument(help="A new or empty folder, or an earlier export.")],
+    **given: Any,
 ) -> None:
     """Write a model as one checked folder that opens with no network."""
     from headrace.models.export import export_model  # needs torch, unlike the other commands
+    from headrace.source import Source
 
-    export_model(model, folder)
+    export_model(Source.fetch(SourceOptions.resolve({"model": model, **given})), folder)
+
+
+give_flags(export, [option for option in SourceOptions.declared() if option.name != "model"])

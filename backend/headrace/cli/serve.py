@@ -1,14 +1,12 @@
 import contextlib
-import inspect
 import json
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from headrace.options import EngineOptions, Option, ServerOptions
+from headrace.cli.flags import give_flags
+from headrace.options import EngineOptions, ServerOptions
 from headrace.text.torchless import keep_torch_out
 
 
@@ -43,24 +41,4 @@ def _show(text: str) -> None:
     sys.stdout.flush()
 
 
-def _parameter(option: Option) -> inspect.Parameter:
-    """A parameter that is None unless given, so that the option's variable can apply."""
-    details: dict[str, Any] = {
-        "help": f"{option.help} Default: {option.shown_default}.",
-        "show_default": False,
-    }
-    if option.name == "model":
-        info = typer.Argument(**details)
-    elif option.kind is bool and option.default:
-        info = typer.Option(f"{option.flag}/--no-{option.flag[2:]}", **details)
-    else:
-        metavar = "|".join(option.choices) or None
-        info = typer.Option(option.flag, metavar=metavar, **details)
-    annotation = Annotated[option.kind | None, info]  # type: ignore[name-defined]
-    kind = inspect.Parameter.KEYWORD_ONLY
-    return inspect.Parameter(option.name, kind, default=None, annotation=annotation)
-
-
-_PARAMETERS = [_parameter(each) for each in (*ServerOptions.declared(), *EngineOptions.declared())]
-serve.__signature__ = inspect.Signature(_PARAMETERS)  # type: ignore[attr-defined]
-serve.__annotations__ = {parameter.name: parameter.annotation for parameter in _PARAMETERS}
+give_flags(serve, (*ServerOptions.declared(), *EngineOptions.declared()))

@@ -9,6 +9,7 @@ from headrace.engine.defaults import GenerationDefaults
 from headrace.engine.limits import Limits
 from headrace.engine.request import Choice, Request
 from headrace.errors import InvalidRequestError, bad_field
+from headrace.models.shape import DynamicNtk
 from headrace.sampling_params import SamplingParams, whole_number
 from headrace.scheduling import sequence
 from headrace.step import SamplingSpec
@@ -38,6 +39,7 @@ class Intake:
     tokenizer: Tokenizer | None
     prefix_caching: bool = True
     context_overflow: str = "error"
+    ntk: DynamicNtk | None = None
 
     def prepare(self, prompt: Sequence[int], params: SamplingParams) -> Request:
         if len(prompt) == 0:
@@ -55,13 +57,16 @@ class Intake:
         private_salt = secrets.token_bytes(16) if params.n > 1 else None
         salt = b"" if self.prefix_caching else private_salt
 
+        stretch = self.ntk.stretch(len(prompt)) if self.ntk else 1.0
         request = Request(token_ids, params)
         capacity = None if rolls else self.limits.sequence_tokens
         for index in range(params.n):
             text = None
             if params.stop:
                 text = TextStream(self.text_for("stop"), token_ids, params.stop, params.min_tokens)
-            tokens = sequence.Sequence(token_ids[:], replace(spec, index=index), salt, rolls)
+            tokens = sequence.Sequence(
+                token_ids[:], replace(spec, index=index), salt, rolls, stretch
+            )
             if index == 0 and params.prompt_logprobs is not None:
                 tokens.unscored = range(len(prompt) - 1)
             request.unfinished.append(Choice(request, index, tokens, max_tokens, capacity, text))

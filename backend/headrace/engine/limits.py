@@ -8,9 +8,9 @@ from headrace.scheduling.cache_layout import SINK_TOKENS, CacheLayout
 from headrace.step import BLOCK_TOKENS
 
 
-def why_not_roll(learned_positions: bool, max_model_len: int) -> str | None:
-    if learned_positions:
-        return "context_overflow is 'roll', but this model's learned positions cannot; use 'error'"
+def why_not_roll(obstacle: str | None, max_model_len: int) -> str | None:
+    if obstacle:
+        return f"context_overflow is 'roll', but this model {obstacle} and cannot; use 'error'"
     if max_model_len <= SINK_TOKENS:
         return (
             f"context_overflow is 'roll', but max_model_len is {max_model_len}, which leaves no"
@@ -23,7 +23,7 @@ def why_not_roll(learned_positions: bool, max_model_len: int) -> str | None:
 class Limits:
     layout: CacheLayout
     trained_length: int
-    learned_positions: bool = False
+    obstacle_to_rolling: str | None = None
 
     @cached_property
     def sequence_tokens(self) -> int:
@@ -51,7 +51,7 @@ class Limits:
 
     def must_roll(self, prompt_tokens: int, max_tokens: int | None) -> bool:
         """For a request that may roll. One that is sure to fit needs no reservation."""
-        if reason := why_not_roll(self.learned_positions, self.layout.max_model_len):
+        if reason := why_not_roll(self.obstacle_to_rolling, self.layout.max_model_len):
             raise InvalidRequestError(reason)
         if max_tokens is not None and prompt_tokens + max_tokens <= self.sequence_tokens:
             return False

@@ -23,7 +23,7 @@ class LLM:
     """Loads a model from a hub id or a folder. docs/options.md lists the options."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        resolved = EngineOptions.resolve({"model": os.fspath(model), **options})
+        resolved = EngineOptions.resolve({"model": model, **options})
         self._intake, self._engine = assemble(resolved)
         self._lock = threading.Lock()
 

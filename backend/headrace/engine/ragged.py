@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace import hub
 from headrace.engine.assembly import build_machinery
 from headrace.engine.intake import checked_token_ids
 from headrace.errors import HeadraceError, bad_field
+from headrace.models.blueprint import read_blueprint
 from headrace.models.export import export_model
 from headrace.options import RaggedOptions
 from headrace.sampling_params import whole_number
 from headrace.scheduling.sequence import Sequence
+from headrace.source import Source
 from headrace.step import BLOCK_TOKENS, Arrival, StepPlan, blocks_for
 
 _ANY_COUNT = 2**63 - 1
@@ -59,11 +60,13 @@ class RaggedEngine:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._options = RaggedOptions.resolve({"model": os.fspath(model), **options})
-        self._folder = hub.fetch_description(self._options.model)
-        rows = self._options.max_tracked_sequences
-        parts = build_machinery(self._options, self._folder, rows)
-        self._vocab_size, self._kv, self._runner = parts.vocab_size, parts.kv, parts.runner
+        self._options = RaggedOptions.resolve({"model": model, **options})
+        self._source = Source.fetch(self._options)
+        blueprint = read_blueprint(self._source.folder, self._options.trust_remote_code)
+        rows, shape = self._options.max_tracked_sequences, blueprint.shape
+        parts = build_machinery(self._options, self._source, blueprint, rows)
+        self._vocab_size, self._kv, self._runner = shape.vocab_size, parts.kv, parts.runner
+        self._stretch = shape.ntk.stretch(self._options.ntk_length or 0) if shape.ntk else 1.0
         self._rolls = self._options.context_overflow == "roll"
         self._max_length = _ANY_COUNT if self._rolls else self._kv.layout.max_model_len
         self._sequences: dict[Hashable, Sequence] = {}
@@ -144,7 +147,7 @@ class RaggedEngine:
 
     def serialize(self, path: str | os.PathLike[str]) -> None:
         """Exports the model, as `headrace export` does. Sequences are no part of it."""
-        export_model(str(self._folder), Path(path))
+        export_model(self._source, Path(path))
 
     def _check(self, uids: list[Any], lengths: list[int], name: str) -> SchedulingResult:
         if not all(isinstance(uid, Hashable) for uid in uids) or len(set(uids)) < len(uids):
@@ -169,10 +172,12 @@ class RaggedEngine:
     def _open(self, uid: Hashable) -> Arrival:
         row = self._free_rows.pop()
         # No prefix cache: `can_schedule` sees only lengths, and must still agree with `put`.
-        sequence = Sequence(array("i"), cache_salt=None, rolls=self._rolls, row=row)
+        sequence = Sequence(
+            array("i"), cache_salt=None, rolls=self._rolls, stretch=self._stretch, row=row
+        )
         self._kv.open(sequence)
         self._sequences[uid] = sequence
-        return Arrival(row, (), sequence.sampling, self._kv.layout.retentions(self._rolls))
+        return sequence.arrival()
 
     def _length(self, uid: Hashable) -> int:
         return self._sequences[uid].computed if uid in self._sequences else 0

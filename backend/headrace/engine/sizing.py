@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Sequence
 
 from headrace.errors import InvalidOptionError, ModelError
-from headrace.models.architecture import Architecture, MatrixSource, sources_of
+from headrace.models.shape import Lengths, ModelShape
 from headrace.options import EngineOptions
 from headrace.scheduling.cache_layout import (
     CacheGroup,
@@ -18,22 +18,22 @@ from headrace.step import BLOCK_TOKENS, Retention, blocks_for
 _LEAST_ATTENTION_MULTIPLY_ADDS = 2e9
 
 
-def checked_length(options: EngineOptions, trained_length: int) -> int:
-    if (options.max_model_len or 0) > trained_length:
+def checked_length(options: EngineOptions, lengths: Lengths) -> int:
+    if (options.max_model_len or 0) > lengths.most:
         raise InvalidOptionError(
             f"max_model_len is {options.max_model_len}, but the model was trained for"
-            f" {trained_length} positions; give at most that"
+            f" {lengths.most} positions; give at most that"
         )
-    return options.max_model_len or trained_length
+    return options.max_model_len or lengths.default
 
 
 def plan_cache(
-    shape: Architecture, options: EngineOptions, sequences: int, block_bytes: int, free_bytes: int
+    shape: ModelShape, options: EngineOptions, sequences: int, block_bytes: int, free_bytes: int
 ) -> tuple[CacheLayout, list[int]]:
     """The layout, and each layer's group. `block_bytes` is for one layer."""
-    length, chunk = checked_length(options, shape.max_positions), options.max_num_batched_tokens
+    length, chunk = checked_length(options, shape.lengths), options.max_num_batched_tokens
     # A window that no sequence can outgrow is no window.
-    layer_windows = [layer.window if layer.window < length else 0 for layer in shape.layers]
+    layer_windows = [window if window < length else 0 for window in shape.windows]
     windows = sorted(set(layer_windows))
     layers = [layer_windows.count(window) for window in windows]
     keeps = [Retention(window) if window else rolling_retention(length) for window in windows]
@@ -72,9 +72,7 @@ def pool_blocks(
     return [min(blocks, most) for most in useful]
 
 
-def _key_cost(shape: Architecture, step_tokens: int) -> float:
+def _key_cost(shape: ModelShape, step_tokens: int) -> float:
     """A step may spend as much on attention as its tokens cost in matrix products."""
-    sources = [source for layer in shape.layers for source in sources_of(layer).values()]
-    weights = sum(s.inputs * s.outputs for s in sources if isinstance(s, MatrixSource))
-    budget = max(step_tokens * weights, _LEAST_ATTENTION_MULTIPLY_ADDS)
-    return 2 * shape.layers[0].attention_out.inputs / budget
+    budget = max(step_tokens * shape.token_work, _LEAST_ATTENTION_MULTIPLY_ADDS)
+    return 2 * shape.heads * shape.head_dim / budget

@@ -8,7 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from headrace.execution.sampler import Sampler
-from headrace.models.decoder import Decoder
+from headrace.models.blueprint import Model
+from headrace.models.shape import ModelShape
 from headrace.ops.interface import Backend, Batch, Span
 from headrace.step import Retention, StepPlan, StepResult, table_entry
 
@@ -21,7 +22,8 @@ class Runner(Protocol):
 class ModelRunner:
     def __init__(
         self,
-        model: Decoder,
+        model: Model,
+        shape: ModelShape,
         backend: Backend,
         *,
         layer_groups: Sequence[int],
@@ -31,16 +33,13 @@ class ModelRunner:
         max_outputs: int,
     ) -> None:
         """`table_shape` is the rows and the width of each cache group's block table."""
-        shape = model.architecture
         caches = [
             backend.kv_cache(group, group_blocks[group], shape.kv_heads, shape.head_dim)
             for group in layer_groups
         ]
-        self._forward = backend.compile(
-            lambda ops: model.forward(ops, caches), max_tokens, max_outputs
-        )
+        self._forward = model.compile(backend, caches, max_tokens, max_outputs)
         self._block_tables = np.zeros((len(group_blocks), *table_shape), np.int32)
-        self._retentions: dict[int, tuple[Retention, ...]] = {}
+        self._settings: dict[int, tuple[tuple[Retention, ...], float]] = {}
         self._sampler = Sampler(backend)
 
     def launch(self, plan: StepPlan) -> Future[StepResult]:
@@ -61,7 +60,7 @@ class ModelRunner:
 
     def logits(self, plan: StepPlan) -> Tensor:
         """One forward pass. A row for each chunk that samples, then one for each scored token."""
-        self._retentions.update((arrival.row, arrival.retentions) for arrival in plan.arrivals)
+        self._settings.update((new.row, (new.retentions, new.stretch)) for new in plan.arrivals)
         token_ids: list[int] = []
         spans, sampled, scored = [], [], list[int]()
         for row, start, tokens, new_blocks, samples, scores in plan.chunks:
@@ -69,7 +68,7 @@ class ModelRunner:
                 table = self._block_tables[group, row]
                 for index, block in blocks:
                     table[table_entry(index, len(table))] = block
-            spans.append(Span(row, start, len(tokens), self._retentions[row]))
+            spans.append(Span(row, start, len(tokens), *self._settings[row]))
             scored += range(len(token_ids), len(token_ids) + len(scores))
             token_ids += tokens
             if samples:

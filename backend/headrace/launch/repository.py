@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from headrace.options import SourceOptions
 from headrace.triton_models import contract
 from headrace.triton_models.contract import TensorSpec
 
@@ -25,8 +26,7 @@ _OPTIONS_NOTE = """\
 def repository_files(options: Mapping[str, str]) -> dict[str, str]:
     """Each file's path and content. `options` become the engine's parameters."""
     text_options = {contract.ENGINE_PARAMETER: _ENGINE}
-    if "model" in options:
-        text_options["model"] = options["model"]
+    text_options |= {o.name: options[o.name] for o in SourceOptions.declared() if o.name in options}
     tokenizer = [
         _tensors("input", _TOKENIZER_INPUTS, optional=True),
         _tensors("output", [contract.INPUT_IDS]),

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import dataclasses
 import http.client
 import os
 import secrets
@@ -14,13 +13,12 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from headrace import hub
 from headrace.errors import LaunchError
 from headrace.launch.addresses import Addresses
 from headrace.launch.locate import TritonCommand, find_triton
+from headrace.launch.preflight import fetch_checked
 from headrace.launch.repository import ENSEMBLE, write_repository
 from headrace.launch.triton_log import TritonLog
-from headrace.models.families import read_architecture
 from headrace.options import EngineOptions, ServerOptions
 
 _POLL_SECONDS = 0.1
@@ -125,12 +123,7 @@ def serving(
     with tempfile.TemporaryDirectory(prefix="headrace-") as name:
         scratch = Path(name)
         command = find_triton(scratch)
-        folder = hub.fetch_description(engine.model)
-        read_architecture(folder)
-        show(f"Fetching {engine.model}")
-        hub.fetch_weights(engine.model, folder)
-
-        parameters = dataclasses.replace(engine, model=str(folder)).to_parameters()
+        parameters = fetch_checked(engine, show).to_parameters()
         write_repository(scratch / "models", parameters)
         command.arguments.append(f"--model-repository={scratch / 'models'}")
         show(f"Starting {command.description}")

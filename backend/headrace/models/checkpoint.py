@@ -1,35 +1,85 @@
-"""Reads tensors from safetensors files one at a time, checking each against what is expected."""
+"""Finds an architecture's weights in a checkpoint, checking each against what is expected."""
 
-from collections.abc import Sequence
+import logging
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from headrace.errors import ModelError, first_line
-from headrace.models.architecture import Architecture, MatrixSource, Source
+from headrace.errors import ModelError, brief
+from headrace.models.architecture import Architecture, MatrixSource, Source, sources_of
+from headrace.models.weight_files import WeightFiles
 
+_log = logging.getLogger(__name__)
 _WEIGHT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def report_tensors(missing: Collection[str], unexpected: Collection[str]) -> None:
+    def some(names: Collection[str]) -> str:
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        return ", ".join(map(brief, sorted(names)[:3])) + more
+
+    if missing:
+        raise ModelError(
+            f"the checkpoint lacks {some(missing)}, which config.json calls for;"
+            " use the configuration and weights of one model"
+        )
+    if unexpected:
+        _log.warning(
+            "Warning: the checkpoint has %s, which config.json does not call for; ignored",
+            some(unexpected),
+        )
 
 
 class Checkpoint:
     def __init__(self, files: Sequence[Path], architecture: Architecture) -> None:
-        self._prefix = architecture.prefix
-        self._norms_have_bias = architecture.layer_norm
-        self._files: dict[str, Path] = {}
-        for file in files:
-            with _open(file) as tensors:
-                self._files.update(dict.fromkeys(tensors.keys(), file))
+        self._files = WeightFiles(files)
+        self.architecture = architecture
+        # From our name for a tensor to the stored one.
+        self._stored = {name: name for name in self._files.homes}
+        for theirs, ours in architecture.renamed_prefixes.items():
+            for name in (name for name in self._files.homes if name.startswith(theirs)):
+                self._stored.setdefault(ours + name.removeprefix(theirs), name)
+        head = self._names(architecture.head) if architecture.head else []
+        if architecture.tied:
+            self._settle_tie(self._names(architecture.embedding)[0], head[0])
+
+        owners = (self.architecture, *architecture.layers)
+        needed = [n for owner in owners for s in sources_of(owner).values() for n in self._names(s)]
+        unneeded = set(self._files.homes) - {self._stored.get(name) for name in (*needed, *head)}
+        report_tensors(
+            missing=[name for name in needed if name not in self._stored],
+            unexpected=[name for name in unneeded if not re.search(architecture.unused, name)],
+        )
+
+    def read(self, source: Source) -> tuple[Tensor, Tensor | None]:
+        """A weight and its bias. A matrix comes stacked, as [outputs, inputs]."""
+        if isinstance(source, MatrixSource):
+            return self._matrix(source)
+        weight, *bias = (self._tensor(name, source.width) for name in self._names(source))
+        return weight, bias[0] if bias else None
+
+    def _names(self, source: Source) -> list[str]:
+        if isinstance(source, MatrixSource):
+            modules, has_bias = list(source.modules), source.bias
+        else:
+            modules, has_bias = [source.module], self.architecture.layer_norm
+        return [f"{m}.{part}" for m in modules for part in ("weight", "bias")[: 1 + has_bias]]
+
+    def _settle_tie(self, embedding: str, head: str) -> None:
+        """Either name may hold the shared weights. Two that differ stay apart, as transformers'."""
+        if head in self._stored:
+            stored = self._stored.setdefault(embedding, self._stored[head])
+            if not self._files.tensor(stored).equal(self._files.tensor(self._stored[head])):
+                return
+        self.architecture = replace(self.architecture, head=None)
 
     def _tensor(self, name: str, *shape: int) -> Tensor:
-        stored = name if name in self._files else name.removeprefix(self._prefix)
-        if stored not in self._files:
-            raise ModelError(f"the checkpoint has no tensor {name}, which config.json calls for")
-        # Opened anew each time: pages of a file that stayed mapped would count as resident.
-        with _open(self._files[stored]) as tensors:
-            tensor: Tensor = tensors.get_tensor(stored)
+        stored = self._stored[name]
+        tensor = self._files.tensor(stored)
         if tensor.shape != shape:
             raise ModelError(
                 f"the tensor {stored} has shape {list(tensor.shape)},"
@@ -41,14 +91,6 @@ class Checkpoint:
             )
         return tensor
 
-    def read(self, source: Source) -> tuple[Tensor, Tensor | None]:
-        """A weight and its bias. A matrix comes stacked, as [outputs, inputs]."""
-        if isinstance(source, MatrixSource):
-            return self._matrix(source)
-        weight = self._tensor(f"{source.module}.weight", source.width)
-        has_bias = self._norms_have_bias
-        return weight, self._tensor(f"{source.module}.bias", source.width) if has_bias else None
-
     def _matrix(self, source: MatrixSource) -> tuple[Tensor, Tensor | None]:
         weights, biases = [], []
         for module, outputs in source.modules.items():
@@ -58,12 +100,11 @@ class Checkpoint:
                 weights.append(self._tensor(f"{module}.weight", outputs, source.inputs))
             if source.bias:
                 biases.append(self._tensor(f"{module}.bias", outputs))
-        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
-        return weight, torch.cat(biases) if biases else None
+        return self._stacked(source, weights), self._stacked(source, biases) if biases else None
 
-
-def _open(file: Path) -> Any:
-    try:
-        return safe_open(file, framework="pt")
-    except (OSError, SafetensorError) as error:
-        raise ModelError(f"cannot read {file}: {first_line(error)}; fetch it again") from error
+    def _stacked(self, source: MatrixSource, parts: list[Tensor]) -> Tensor:
+        if source.by_kv_head:
+            shape = self.architecture
+            heads = parts[0].unflatten(0, (shape.kv_heads, -1, shape.head_dim))
+            parts = [part.flatten(0, 2) for part in heads.tensor_split([-2, -1], 1)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -1,10 +1,12 @@
 """The transformer, written once against the ops interface."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from headrace.models.architecture import Architecture
-from headrace.ops.interface import KvCache, Matrix, Norm, Ops, Rows
+from headrace.ops.interface import Backend, Batch, KvCache, Matrix, Norm, Ops, Rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,11 @@ class Decoder:
     final_norm: Norm
     head: Matrix
 
+    def compile(
+        self, backend: Backend, caches: Sequence[KvCache], max_tokens: int, max_outputs: int
+    ) -> Callable[[Batch], Tensor]:
+        return backend.compile(lambda ops: self.forward(ops, caches), max_tokens, max_outputs)
+
     def forward(self, ops: Ops, caches: Sequence[KvCache]) -> Rows:
         """Logits for the batch's outputs."""
 
@@ -37,17 +44,19 @@ class Decoder:
             return x if norm is None else ops.add_norm(None, x, norm)
 
         shape = self.architecture
-        ropes = {settings.rope_frequencies for settings in shape.layers}
-        rotations = {rope: ops.rotation(rope) if rope else None for rope in ropes}
+        ropes = {settings.rope for settings in shape.layers if settings.rope}
+        rotations = {rope: ops.rotation(rope.frequencies, bool(rope.ntk)) for rope in ropes}
         residual = ops.embed(self.embedding, self.position_embedding, shape.embedding_scale)
         update = None
         for layer, settings, cache in zip(self.layers, shape.layers, caches, strict=True):
             qkv = ops.linear(ops.add_norm(update, residual, layer.attention_norm), layer.qkv)
             if layer.query_norm is not None:
                 ops.norm_heads(qkv, layer.query_norm, layer.key_norm, cache)
-            rotation = rotations[settings.rope_frequencies]
+            rotation, scale = None, settings.attention_scale
+            if settings.rope:
+                rotation, scale = rotations[settings.rope], scale * settings.rope.score_scale
             ops.rotate_and_store(qkv, rotation, cache)
-            attended = ops.attention(qkv, rotation, cache, settings.attention_scale)
+            attended = ops.attention(qkv, rotation, cache, scale)
             if layer is self.layers[-1]:
                 # The cache is complete, so only rows that someone will read go further.
                 attended, residual = ops.select_outputs(attended), ops.select_outputs(residual)

@@ -1,36 +1,44 @@
 """Writes a model as a self-contained folder. docs/export.md describes the format."""
 
+import json
 import logging
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
+from torch import Tensor
 
 from headrace import disk, hub, manifest
-from headrace.errors import ExportError, ModelError, first_line
+from headrace.errors import ExportError, ModelError, NotTunedError, first_line
 from headrace.models.architecture import Architecture, LayerSource, sources_of
+from headrace.models.blueprint import read_blueprint
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.families import read_architecture
 from headrace.models.fused import layer_prefix
+from headrace.models.weight_files import WeightFiles
+from headrace.source import Source
 
 _log = logging.getLogger(__name__)
+_PART_BYTES = 500e6
 
 
-def export_model(model: str, target: Path) -> None:
+def export_model(source: Source, target: Path) -> None:
     target = target.expanduser().resolve()
     try:
         _check_replaceable(target)
-        folder = hub.fetch_description(model)
-        architecture = read_architecture(folder)
-        weights = hub.fetch_weights(model, folder, verify=True)
-        small = [folder / name for name in hub.DESCRIPTION_FILES if (folder / name).is_file()]
+        read_blueprint(source.folder, source.options.trust_remote_code)
+        weights, small = source.weights(verify=True), _small_files(source)
         with disk.replacing(target) as aside:
             needed = sum(file.stat().st_size for file in (*weights, *small))
             disk.check_space(target.parent, needed, "The export")
-            _write_weights(Checkpoint(weights, architecture), architecture, aside)
+            _write_weights(source.folder, weights, aside)
             for file in small:
                 shutil.copyfile(file, aside / file.name)
+            if source.chat_template:
+                (aside / hub.CHAT_TEMPLATE_FILE).write_text(source.chat_template, encoding="utf-8")
             # Last, so that a folder with a manifest is a whole one.
             listing = manifest.manifest_for(sorted(aside.iterdir()))
             (aside / manifest.MANIFEST).write_text(listing, encoding="utf-8")
@@ -53,21 +61,53 @@ def _check_replaceable(target: Path) -> None:
         )
 
 
-def _write_weights(checkpoint: Checkpoint, architecture: Architecture, folder: Path) -> None:
-    """A file for each layer, so that no more than one is in memory."""
+def _small_files(source: Source) -> list[Path]:
+    code = [hub.CODE_FILES] if source.options.trust_remote_code else []
+    wanted = ((source.folder, hub.CONFIG_FILES), (source.tokenizer_folder, hub.TOKENIZER_FILES))
+    return [
+        file for folder, names in wanted for name in (*names, *code) for file in folder.glob(name)
+    ]
 
-    def write(owner: Architecture | LayerSource, prefix: str, number: int) -> None:
+
+def _write_weights(description: Path, weights: list[Path], folder: Path) -> None:
+    """In parts, so that no more than one is in memory."""
+    try:
+        parts, indexed = _fused(Checkpoint(weights, read_architecture(description))), False
+    except NotTunedError:
+        parts, indexed = _as_they_are(WeightFiles(weights)), True
+    homes: dict[str, str] = {}
+    for number, tensors in enumerate(parts):
+        file = folder / f"{manifest.WEIGHTS_PREFIX}{number:04}.safetensors"
+        save_file(tensors, file, metadata={"format": "pt"} if indexed else None)
+        # safetensors makes a file private, whatever the umask; a server may run as another user.
+        file.chmod(folder.stat().st_mode & 0o666)
+        homes |= dict.fromkeys(tensors, file.name)
+    if indexed:
+        index = json.dumps({"metadata": {}, "weight_map": homes}, indent=2)
+        (folder / manifest.WEIGHTS_INDEX).write_text(index, encoding="utf-8")
+
+
+def _fused(checkpoint: Checkpoint) -> Iterator[dict[str, Tensor]]:
+    def part(owner: Architecture | LayerSource, prefix: str) -> dict[str, Tensor]:
         tensors = {}
         for name, source in sources_of(owner).items():
             weight, bias = checkpoint.read(source)
             tensors[f"{prefix}{name}.weight"] = weight.contiguous()
             if bias is not None:
                 tensors[f"{prefix}{name}.bias"] = bias
-        file = folder / f"{manifest.WEIGHTS_PREFIX}{number:04}.safetensors"
-        save_file(tensors, file)
-        # safetensors makes a file private, whatever the umask; a server may run as another user.
-        file.chmod(folder.stat().st_mode & 0o666)
+        return tensors
 
-    write(architecture, "", 0)
-    for index, layer in enumerate(architecture.layers):
-        write(layer, layer_prefix(index), index + 1)
+    yield part(checkpoint.architecture, "")
+    for index, layer in enumerate(checkpoint.architecture.layers):
+        yield part(layer, layer_prefix(index))
+
+
+def _as_they_are(files: WeightFiles) -> Iterator[dict[str, Tensor]]:
+    part: dict[str, Tensor] = {}
+    for name in files.homes:
+        if sum(tensor.nbytes for tensor in part.values()) > _PART_BYTES:
+            yield part
+            part = {}
+        # Copied, since safetensors takes no tensors that share memory.
+        part[name] = files.tensor(name).clone(memory_format=torch.contiguous_format)
+    yield part

@@ -22,7 +22,7 @@ def fused(architecture: Architecture) -> Architecture:
         replace(layer, **_renamed(layer, layer_prefix(index)))
         for index, layer in enumerate(architecture.layers)
     ]
-    return replace(architecture, prefix="", layers=layers, **_renamed(architecture, ""))
+    return replace(architecture, renamed_prefixes={}, layers=layers, **_renamed(architecture, ""))
 
 
 def _renamed(owner: Architecture | LayerSource, prefix: str) -> dict[str, Any]:

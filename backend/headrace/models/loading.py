@@ -29,7 +29,7 @@ def load_decoder(architecture: Architecture, files: Sequence[Path], backend: Bac
         return {name: pack(source) for name, source in sources_of(owner).items()}
 
     # The largest tensors go first, while there is the most room for the file's copy beside ours.
-    outer = weights_of(architecture)
+    outer = weights_of(checkpoint.architecture)
     outer.setdefault("head", outer["embedding"])
     layers: list[Layer] = []
     next_report = 0.0

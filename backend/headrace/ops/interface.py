@@ -28,6 +28,8 @@ class Span(NamedTuple):
     length: int
     # For each cache group.
     retentions: tuple[Retention, ...] = (Retention(),)
+    # For dynamic NTK: how much the sequence's slowest rotation is slowed.
+    stretch: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,11 @@ class Ops(ABC):
         """Normalizes each query head and each key head in place."""
 
     @abstractmethod
-    def rotation(self, frequencies: Sequence[float]) -> Rows:
-        """The rotations for each token's position, with the angles worked out in float64."""
+    def rotation(self, frequencies: Sequence[float], stretches: bool = False) -> Rows:
+        """The rotations for each token's position, with the angles worked out in float64.
+
+        If it stretches, pair i of n is slowed by its span's `stretch` to the power i / (n - 1).
+        """
 
     @abstractmethod
     def rotate_and_store(self, qkv: Rows, rotation: Rows | None, cache: KvCache) -> None:
@@ -94,6 +99,7 @@ class Ops(ABC):
 
 class Backend(ABC):
     description: str
+    threads: int = 1
 
     @abstractmethod
     def pack_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
@@ -119,6 +125,10 @@ class Backend(ABC):
         A back end may call `forward` only once and replay its ops, so `forward` must not depend
         on the batch. A result is valid until the next call.
         """
+
+    @abstractmethod
+    def attend(self, batch: Batch, qkv: Tensor, cache: KvCache, scale: float) -> Tensor:
+        """Stores and attends at once, for rows that were worked out and rotated elsewhere."""
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:

@@ -1,6 +1,7 @@
 """Finds how much of a sequence is already in the cache, by the chained hashes of its blocks."""
 
 import hashlib
+import struct
 from collections.abc import Iterable
 
 from headrace.scheduling.holding import Holding
@@ -15,11 +16,15 @@ def block_hash(sequence: Sequence, index: int) -> bytes | None:
     hashes = sequence.block_hashes
     while len(hashes) <= index:
         start = len(hashes) * BLOCK_TOKENS
-        parent = hashes[-1] if hashes else hashlib.sha256(sequence.cache_salt).digest()
+        parent = hashes[-1] if hashes else _root(sequence.cache_salt, sequence.stretch)
         tokens = sequence.tokens[start : start + BLOCK_TOKENS]
         # A collision would serve one user another's prompt, so the hash is a strong one.
         hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
     return hashes[index]
+
+
+def _root(salt: bytes, stretch: float) -> bytes:
+    return hashlib.sha256(struct.pack("d", stretch) + salt).digest()
 
 
 def cached_tokens(sequence: Sequence, holdings: list[Holding]) -> int:

@@ -79,8 +79,7 @@ class Scheduler:
                 sequence.row = row = self._free_rows.pop()
                 self.by_row[row] = sequence
                 self.prefix_hit_tokens += sequence.computed
-                retentions = self.kv.layout.retentions(sequence.rolls)
-                arrivals.append(Arrival(row, sequence.tokens[:], sequence.sampling, retentions))
+                arrivals.append(sequence.arrival())
         for sequence in self.running[already_running:]:
             self.waiting.discard(sequence)
         return arrivals

@@ -2,7 +2,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from headrace.scheduling.holding import Holding
-from headrace.step import Chunk, NewBlocks, SamplingSpec
+from headrace.step import Arrival, Chunk, NewBlocks, SamplingSpec
 
 
 @dataclass(eq=False)
@@ -16,6 +16,8 @@ class Sequence:
     cache_salt: bytes | None = b""
     # Whether it may outgrow max_model_len, keeping only the sinks and its newest tokens.
     rolls: bool = False
+    # How much dynamic NTK slows its rotations. Fixed for its life, since its keys depend on it.
+    stretch: float = 1.0
     # The positions whose logits have yet to score the prompt token after them.
     unscored: range = range(0)
 
@@ -45,6 +47,11 @@ class Sequence:
     @property
     def scores_next(self) -> bool:
         return self.computed in self.unscored
+
+    def arrival(self) -> Arrival:
+        assert self.row is not None
+        retentions = tuple(holding.retention for holding in self.holdings)
+        return Arrival(self.row, self.tokens[:], self.sampling, retentions, self.stretch)
 
     def next_chunk(self, length: int) -> Chunk:
         assert self.row is not None

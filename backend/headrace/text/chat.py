@@ -37,7 +37,7 @@ class ChatTemplate:
         if not self._tokenizer.pretrained.chat_template:
             raise InvalidRequestError(
                 "messages needs a chat template, and this model has none; send text_input,"
-                " or put a chat_template.jinja in the model's folder"
+                " or supply one with --chat-template"
             )
         hidden = self._swap(messages)
         try:

@@ -5,26 +5,46 @@ from pathlib import Path
 from typing import Any
 
 from headrace.errors import ModelError, first_line
-from headrace.hub import VOCABULARY_FILES
+from headrace.hub import VOCABULARY_FILES, read_json
+from headrace.source import Source
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in VOCABULARY_FILES)
+def has_tokenizer(source: Source) -> bool:
+    return any((source.tokenizer_folder / name).is_file() for name in VOCABULARY_FILES)
+
+
+def _needs_own_code(folder: Path) -> bool:
+    """Denied its code, transformers would quietly put a generic tokenizer in its place."""
+    import transformers
+
+    file = folder / "tokenizer_config.json"
+    config = read_json(file) if file.is_file() else {}
+    known = hasattr(transformers, str(config.get("tokenizer_class")))
+    return bool(config.get("auto_map")) and not known and "Tokenizer" in str(config["auto_map"])
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        if not has_tokenizer(folder):
-            raise ModelError(f"{folder} has no tokenizer; add the model's tokenizer.json")
+    def __init__(self, source: Source) -> None:
+        folder, trusted = source.tokenizer_folder, source.options.trust_remote_code
+        if not has_tokenizer(source):
+            raise ModelError(f"{folder} has no tokenizer; add its files, or pass --tokenizer")
         from transformers import AutoTokenizer  # pulls in torch, unless that was ruled out first
 
+        if not trusted and _needs_own_code(folder):
+            raise ModelError(
+                f"the tokenizer in {folder} needs the code that comes with it; read that and then"
+                " pass --trust-remote-code, or pass --tokenizer"
+            )
         try:
-            self.pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
             self.backend: Any = self.pretrained.backend_tokenizer
         except Exception as error:
             raise ModelError(
-                f"cannot load the tokenizer in {folder}: {first_line(error)}"
+                f"cannot load the tokenizer in {folder}: {first_line(error)};"
+                " --tokenizer takes one from elsewhere"
             ) from error
+        if source.chat_template:
+            self.pretrained.chat_template = source.chat_template
         # Some tokenizer.json files carry settings from training; a prompt is never cut or padded.
         self.backend.no_truncation()
         self.backend.no_padding()

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import triton_python_backend_utils as pb_utils
 
-from headrace import hub
 from headrace.errors import HeadraceError
-from headrace.options import EngineOptions
+from headrace.options import SourceOptions
+from headrace.source import Source
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.torchless import keep_torch_out
 from headrace.triton_models.contract import ENGINE_PARAMETER, LOG_PREFIX
@@ -39,21 +39,21 @@ def loading(args: dict[str, str]) -> Iterator[dict[str, str]]:
 
 
 def load_tokenizer(args: dict[str, str], parameters: dict[str, str]) -> Tokenizer:
-    """The tokenizer of this model's own `model` parameter, else that of its engine."""
+    """The tokenizer that this model's own parameters name, else its engine's."""
     keep_torch_out()
-    options = dict(parameters)
-    engine = options.pop(ENGINE_PARAMETER, "")
-    if not options.get("model"):
-        options["model"] = _model_of(Path(args["model_repository"]).parent / engine)
-    return Tokenizer(hub.fetch_description(EngineOptions.from_parameters(options).model))
+    own = {name: value for name, value in parameters.items() if value}
+    engine = Path(args["model_repository"]).parent / own.pop(ENGINE_PARAMETER, "")
+    inherited = {} if "model" in own else _source_parameters(engine / "config.pbtxt")
+    return Tokenizer(Source.fetch(SourceOptions.from_parameters(inherited | own)))
 
 
-def _model_of(engine: Path) -> str:
-    file = engine / "config.pbtxt"
+def _source_parameters(file: Path) -> dict[str, str]:
     if not file.is_file():
-        return ""
+        return {}
     from google.protobuf import text_format
     from tritonclient.grpc.model_config_pb2 import ModelConfig
 
     config = text_format.Parse(file.read_bytes(), ModelConfig(), allow_unknown_field=True)
-    return str(config.parameters["model"].string_value)
+    return {
+        each.name: config.parameters[each.name].string_value for each in SourceOptions.declared()
+    }

@@ -40,7 +40,9 @@ def string_tensor(name: str, value: bytes) -> Any:
 
 
 def error_response(code: ErrorCode, message: str) -> Any:
-    error = pb_utils.TritonError(message, getattr(pb_utils.TritonError, code))
+    # In the text too, since a gRPC stream carries no status and HTTP blurs it.
+    status = "INVALID_ARGUMENT" if code == "INVALID_ARG" else code
+    error = pb_utils.TritonError(f"{status}: {message}", getattr(pb_utils.TritonError, code))
     return pb_utils.InferenceResponse(error=error)
 
 

@@ -30,20 +30,20 @@ def describe(config: Any) -> Architecture:
             mlp_out=matrix("mlp.c_proj", hidden, width),
         )
 
-    head = MatrixSource({"lm_head": config.vocab_size}, width)
     return Architecture(
         vocab_size=config.vocab_size,
         kv_heads=config.n_head,
         head_dim=head_dim,
-        max_positions=config.n_positions,
         activation=activation_named(config.activation_function),
         gated_mlp=False,
         norm_eps=config.layer_norm_epsilon,
         layer_norm=True,
-        prefix="transformer.",
+        renamed_prefixes={"": "transformer."},
+        unused=r"\.attn\.(masked_)?bias$",
         embedding=MatrixSource({"transformer.wte": config.vocab_size}, width),
         position_embedding=MatrixSource({"transformer.wpe": config.n_positions}, width),
         layers=[layer(index) for index in range(config.n_layer)],
         final_norm=NormSource("transformer.ln_f", width),
-        head=None if config.tie_word_embeddings else head,
+        head=MatrixSource({"lm_head": config.vocab_size}, width),
+        tied=config.tie_word_embeddings,
     )

@@ -49,8 +49,8 @@ class RecordingOps(Ops):
     def norm_heads(self, qkv: Rows, queries: Norm, keys: Norm, cache: KvCache) -> None:
         self._program.norm_heads(qkv, queries, keys, cache)
 
-    def rotation(self, frequencies: Sequence[float]) -> Rows:
-        return self._program.rotation(frequencies)
+    def rotation(self, frequencies: Sequence[float], stretches: bool = False) -> Rows:
+        return self._program.rotation(frequencies, stretches)
 
     def rotate_and_store(self, qkv: Rows, rotation: Rows | None, cache: KvCache) -> None:
         self._program.rotate_and_store(qkv, rotation, cache)
@@ -73,6 +73,7 @@ class CpuBackend(Backend):
                 f" use one of auto, {', '.join(available)}"
             )
         self._processor = _native.Processor(instruction_set, threads)
+        self.threads = threads
         self.description = f"{threads} {instruction_set} thread{'s' * (threads > 1)}"
 
     def pack_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
@@ -100,6 +101,15 @@ class CpuBackend(Backend):
             return torch.from_numpy(result[: len(batch.outputs)])
 
         return replay
+
+    def attend(self, batch: Batch, qkv: Tensor, cache: KvCache, scale: float) -> Tensor:
+        program = _native.Program(self._processor, len(qkv), 1)
+        rows = program.buffer(qkv.shape[1])
+        program.array(rows)[:] = qkv.numpy()
+        program.rotate_and_store(rows, None, cache)
+        attended = program.array(program.attention(rows, None, cache, scale))
+        program.run(batch.token_ids, batch.spans, batch.block_tables, [])
+        return torch.from_numpy(attended.copy())
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return list(self._processor.sample(logits.numpy(), draws))

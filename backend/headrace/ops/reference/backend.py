@@ -57,8 +57,14 @@ class ReferenceOps(Ops):
         for heads, norm in zip(_split_heads(qkv, cache), (queries, keys), strict=False):
             heads.copy_(self.add_norm(None, heads, norm))
 
-    def rotation(self, frequencies: Sequence[float]) -> Tensor:
-        return torch.tensor(frequencies, dtype=torch.double)
+    def rotation(self, frequencies: Sequence[float], stretches: bool = False) -> Tensor:
+        """Each token's frequencies."""
+        by_token = [
+            s.stretch if stretches else 1 for s in self._batch.spans for _ in range(s.length)
+        ]
+        powers = torch.linspace(0, 1, len(frequencies), dtype=torch.double)
+        slowing = torch.tensor(by_token, dtype=torch.double)[:, None] ** powers
+        return torch.tensor(frequencies, dtype=torch.double) / slowing
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor | None, cache: _Cache) -> None:
         queries, keys, values = _split_heads(qkv, cache)
@@ -74,9 +80,8 @@ class ReferenceOps(Ops):
         all_queries, kv_heads = _split_heads(qkv, cache)[0], cache.slots.shape[2]
         tokens = [span for span in self._batch.spans for _ in range(span.length)]
         results = []
-        for span, position, query in zip(
-            tokens, self._positions.tolist(), all_queries, strict=True
-        ):
+        for row, (span, query) in enumerate(zip(tokens, all_queries, strict=True)):
+            position = int(self._positions[row])
             keep = span.retentions[cache.group]
             first = keep.first_in_window(position)
             sinks = keep.sinks if first else 0
@@ -87,7 +92,7 @@ class ReferenceOps(Ops):
             scores = torch.einsum("hd,khd->hk", query, keys)
             if sinks:
                 back = torch.tensor([len(seen) - 1 - position])
-                clamped = _rotate(query[None], back, rotation)[0]
+                clamped = _rotate(query[None], back, None if rotation is None else rotation[row])[0]
                 scores[:, :sinks] = torch.einsum("hd,khd->hk", clamped, keys[:sinks])
             results.append(torch.einsum("hk,khd->hd", (scores * scale).softmax(-1), values))
         return torch.stack(results).flatten(1)
@@ -121,6 +126,11 @@ class ReferenceBackend(Backend):
     ) -> Callable[[Batch], Tensor]:
         return lambda batch: forward(ReferenceOps(batch))
 
+    def attend(self, batch: Batch, qkv: Tensor, cache: _Cache, scale: float) -> Tensor:
+        ops = ReferenceOps(batch)
+        ops.rotate_and_store(qkv, None, cache)
+        return ops.attention(qkv, None, cache, scale)
+
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return [_sample(row.double(), draw) for row, draw in zip(logits, draws, strict=True)]
 
@@ -131,7 +141,7 @@ class ReferenceBackend(Backend):
 def _rotate(heads: Tensor, positions: Tensor, frequencies: Tensor | None) -> Tensor:
     if frequencies is None:
         return heads
-    angles = torch.outer(positions.double(), frequencies)[:, None]
+    angles = (positions[:, None] * frequencies)[:, None]
     cos, sin = angles.cos().float(), angles.sin().float()
     low, high = heads.chunk(2, -1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)

@@ -1,0 +1,38 @@
+"""Refuses a model that cannot run before its weights download, and then downloads them."""
+
+import dataclasses
+import subprocess
+import sys
+from collections.abc import Callable
+
+from headrace.errors import ModelError, NotTunedError
+from headrace.models.families import read_architecture
+from headrace.options import EngineOptions
+from headrace.source import Source
+from headrace.text.tokenizer import Tokenizer
+
+
+def fetch_checked(options: EngineOptions, show: Callable[[str], None]) -> EngineOptions:
+    """The same options with folders for names, so that Triton's processes need no network."""
+    source = Source.fetch(options)
+    try:
+        read_architecture(source.folder)
+    except NotTunedError:
+        _survey(source)
+    Tokenizer(source)
+    show(f"Fetching {options.model}")
+    source.weights()
+    return dataclasses.replace(
+        options, model=str(source.folder), tokenizer=str(source.tokenizer_folder)
+    )
+
+
+def _survey(source: Source) -> None:
+    """In another process, since torch would stay in this one's memory for as long as it serves."""
+    command = [sys.executable, "-m", "headrace.models.borrowed.survey", str(source.folder)]
+    command.append(str(source.options.trust_remote_code))
+    # Not in the user's folder, whose files would shadow our imports.
+    done = subprocess.run(command, capture_output=True, text=True, cwd="/")
+    if done.returncode:
+        said = (done.stdout.strip() or done.stderr.strip()).splitlines()
+        raise ModelError(said[-1] if said else f"checking the model ended with {done.returncode}")

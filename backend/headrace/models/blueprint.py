@@ -1,0 +1,46 @@
+"""Chooses how a model runs: on the tuned decoder, or else on transformers' own modules."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+from torch import Tensor
+
+from headrace.errors import NotTunedError
+from headrace.models.families import read_architecture
+from headrace.models.loading import load_decoder
+from headrace.models.shape import ModelShape
+from headrace.ops.interface import Backend, Batch, KvCache
+
+
+class Model(Protocol):
+    def compile(
+        self, backend: Backend, caches: Sequence[KvCache], max_tokens: int, max_outputs: int
+    ) -> Callable[[Batch], Tensor]:
+        """Makes the function from a batch to its outputs' logits. There is a cache a layer."""
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A model that is known to run, before any of its weights are needed."""
+
+    shape: ModelShape
+    # For the log.
+    path: str
+    load: Callable[[Sequence[Path], Backend], Model]
+
+
+def read_blueprint(folder: Path, trust_remote_code: bool = False) -> Blueprint:
+    try:
+        architecture = read_architecture(folder)
+    except NotTunedError as reason:
+        # These import much of transformers, which the tuned path does without.
+        from headrace.models.borrowed.model import load_borrowed
+        from headrace.models.borrowed.survey import survey
+
+        shape = survey(folder, trust_remote_code)
+        path = f"transformers' modules over paged attention, since {reason}"
+        return Blueprint(shape, path, partial(load_borrowed, folder, trust_remote_code, shape))
+    return Blueprint(architecture.shape, "the tuned decoder", partial(load_decoder, architecture))

@@ -1,0 +1,1 @@
+"""Models with no family here: transformers' own modules, over our paged attention."""

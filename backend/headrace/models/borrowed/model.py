@@ -1,0 +1,132 @@
+"""Runs transformers' modules in float32 on one flat batch, with our attention and KV cache."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from headrace.errors import ModelError, brief, first_line
+from headrace.models.borrowed.hooks import IMPLEMENTATION, AttentionCall, attending
+from headrace.models.checkpoint import report_tensors
+from headrace.models.shape import ModelShape
+from headrace.models.weight_files import WeightFiles
+from headrace.ops.interface import Backend, Batch, KvCache, Span
+from headrace.step import Retention
+
+_CHECK_TOKENS = 12
+
+
+@dataclass(frozen=True)
+class BorrowedModel:
+    modules: Any
+
+    def compile(
+        self, backend: Backend, caches: Sequence[KvCache], max_tokens: int, max_outputs: int
+    ) -> Callable[[Batch], Tensor]:
+        selects_rows = "logits_to_keep" in inspect.signature(self.modules.forward).parameters
+
+        def forward(batch: Batch) -> Tensor:
+            remaining = iter(caches)
+
+            def attend(call: AttentionCall) -> Tensor:
+                qkv = torch.cat([call.queries, call.keys, call.values], 1).flatten(1)
+                attended = backend.attend(batch, qkv, next(remaining), call.scale)
+                return attended.view(call.queries.shape)
+
+            ids, outputs = torch.tensor([batch.token_ids]), torch.tensor(batch.outputs).long()
+            positions = [torch.arange(s.start, s.start + s.length) for s in batch.spans]
+            with torch.no_grad(), _threads(backend.threads), attending(attend):
+                logits: Tensor = self.modules(
+                    input_ids=ids,
+                    attention_mask=torch.ones_like(ids),
+                    position_ids=torch.cat(positions)[None],
+                    use_cache=False,
+                    **({"logits_to_keep": outputs} if selects_rows else {}),
+                ).logits[0]
+            return (logits if selects_rows else logits[outputs]).contiguous()
+
+        return forward
+
+
+def load_borrowed(
+    folder: Path,
+    trust_remote_code: bool,
+    shape: ModelShape,
+    files: Sequence[Path],
+    backend: Backend,
+) -> BorrowedModel:
+    WeightFiles(files)  # names a broken file, which transformers does not
+    transformers.logging.disable_progress_bar()
+    # Of a whole file and an index side by side, transformers would take the other one.
+    index = folder / "model.safetensors.index.json"
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if index.is_file():
+        config.transformers_weights = index.name
+    try:
+        modules, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            config=config,
+            dtype=torch.float32,
+            trust_remote_code=trust_remote_code,
+            weights_only=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    except Exception as error:
+        raise ModelError(f"cannot load the weights in {folder}: {first_line(error)}") from error
+    for name, stored, wanted in report["mismatched_keys"]:
+        raise ModelError(
+            f"the tensor {name} has shape {list(stored)}, but config.json calls for {list(wanted)}"
+        )
+    report_tensors(report["missing_keys"], report["unexpected_keys"])
+    # A weight left mapped lies wherever its file has it, and alignment changes a product's bits.
+    for weight in modules.parameters():
+        weight.data = weight.data.clone()
+    model = BorrowedModel(modules.eval())
+    _switch_attention(model, shape, backend)
+    return model
+
+
+def _switch_attention(model: BorrowedModel, shape: ModelShape, backend: Backend) -> None:
+    """Puts our attention in, and checks that chunks of two texts still give transformers' logits.
+
+    That catches what no survey can, such as tokens that reach each other outside attention.
+    """
+    count, cut = _CHECK_TOKENS, _CHECK_TOKENS // 3
+    ids = torch.randint(shape.vocab_size, (2, count), generator=torch.Generator().manual_seed(0))
+    with torch.no_grad(), _threads(backend.threads):
+        expected = model.modules(input_ids=ids, use_cache=False).logits[:, -1]
+    model.modules.set_attn_implementation(IMPLEMENTATION)
+
+    layers = range(len(shape.windows))
+    caches = [backend.kv_cache(layer, 2, shape.kv_heads, shape.head_dim) for layer in layers]
+    forward = model.compile(backend, caches, 2 * count, 2)
+    tables = np.tile(np.array([[0], [1]], np.int32), (len(layers), 1, 1))
+    keeps = tuple(map(Retention, shape.windows))
+    for start, end in ((0, cut), (cut, count)):
+        spans = [Span(row, start, end - start, keeps) for row in (0, 1)]
+        last = [end - start - 1, 2 * (end - start) - 1]
+        logits = forward(Batch(ids[:, start:end].flatten().tolist(), spans, tables, last))
+    if not (logits.log_softmax(-1) - expected.log_softmax(-1)).abs().max() < 0.02:
+        raise ModelError(
+            f"the model ({brief(model.modules.config.model_type)}) gives other logits over paged"
+            " attention than in transformers, so Headrace cannot run it right"
+        )
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    """torch's own count ignores a container's quota."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

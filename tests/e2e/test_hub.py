@@ -1,0 +1,80 @@
+"""Models by hub id: what is fetched, and what is said when that cannot be."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from benchmarks.server import HEADRACE, Ports, launched
+from headrace.models.export import export_model
+from headrace.source import Source
+from tests.support.hub import TOKEN, local_hub
+from tests.support.triton import Triton
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with local_hub() as server:
+        server.variables = {n: v for n, v in os.environ.items() if not n.startswith("HF_")}
+        server.variables["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
+        server.variables["HF_HOME"] = str(tmp_path / "home")
+        yield server
+
+
+def headrace(hub, *arguments, **variables):
+    """What it said on standard error if it failed, else None."""
+    if arguments[0] == "serve":
+        arguments += tuple(Ports.free().flags())
+    done = subprocess.run(
+        [HEADRACE, *arguments], capture_output=True, text=True, env=hub.variables | variables
+    )
+    return done.stderr if done.returncode else None
+
+
+def test_a_revision_of_a_gated_model_serves_with_another_tokenizer_and_template(
+    hub, tiny, scripted, tmp_path
+):
+    weights = shutil.copytree(scripted, tmp_path / "v2", ignore=shutil.ignore_patterns("tok*"))
+    (weights / "onnx").mkdir()
+    unneeded = {"pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "own.py"}
+    for name in unneeded:
+        (weights / name).write_text("not needed")
+    hub.models = {"owner/gated": {"main": tiny, "v2": weights}, "owner/words": {"main": scripted}}
+    assert "is gated; accept its terms" in headrace(hub, "serve", "owner/gated")
+    assert "has no revision 'v3'" in headrace(hub, "serve", "owner/gated", "--revision=v3")
+    assert "does not offer it" in headrace(hub, "serve", "owner/absent")
+
+    flags = ["--revision=v2", "--tokenizer=owner/words", '--chat-template={{ "count" }}\n']
+    command = [HEADRACE, "serve", "owner/gated", *flags]
+    with launched(command, env=hub.variables | {"HF_TOKEN": TOKEN}) as server:
+        answer = Triton(server.ports).generate(messages='[{"role": "user", "content": "x"}]')
+    assert answer["text_output"] == " one two three four five six"
+    assert "The download needs" in "".join(server.output)
+    assert "model.safetensors" in hub.fetched and not hub.fetched & unneeded
+
+
+def test_pickled_weights_and_exports_come_from_the_hub_and_then_work_offline(hub, tiny, tmp_path):
+    pickled = shutil.copytree(tiny, tmp_path / "pickled", ignore=shutil.ignore_patterns("model.*"))
+    torch.save(load_file(tiny / "model.safetensors"), pickled / "pytorch_model.bin")
+    export_model(Source.named(tiny), tmp_path / "export")
+    hub.models = {"owner/pickled": {"main": pickled}, "owner/export": {"main": tmp_path / "export"}}
+    copy = tmp_path / "copy"
+    assert "HF_HUB_OFFLINE" in headrace(hub, "export", "owner/pickled", copy, HF_HUB_OFFLINE="1")
+    for model in hub.models:
+        for offline in "01":
+            assert headrace(hub, "export", model, copy, HF_HUB_OFFLINE=offline) is None
+        assert (copy / "headrace.json").read_text() == (
+            tmp_path / "export/headrace.json"
+        ).read_text()
+
+
+def test_a_model_that_cannot_run_is_refused_before_its_weights_download(hub, tmp_path):
+    transformers.Gemma2Config().save_pretrained(tmp_path / "model")
+    (tmp_path / "model" / "model.safetensors").write_text("gigabytes")
+    hub.models = {"owner/capped": {"main": tmp_path / "model"}}
+    [line] = headrace(hub, "serve", "owner/capped").splitlines()
+    assert "'gemma2') has a soft cap" in line and hub.fetched == {"config.json"}
