@@ -20,14 +20,38 @@ using Dense = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu
 using Logits = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-std::shared_ptr<Matrix> pack(Processor& processor, const Dense<const uint8_t, 2>& bytes,
-                             WeightType type, const std::optional<Dense<const float, 1>>& bias) {
-  const size_t outputs = bytes.shape(0), item = type == WeightType::f32 ? 4 : 2;
-  require(bytes.shape(1) % item == 0, "the rows do not hold whole weights");
-  require(outputs < (1 << 28) && bytes.shape(1) < (1 << 28), "the matrix is too large");
-  require(!bias || bias->size() == outputs, "the bias's length is not the matrix's");
-  return std::make_shared<Matrix>(processor, bytes.data(), type, int(outputs),
-                                  int(bytes.shape(1) / item), bias ? bias->data() : nullptr);
+using Bytes = Dense<const uint8_t, 2>;
+
+// Both arrays are raw bytes, since numpy has no bfloat16.
+StoredMatrix stored(const Bytes& weights, WeightType type, int inputs,
+                    const std::optional<Bytes>& scales) {
+  const size_t outputs = weights.shape(0);
+  require(outputs > 0 && inputs > 0, "a matrix must not be empty");
+  require(outputs < (1 << 28) && inputs < (1 << 26), "the matrix is too large");
+  const StoredMatrix matrix{type, int(outputs), inputs, weights.data(),
+                            scales ? reinterpret_cast<const uint16_t*>(scales->data()) : nullptr};
+  require(weights.shape(1) == matrix.row_bytes(), "the rows do not hold so many weights");
+  require(!is_integer(type) || (scales && scales->shape(0) == outputs &&
+                                scales->shape(1) == 2 * size_t(matrix.groups())),
+          "integer weights need a scale for each group");
+  return matrix;
+}
+
+std::shared_ptr<Matrix> pack(Processor& processor, const Bytes& weights, WeightType type, int inputs,
+                             const std::optional<Bytes>& scales,
+                             const std::optional<Dense<const float, 1>>& bias) {
+  require(!bias || bias->size() == weights.shape(0), "the bias's length is not the matrix's");
+  return std::make_shared<Matrix>(processor, stored(weights, type, inputs, scales),
+                                  bias ? bias->data() : nullptr);
+}
+
+void quantize_into(Processor& processor, const Bytes& weights, WeightType type, int inputs,
+                   WeightType to, const Dense<uint8_t, 2>& codes, const Dense<uint8_t, 2>& scales) {
+  require(!is_integer(type) && is_integer(to), "floats are quantized to integers");
+  const StoredMatrix floats = stored(weights, type, inputs, {});
+  require(stored(Bytes(codes), to, inputs, Bytes(scales)).outputs == floats.outputs,
+          "the codes have the wrong number of rows");
+  quantize(processor, floats, to, codes.data(), reinterpret_cast<uint16_t*>(scales.data()));
 }
 
 int vocabulary_of(const Logits& logits) {
@@ -101,7 +125,9 @@ NB_MODULE(_native, module) {
   nb::enum_<WeightType>(module, "WeightType")
       .value("float32", WeightType::f32)
       .value("float16", WeightType::f16)
-      .value("bfloat16", WeightType::bf16);
+      .value("bfloat16", WeightType::bf16)
+      .value("int8", WeightType::i8)
+      .value("int4", WeightType::i4);
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh);
@@ -117,7 +143,10 @@ NB_MODULE(_native, module) {
 
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
-      .def("pack", &pack, "bytes"_a, "type"_a, "bias"_a.none(), WithoutGil())
+      .def("pack", &pack, "weights"_a, "type"_a, "inputs"_a, "scales"_a.none(), "bias"_a.none(),
+           WithoutGil())
+      .def("quantize", &quantize_into, "weights"_a, "type"_a, "inputs"_a, "to"_a,
+           "codes"_a.noconvert(), "scales"_a.noconvert(), WithoutGil())
       .def("sample", &sample, "logits"_a, "draws"_a, WithoutGil())
       .def("log_softmax", &log_softmax, "logits"_a, "rows"_a, "out"_a.noconvert(), WithoutGil());
 

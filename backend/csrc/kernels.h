@@ -13,18 +13,40 @@ constexpr int kPanelColumns = 32;  // output columns that are packed together
 constexpr int kBlockTokens = 16;   // tokens in a KV block
 constexpr int kTileKeys = 64;      // keys that attention takes at a time
 constexpr int kMaxLanes = 16;      // floats in the widest vector
+constexpr int kInt8Group = 64;     // inputs that share a scale in a column of int8 weights
+constexpr int kInt4Group = 32;
 
-enum class WeightType { f32, f16, bf16 };
+enum class WeightType { f32, f16, bf16, i8, i4 };
 enum class Activation { silu, gelu_tanh };
+
+constexpr bool is_integer(WeightType type) { return type >= WeightType::i8; }
+constexpr int group_size(WeightType type) { return type == WeightType::i8 ? kInt8Group : kInt4Group; }
+
+// A row of inputs for int8 weights is its scale, in a header of so many floats, and 16-bit codes.
+constexpr int kInt8InputHeader = 8;
+
+// One for int4 weights is these, a group each.
+struct Int4Inputs {
+  int8_t codes[kInt4Group];
+  int16_t offset[2];  // takes away what the weights' stored 8 adds to the products
+  float scale;
+};
+
+constexpr int quantized_input_floats(WeightType type, int width) {
+  const int groups = (width + group_size(type) - 1) / group_size(type);
+  return type == WeightType::i8 ? kInt8InputHeader + groups * kInt8Group / 2
+                                : groups * int(sizeof(Int4Inputs) / sizeof(float));
+}
 
 // One panel of a matrix product: y[rows, 32] = x[rows, depth] * panel + bias.
 struct LinearTask {
-  const float* x;
+  const float* x;  // quantized, if the weights are integers
   size_t x_stride;
   int rows;
   int depth;
   WeightType type;
   const char* panel;
+  size_t panel_bytes;
   const float* bias;
   float* y;
   size_t y_stride;
@@ -75,8 +97,16 @@ struct Draw {
   double uniform;  // in [0, 1)
 };
 
+struct IntegerKernels {
+  void (*linear)(const LinearTask&);
+  void (*quantize_inputs)(WeightType, const float* x, int width, float* out);
+  // Gives a code for each weight of a padded row, and a bfloat16 scale for each group.
+  void (*quantize_weights)(WeightType, const float* row, int groups, int8_t* codes, uint16_t* scales);
+};
+
 struct Kernels {
   const char* name;
+  const IntegerKernels& integers;
   void (*linear)(const LinearTask&);
   void (*attention)(const AttentionTask&);
   void (*add_norm)(const NormTask&);

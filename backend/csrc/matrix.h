@@ -1,7 +1,10 @@
-// A weight matrix in the checkpoint's own type, packed for the matrix product.
+// A weight matrix, packed for the matrix product in panels of 32 output columns.
 //
-// A panel holds 32 output columns as one line of 32 weights for each input. In bfloat16, columns
-// c and c + 16 share a 32-bit word, so that a shift and a mask widen them to float.
+// Floats: a line of 32 weights for each input. In bfloat16, columns c and c + 16 share a 32-bit
+// word, so that a shift and a mask widen them.
+// Integers: for each group of inputs, a line of 32 such bfloat16 scales and then the codes. An int8
+// line has two inputs for each column. An int4 line has eight: four in the low halves of four bytes,
+// and the next four in the high halves.
 #pragma once
 
 #include <memory>
@@ -11,14 +14,29 @@
 
 namespace headrace {
 
+// [outputs][inputs] weights as a checkpoint has them. Integer rows are padded to whole groups, and
+// int4 has two codes in a byte, each plus 8, the first in the low half.
+struct StoredMatrix {
+  WeightType type;
+  int outputs, inputs;
+  const void* weights;
+  const uint16_t* scales;  // [outputs][groups] in bfloat16, for integers
+
+  int groups() const { return divide_up(inputs, group_size(type)); }
+  size_t row_bytes() const;
+};
+
+// Rounds float weights to `type`, writing what a StoredMatrix of that type points to.
+void quantize(Processor& processor, const StoredMatrix& floats, WeightType type, uint8_t* codes,
+              uint16_t* scales);
+
 class Matrix {
  public:
-  // `weights` is [outputs][inputs]; `bias` may be null.
-  Matrix(Processor& processor, const void* weights, WeightType type, int outputs, int inputs,
-         const float* bias);
+  // `bias` may be null.
+  Matrix(Processor& processor, const StoredMatrix& stored, const float* bias);
 
   int panels() const { return divide_up(outputs, kPanelColumns); }
-  const char* panel(int index) const { return data_.get() + index * panel_bytes(); }
+  const char* panel(int index) const { return data_.get() + index * panel_bytes; }
   const float* panel_bias(int index) const { return bias_.data() + index * kPanelColumns; }
 
   // Adds one output's weights to `row`. An embedding tied to the head so needs no second copy.
@@ -26,14 +44,12 @@ class Matrix {
 
   const WeightType type;
   const int outputs, inputs;
+  const size_t panel_bytes;
 
  private:
-  size_t panel_bytes() const {
-    return size_t(inputs) * kPanelColumns * (type == WeightType::f32 ? 4 : 2);
-  }
-  int place_in_line(int column) const;
   template <class Word>
-  void pack_panel(const void* weights, int index);
+  void pack_floats(const StoredMatrix& stored, int index);
+  void pack_integers(const StoredMatrix& stored, int index);
 
   std::shared_ptr<char> data_;
   std::vector<float> bias_;

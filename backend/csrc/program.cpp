@@ -59,19 +59,30 @@ Buffer Program::embed(std::shared_ptr<Matrix> tokens, std::shared_ptr<Matrix> po
   return result;
 }
 
-Buffer Program::linear(const Buffer& x, std::shared_ptr<Matrix> matrix) {
-  require(x.width == matrix->inputs, "the input's width is not the matrix's");
+Buffer Program::quantized(const Buffer& x, WeightType type) {
+  const Buffer result = buffer(quantized_input_floats(type, x.width), x.per_output);
+  record_rowwise(x, [this, type, in = own(x), out = result.view()](const Batch&, int row) {
+    processor_->kernels.integers.quantize_inputs(type, in.row(row), in.width, out.row(row));
+  });
+  return result;
+}
+
+Buffer Program::linear(const Buffer& floats, std::shared_ptr<Matrix> matrix) {
+  require(floats.width == matrix->inputs, "the input's width is not the matrix's");
+  const bool integer = is_integer(matrix->type);
+  const Buffer x = integer ? quantized(floats, matrix->type) : floats;
+  const auto kernel = integer ? processor_->kernels.integers.linear : processor_->kernels.linear;
   const Buffer result = buffer(matrix->outputs, x.per_output);
   const int most_rows = int(round_up(divide_up(kLinearTaskFloats, x.width), kLinearRowUnit));
-  ops_.push_back([this, matrix, most_rows, in = own(x), out = result.view()](const Batch& batch) {
+  ops_.push_back([=, in = own(x), out = result.view()](const Batch& batch) {
     const int64_t rows = in.rows(batch);
     const int bands = divide_up(int(rows), most_rows), panels = matrix->panels();
     processor_->pool.run(bands * panels, [&](int task, int) {
       const int band = task / panels, panel = task % panels;
       const int first = int(rows * band / bands), end = int(rows * (band + 1) / bands);
-      processor_->kernels.linear({in.row(first), in.stride, end - first, in.width, matrix->type,
-                                  matrix->panel(panel), matrix->panel_bias(panel),
-                                  out.row(first) + panel * kPanelColumns, out.stride});
+      kernel({in.row(first), in.stride, end - first, matrix->inputs, matrix->type,
+              matrix->panel(panel), matrix->panel_bytes, matrix->panel_bias(panel),
+              out.row(first) + panel * kPanelColumns, out.stride});
     });
   });
   return result;

@@ -75,6 +75,7 @@ class Program {
   };
 
   Buffer own(const Buffer& buffer) const;
+  Buffer quantized(const Buffer& x, WeightType type);
   int query_heads(const Buffer& qkv, const KvCache& cache);
   Buffer own_rotation(const Buffer* rotation, const KvCache& cache) const;
 

@@ -140,6 +140,12 @@ class SourceOptions(Options):
     trust_remote_code: bool = _option(
         bool, False, "Run the Python code that comes with a model or a tokenizer."
     )
+    quantization: str = _option(
+        str,
+        "none",
+        "Round the weights to integers as they load. An export keeps what it was made with.",
+        choices=("none", "int8", "int4"),
+    )
 
 
 @dataclass(frozen=True)
@@ -189,6 +195,19 @@ class EngineOptions(SourceOptions):
         "Instruction set of the CPU kernels; auto takes the fastest that runs here.",
         choices=("auto", "avx512", "avx2", "portable"),
     )
+    speculative: str | None = _option(
+        str,
+        None,
+        "Guess tokens ahead, with no change in the output: ngram looks them up in the prompt;"
+        " or a smaller model with the same vocabulary.",
+        automatic="off",
+    )
+    target_itl_ms: int | None = _option(
+        int,
+        None,
+        "Time between a stream's tokens to keep while prompts arrive; they get what is left.",
+        automatic="none",
+    )
     stream_delay_ms: int = _option(
         int,
         50,
@@ -196,6 +215,14 @@ class EngineOptions(SourceOptions):
         " The first and the last never wait.",
         bounds=(0, 1000),
     )
+
+    def of_draft_model(self) -> "EngineOptions | None":
+        if self.speculative is None or self.speculative == "ngram":
+            return None
+        own: dict[str, Any] = dict.fromkeys(
+            ("revision", "tokenizer", "chat_template", "speculative")
+        )
+        return dataclasses.replace(self, model=self.speculative, context_overflow="error", **own)
 
 
 @dataclass(frozen=True)

@@ -88,6 +88,8 @@ class Chunk(NamedTuple):
     samples: bool
     # Prompt tokens whose log probabilities are wanted: those after the chunk's first few tokens.
     scores: Sequence[int] = ()
+    # Guesses at the tokens to come, computed behind the others. Each gets logits too.
+    drafts: Sequence[int] = ()
 
 
 @dataclass
@@ -112,5 +114,7 @@ class Sample(NamedTuple):
 class StepResult:
     # By row, for each chunk that samples. None where the logits left no token to choose.
     samples: dict[int, Sample | None] = field(default_factory=dict)
+    # By row: for each draft that equalled the sample before it, the sample that follows.
+    after_drafts: dict[int, list[Sample | None]] = field(default_factory=dict)
     # By row, for each chunk that scores.
     scores: dict[int, list[Sample]] = field(default_factory=dict)

@@ -1,5 +1,7 @@
 """A request's tokens and log probabilities depend on nothing but the request."""
 
+import itertools
+
 import pytest
 
 from headrace import LLM, SamplingParams
@@ -19,15 +21,19 @@ PARAMS = SamplingParams(
     ignore_eos=True,
 )
 OTHERS = [random_prompt(length) for length in (1, 9, 30, 64, 41, 3, 17)]
-CASES = [(model, isa) for model in ("llama", "gpt2") for isa in instruction_sets()]
+CASES = [
+    (model, isa, quantization)
+    for model, quantization in itertools.product(("llama", "gpt2"), ("none", "int8", "int4"))
+    for isa in instruction_sets()
+]
 
 
-@pytest.fixture(scope="module", params=[*CASES, (SMOLLM, "auto")], ids="-".join)
+@pytest.fixture(scope="module", params=[*CASES, (SMOLLM, "auto", "none")], ids="-".join)
 def engine(request, tiny, tmp_path_factory):
-    model, isa = request.param
+    model, isa, quantization = request.param
     if model != SMOLLM:
         model = tiny if model == "llama" else tiny_gpt2(tmp_path_factory.mktemp("gpt2"))
-    return lambda **options: LLM(model, cpu_isa=isa, **options)
+    return lambda **options: LLM(model, cpu_isa=isa, quantization=quantization, **options)
 
 
 @pytest.fixture(scope="module")

@@ -104,7 +104,7 @@ def test_shapes_that_fill_no_tile(tmp_path, head_dim, heads, kv_heads):
 def test_the_reference_back_end_matches_transformers_too(tmp_path):
     folder, backend, ids = tiny_gemma3(tmp_path), ReferenceBackend(), random_prompt(60)
     architecture = read_architecture(folder)
-    model = load_decoder(architecture, [folder / "model.safetensors"], backend)
+    model = load_decoder(architecture, "none", [folder / "model.safetensors"], backend)
     caches = [backend.kv_cache(layer, 4, 2, 24) for layer in range(3)]
     span = Span(0, 0, 60, tuple(map(Retention, architecture.shape.windows)))
     tables = np.tile(np.arange(4, dtype=np.int32), (3, 1, 1))

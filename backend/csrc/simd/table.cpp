@@ -9,7 +9,8 @@
 
 namespace headrace::isa {
 
-extern const Kernels HEADRACE_ISA{
-    HEADRACE_NAME(HEADRACE_ISA), linear, attention, add_norm, activate, sample, log_softmax};
+extern const IntegerKernels HEADRACE_INTEGERS;
+extern const Kernels HEADRACE_ISA{HEADRACE_NAME(HEADRACE_ISA), HEADRACE_INTEGERS, linear, attention,
+                                  add_norm, activate, sample, log_softmax};
 
 }  // namespace headrace::isa

@@ -1,92 +1,73 @@
 """Puts an engine together from its options."""
 
-import logging
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 
-from headrace import resources
 from headrace.engine.core import Engine
 from headrace.engine.defaults import read_defaults
 from headrace.engine.intake import Intake
-from headrace.engine.limits import Limits, why_not_roll
-from headrace.engine.sizing import checked_length, plan_cache
-from headrace.errors import InvalidOptionError
-from headrace.execution.runner import ModelRunner
-from headrace.models.blueprint import Blueprint, read_blueprint
-from headrace.ops.cpu.backend import CpuBackend
+from headrace.engine.machinery import Machinery, backend_for, build_machinery
+from headrace.engine.speculation.draft_model import ModelDrafter
+from headrace.engine.speculation.drafter import Drafter
+from headrace.engine.speculation.ngram import NgramDrafter
+from headrace.engine.speculation.speculator import Speculator
+from headrace.errors import InvalidOptionError, brief
+from headrace.models.blueprint import read_blueprint
 from headrace.options import EngineOptions
-from headrace.scheduling.budget import SCORED_TOKENS_A_STEP
-from headrace.scheduling.kv_manager import KvManager
+from headrace.scheduling.budget import StepBudget
+from headrace.scheduling.costs import StepCosts
+from headrace.scheduling.pace import PacedBudget
 from headrace.scheduling.scheduler import Scheduler
 from headrace.source import Source
 from headrace.step import BLOCK_TOKENS
 from headrace.text.tokenizer import Tokenizer, has_tokenizer
 
-_log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Machinery:
-    """What any scheduler drives: ours, or a RaggedEngine user's."""
-
-    limits: Limits
-    kv: KvManager
-    runner: ModelRunner
+# Drafts pay only while few sequences run, so their cache need not be large.
+_DRAFT_CACHE_TOKENS = 16384
 
 
 def assemble(options: EngineOptions) -> tuple[Intake, Engine]:
     source = Source.fetch(options)
-    # The clearest refusals come from here, so it goes first.
-    blueprint = read_blueprint(source.folder, options.trust_remote_code)
+    blueprint = read_blueprint(source)  # the clearest refusals come from here, so it goes first
     defaults = read_defaults(source.folder)
     tokenizer = Tokenizer(source) if options.tokenizer or has_tokenizer(source) else None
-    parts = build_machinery(options, source, blueprint, options.max_num_seqs)
+    parts = build_machinery(options, source, blueprint, backend_for(options), options.max_num_seqs)
     intake = Intake(
-        blueprint.shape.vocab_size,
+        parts.shape.vocab_size,
         parts.limits,
         defaults,
         tokenizer,
         options.enable_prefix_caching,
         options.context_overflow,
-        blueprint.shape.ntk,
+        parts.shape.ntk,
     )
-    return intake, Engine(Scheduler(parts.kv, options.max_num_seqs), parts.runner)
+    costs, target = StepCosts(parts.kv.layout), options.target_itl_ms
+    budget = partial(PacedBudget, costs, target / 1000) if target else StepBudget
+    scheduler = Scheduler(parts.kv, options.max_num_seqs, budget)
+    speculator = None
+    if options.speculative:
+        speculator = Speculator(_drafter(options, parts, tokenizer), scheduler, costs)
+    return intake, Engine(
+        scheduler, parts.runner, costs if target or speculator else None, speculator
+    )
 
 
-def build_machinery(
-    options: EngineOptions, source: Source, blueprint: Blueprint, sequences: int
-) -> Machinery:
-    """`sequences` is how many may hold blocks at once."""
-    backend = CpuBackend(options.num_threads or resources.usable_cores(), options.cpu_isa)
-    shape, rolls = blueprint.shape, options.context_overflow == "roll"
-    length = checked_length(options, shape.lengths)
-    if rolls and (reason := why_not_roll(shape.obstacle_to_rolling, length)):
-        raise InvalidOptionError(reason)
-    _log.info("The model runs on %s", blueprint.path)
-    model = blueprint.load(source.weights(verify=True), backend)
-
-    block_bytes = backend.kv_block_bytes(shape.kv_heads, shape.head_dim)
-    layout, layer_groups = plan_cache(
-        shape, options, sequences, block_bytes, resources.free_memory()
+def _drafter(options: EngineOptions, target: Machinery, tokenizer: Tokenizer | None) -> Drafter:
+    draft = options.of_draft_model()
+    if draft is None:
+        return NgramDrafter()
+    source = Source.fetch(draft)
+    blueprint = read_blueprint(source)
+    if tokenizer and has_tokenizer(source) and not tokenizer.has_words_of(Tokenizer(source)):
+        raise InvalidOptionError(
+            f"speculative is {brief(draft.model)}, whose vocabulary is not the model's;"
+            " use a smaller model of the same family, or ngram"
+        )
+    held = max(pool.size for pool in target.kv.pools) * BLOCK_TOKENS
+    draft = replace(
+        draft,
+        max_model_len=min(target.kv.layout.max_model_len, blueprint.shape.lengths.most),
+        kv_cache_tokens=min(held, _DRAFT_CACHE_TOKENS),
     )
-    limits = Limits(layout, shape.lengths.most, shape.obstacle_to_rolling)
-    if rolls and (reason := limits.why_no_room_to_roll()):
-        raise InvalidOptionError(reason)
-    blocks = [group.blocks for group in layout.groups]
-    runner = ModelRunner(
-        model,
-        shape,
-        backend,
-        layer_groups=layer_groups,
-        group_blocks=blocks,
-        table_shape=(sequences, layout.table_width),
-        max_tokens=options.max_num_batched_tokens,
-        max_outputs=options.max_num_seqs + SCORED_TOKENS_A_STEP,
-    )
-    _log.info(
-        "Engine: %s, up to %d tokens a sequence, KV cache of %s tokens (%.2f GB when full)",
-        backend.description,
-        limits.sequence_tokens,
-        " and ".join(str(count * BLOCK_TOKENS) for count in blocks),
-        sum(blocks[group] for group in layer_groups) * block_bytes / 1e9,
-    )
-    return Machinery(limits, KvManager(layout), runner)
+    parts = build_machinery(draft, source, blueprint, target.backend, options.max_num_seqs)
+    return ModelDrafter(parts, options.max_num_seqs, target.shape.vocab_size)

@@ -5,11 +5,13 @@ import time
 from dataclasses import dataclass, field
 
 from headrace.engine.request import Abort, Choice, Event, Request, Token
+from headrace.engine.speculation.speculator import Speculator
 from headrace.errors import first_line
 from headrace.execution.runner import Runner
+from headrace.scheduling.costs import StepCosts
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.sequence import Sequence
-from headrace.step import Sample
+from headrace.step import Sample, StepPlan, StepResult
 
 _log = logging.getLogger(__name__)
 _NO_TOKEN = (
@@ -28,6 +30,8 @@ class Stats:
     generated_tokens: int = 0
     prefix_cache_hit_tokens: int = 0
     preemptions: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
 
 @dataclass
@@ -41,7 +45,15 @@ class Latencies:
 class Engine:
     """Not thread-safe. Each request added gets exactly one event that ends it."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        costs: StepCosts | None = None,
+        speculator: Speculator | None = None,
+    ) -> None:
+        self._costs = costs
+        self._speculator = speculator
         self._scheduler = scheduler
         self._runner = runner
         self.requests: dict[str, Request] = {}
@@ -69,7 +81,7 @@ class Engine:
         plan = self._scheduler.schedule()
         self.latencies = Latencies()
         try:
-            result = self._runner.launch(plan).result()
+            result = self._run(plan)
         except Exception as error:
             _log.exception("a step failed")
             message = f"the engine failed in a step: {first_line(error)}"
@@ -83,12 +95,16 @@ class Engine:
             self._choice_in(row).request.prompt_scores += scores
         events: list[Event] = []
         now = time.monotonic()
-        for choice, sample in [(self._choice_in(row), s) for row, s in result.samples.items()]:
-            if choice.request.key not in self.requests:  # it failed on a sibling just now
-                continue
-            if sample is None:
-                events += self.abort(Abort(choice.request, "error", _NO_TOKEN))
-            else:
+        for row, choice in [(row, self._choice_in(row)) for row in result.samples]:
+            samples = (result.samples[row], *result.after_drafts.get(row, ()))
+            for drafts, sample in enumerate(samples):
+                if choice.sequence not in self._choices:  # it has just ended, or a sibling failed
+                    break
+                if sample is None:
+                    events += self.abort(Abort(choice.request, "error", _NO_TOKEN))
+                    break
+                if drafts:
+                    self._scheduler.confirm_draft(choice.sequence, sample.token_id)
                 events.append(self._accept(choice, sample, now))
         return events
 
@@ -104,7 +120,20 @@ class Engine:
             generated_tokens=self._generated_tokens,
             prefix_cache_hit_tokens=scheduler.prefix_hit_tokens,
             preemptions=scheduler.preemptions,
+            draft_tokens=self._speculator.drafted if self._speculator else 0,
+            accepted_draft_tokens=self._speculator.accepted if self._speculator else 0,
         )
+
+    def _run(self, plan: StepPlan) -> StepResult:
+        if self._speculator:
+            self._speculator.add_drafts(plan)
+        start = time.perf_counter()
+        result = self._runner.launch(plan).result()
+        if self._costs:
+            self._costs.record(plan, self._scheduler.by_row, time.perf_counter() - start)
+        if self._speculator:
+            self._speculator.learn(plan, result)
+        return result
 
     def _choice_in(self, row: int) -> Choice:
         return self._choices[self._scheduler.by_row[row]]
@@ -124,6 +153,8 @@ class Engine:
 
     def _retire(self, choice: Choice) -> None:
         self._scheduler.remove(choice.sequence)
+        if self._speculator:
+            self._speculator.forget(choice.sequence)
         del self._choices[choice.sequence]
         choice.request.unfinished.remove(choice)
         if not choice.request.unfinished:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.engine.assembly import build_machinery
 from headrace.engine.intake import checked_token_ids
+from headrace.engine.machinery import backend_for, build_machinery
 from headrace.errors import HeadraceError, bad_field
 from headrace.models.blueprint import read_blueprint
 from headrace.models.export import export_model
@@ -62,9 +62,11 @@ class RaggedEngine:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._options = RaggedOptions.resolve({"model": model, **options})
         self._source = Source.fetch(self._options)
-        blueprint = read_blueprint(self._source.folder, self._options.trust_remote_code)
+        blueprint = read_blueprint(self._source)
         rows, shape = self._options.max_tracked_sequences, blueprint.shape
-        parts = build_machinery(self._options, self._source, blueprint, rows)
+        parts = build_machinery(
+            self._options, self._source, blueprint, backend_for(self._options), rows
+        )
         self._vocab_size, self._kv, self._runner = shape.vocab_size, parts.kv, parts.runner
         self._stretch = shape.ntk.stretch(self._options.ntk_length or 0) if shape.ntk else 1.0
         self._rolls = self._options.context_overflow == "roll"

@@ -50,27 +50,33 @@ class ModelRunner:
         result = StepResult(self._sampler.sample(logits[: len(rows)], rows))
         first = len(rows)
         for chunk in plan.chunks:
-            if chunk.scores:
-                scored = logits[first : first + len(chunk.scores)]
-                result.scores[chunk.row] = self._sampler.score(scored, chunk.row, chunk.scores)
-                first += len(scored)
+            if extra := len(chunk.scores) + len(chunk.drafts):
+                own, first = logits[first : first + extra], first + extra
+                if chunk.scores:
+                    result.scores[chunk.row] = self._sampler.score(own, chunk.row, chunk.scores)
+                else:
+                    sample = result.samples[chunk.row]
+                    after = self._sampler.follow_drafts(own, chunk.row, sample, chunk.drafts)
+                    result.after_drafts[chunk.row] = after
         pending: Future[StepResult] = Future()
         pending.set_result(result)
         return pending
 
     def logits(self, plan: StepPlan) -> Tensor:
-        """One forward pass. A row for each chunk that samples, then one for each scored token."""
+        """One forward pass. A row for each chunk that samples, then for scores and drafts."""
         self._settings.update((new.row, (new.retentions, new.stretch)) for new in plan.arrivals)
         token_ids: list[int] = []
-        spans, sampled, scored = [], [], list[int]()
-        for row, start, tokens, new_blocks, samples, scores in plan.chunks:
+        spans, sampled, extra = [], [], list[int]()
+        for row, start, tokens, new_blocks, samples, scores, drafts in plan.chunks:
             for group, blocks in new_blocks:
                 table = self._block_tables[group, row]
                 for index, block in blocks:
                     table[table_entry(index, len(table))] = block
-            spans.append(Span(row, start, len(tokens), *self._settings[row]))
-            scored += range(len(token_ids), len(token_ids) + len(scores))
+            spans.append(Span(row, start, len(tokens) + len(drafts), *self._settings[row]))
+            extra += range(len(token_ids), len(token_ids) + len(scores))
             token_ids += tokens
             if samples:
                 sampled.append(len(token_ids) - 1)
-        return self._forward(Batch(token_ids, spans, self._block_tables, sampled + scored))
+            extra += range(len(token_ids), len(token_ids) + len(drafts))
+            token_ids += drafts
+        return self._forward(Batch(token_ids, spans, self._block_tables, sampled + extra))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headrace.execution.logits_processors import processors_for
 from headrace.ops.interface import Backend, Draw
-from headrace.step import Arrival, RankedToken, Sample
+from headrace.step import Arrival, RankedToken, Sample, SamplingSpec
 
 _GREEDY = Draw()
 # JSON has no -inf.
@@ -22,18 +22,18 @@ def uniform(seed: int, index: int, position: int) -> float:
     return (bits >> 11) / 2**53
 
 
+def draw_for(spec: SamplingSpec, position: int) -> Draw:
+    if spec.temperature == 0:
+        return _GREEDY
+    chance = uniform(spec.seed, spec.index, position)
+    return Draw(spec.temperature, spec.top_k, spec.top_p, spec.min_p, chance)
+
+
 class _SequenceState:
     def __init__(self, arrival: Arrival) -> None:
         self.spec = arrival.sampling
         self.position = len(arrival.prompt)
         self.processors = processors_for(arrival.sampling, arrival.prompt)
-
-    def draw(self) -> Draw:
-        spec = self.spec
-        if spec.temperature == 0:
-            return _GREEDY
-        chance = uniform(spec.seed, spec.index, self.position)
-        return Draw(spec.temperature, spec.top_k, spec.top_p, spec.min_p, chance)
 
     def accept(self, token_id: int) -> None:
         self.position += 1
@@ -60,7 +60,9 @@ class Sampler:
         for i, state in enumerate(states):
             for processor in state.processors:
                 processor.apply(logits[i])
-        token_ids = self._backend.sample(logits, [state.draw() for state in states])
+        token_ids = self._backend.sample(
+            logits, [draw_for(state.spec, state.position) for state in states]
+        )
 
         result: dict[int, Sample | None] = {}
         for i, (row, state, token_id) in enumerate(zip(rows, states, token_ids, strict=True)):
@@ -72,6 +74,18 @@ class Sampler:
             ranked = () if count is None else _rank(logprobs[i], token_id, count)
             result[row] = Sample(token_id, ranked)
         return result
+
+    def follow_drafts(
+        self, logits: Tensor, row: int, latest: Sample | None, drafts: Sequence[int]
+    ) -> list[Sample | None]:
+        """Samples on for as long as each draft is the very token that was sampled in its place."""
+        samples = []
+        for index, draft in enumerate(drafts):
+            if latest is None or latest.token_id != draft:
+                break
+            latest = self.sample(logits[index : index + 1], [row])[row]
+            samples.append(latest)
+        return samples
 
     def score(self, logits: Tensor, row: int, token_ids: Sequence[int]) -> list[Sample]:
         """The log probability of each given token, under the row of `logits` before it."""

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 
 from headrace.errors import ModelError, NotTunedError
-from headrace.models.families import read_architecture
+from headrace.models.families import check_not_quantizing, read_architecture
 from headrace.options import EngineOptions
 from headrace.source import Source
 from headrace.text.tokenizer import Tokenizer
@@ -15,16 +15,26 @@ from headrace.text.tokenizer import Tokenizer
 def fetch_checked(options: EngineOptions, show: Callable[[str], None]) -> EngineOptions:
     """The same options with folders for names, so that Triton's processes need no network."""
     source = Source.fetch(options)
+    _check(source)
+    Tokenizer(source)
+    folders = {"model": source.folder, "tokenizer": source.tokenizer_folder}
+    sources = [source]
+    if draft := options.of_draft_model():
+        sources.append(Source.fetch(draft))
+        _check(sources[-1])
+        folders["speculative"] = sources[-1].folder
+    for each in sources:
+        show(f"Fetching {each.options.model}")
+        each.weights()
+    return EngineOptions.resolve(dataclasses.asdict(options) | folders)
+
+
+def _check(source: Source) -> None:
     try:
         read_architecture(source.folder)
-    except NotTunedError:
+    except NotTunedError as reason:
+        check_not_quantizing(source.options.quantization, reason)
         _survey(source)
-    Tokenizer(source)
-    show(f"Fetching {options.model}")
-    source.weights()
-    return dataclasses.replace(
-        options, model=str(source.folder), tokenizer=str(source.tokenizer_folder)
-    )
 
 
 def _survey(source: Source) -> None:

@@ -29,6 +29,8 @@ class MatrixSource:
     transposed: bool = False
     # Stored as each KV head's queries, key and value in turn.
     by_kv_head: bool = False
+    # In an export, and so perhaps quantized.
+    fused: bool = False
 
     @property
     def outputs(self) -> int:

@@ -9,10 +9,11 @@ from typing import Protocol
 from torch import Tensor
 
 from headrace.errors import NotTunedError
-from headrace.models.families import read_architecture
+from headrace.models.families import check_not_quantizing, read_architecture
 from headrace.models.loading import load_decoder
 from headrace.models.shape import ModelShape
 from headrace.ops.interface import Backend, Batch, KvCache
+from headrace.source import Source
 
 
 class Model(Protocol):
@@ -32,7 +33,9 @@ class Blueprint:
     load: Callable[[Sequence[Path], Backend], Model]
 
 
-def read_blueprint(folder: Path, trust_remote_code: bool = False) -> Blueprint:
+def read_blueprint(source: Source) -> Blueprint:
+    folder, trusted = source.folder, source.options.trust_remote_code
+    quantization = source.options.quantization
     try:
         architecture = read_architecture(folder)
     except NotTunedError as reason:
@@ -40,7 +43,9 @@ def read_blueprint(folder: Path, trust_remote_code: bool = False) -> Blueprint:
         from headrace.models.borrowed.model import load_borrowed
         from headrace.models.borrowed.survey import survey
 
-        shape = survey(folder, trust_remote_code)
+        check_not_quantizing(quantization, reason)
+        shape = survey(folder, trusted)
         path = f"transformers' modules over paged attention, since {reason}"
-        return Blueprint(shape, path, partial(load_borrowed, folder, trust_remote_code, shape))
-    return Blueprint(architecture.shape, "the tuned decoder", partial(load_decoder, architecture))
+        return Blueprint(shape, path, partial(load_borrowed, folder, trusted, shape))
+    load = partial(load_decoder, architecture, quantization)
+    return Blueprint(architecture.shape, "the tuned decoder", load)

@@ -12,6 +12,7 @@ from torch import Tensor
 from headrace.errors import ModelError, brief
 from headrace.models.architecture import Architecture, MatrixSource, Source, sources_of
 from headrace.models.weight_files import WeightFiles
+from headrace.ops.quantized import FORMATS, Quantized
 
 _log = logging.getLogger(__name__)
 _WEIGHT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -55,19 +56,23 @@ class Checkpoint:
             unexpected=[name for name in unneeded if not re.search(architecture.unused, name)],
         )
 
-    def read(self, source: Source) -> tuple[Tensor, Tensor | None]:
+    def read(self, source: Source) -> tuple[Tensor | Quantized, Tensor | None]:
         """A weight and its bias. A matrix comes stacked, as [outputs, inputs]."""
         if isinstance(source, MatrixSource):
-            return self._matrix(source)
+            return self._quantized(source) if self._is_quantized(source) else self._matrix(source)
         weight, *bias = (self._tensor(name, source.width) for name in self._names(source))
         return weight, bias[0] if bias else None
 
     def _names(self, source: Source) -> list[str]:
         if isinstance(source, MatrixSource):
-            modules, has_bias = list(source.modules), source.bias
+            modules = list(source.modules)
+            parts = ["weight"] + ["bias"] * source.bias + ["scales"] * self._is_quantized(source)
         else:
-            modules, has_bias = [source.module], self.architecture.layer_norm
-        return [f"{m}.{part}" for m in modules for part in ("weight", "bias")[: 1 + has_bias]]
+            modules, parts = [source.module], ["weight"] + ["bias"] * self.architecture.layer_norm
+        return [f"{module}.{part}" for module in modules for part in parts]
+
+    def _is_quantized(self, source: MatrixSource) -> bool:
+        return source.fused and f"{next(iter(source.modules))}.scales" in self._stored
 
     def _settle_tie(self, embedding: str, head: str) -> None:
         """Either name may hold the shared weights. Two that differ stay apart, as transformers'."""
@@ -101,6 +106,18 @@ class Checkpoint:
             if source.bias:
                 biases.append(self._tensor(f"{module}.bias", outputs))
         return self._stacked(source, weights), self._stacked(source, biases) if biases else None
+
+    def _quantized(self, source: MatrixSource) -> tuple[Quantized, Tensor | None]:
+        [module] = source.modules
+        codes, scales = (self._files.tensor(f"{module}.{part}") for part in ("weight", "scales"))
+        bias = self._tensor(f"{module}.bias", source.outputs) if source.bias else None
+        for each in FORMATS.values():
+            types_fit = (codes.dtype, scales.dtype) == (each.dtype, torch.bfloat16)
+            if types_fit and (codes.shape, scales.shape) == each.shapes(
+                source.outputs, source.inputs
+            ):
+                return Quantized(each, codes, scales, source.inputs), bias
+        raise ModelError(f"the tensors of {module} fit no quantized format; export the model again")
 
     def _stacked(self, source: MatrixSource, parts: list[Tensor]) -> Tensor:
         if source.by_kv_head:

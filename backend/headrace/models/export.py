@@ -11,14 +11,17 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from headrace import disk, hub, manifest
+from headrace import disk, hub, manifest, resources
 from headrace.errors import ExportError, ModelError, NotTunedError, first_line
-from headrace.models.architecture import Architecture, LayerSource, sources_of
+from headrace.models.architecture import Architecture, LayerSource
 from headrace.models.blueprint import read_blueprint
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.families import read_architecture
 from headrace.models.fused import layer_prefix
+from headrace.models.quantization import read_weights
 from headrace.models.weight_files import WeightFiles
+from headrace.ops.cpu.backend import CpuBackend
+from headrace.ops.quantized import Quantized
 from headrace.source import Source
 
 _log = logging.getLogger(__name__)
@@ -29,12 +32,12 @@ def export_model(source: Source, target: Path) -> None:
     target = target.expanduser().resolve()
     try:
         _check_replaceable(target)
-        read_blueprint(source.folder, source.options.trust_remote_code)
+        read_blueprint(source)
         weights, small = source.weights(verify=True), _small_files(source)
         with disk.replacing(target) as aside:
             needed = sum(file.stat().st_size for file in (*weights, *small))
             disk.check_space(target.parent, needed, "The export")
-            _write_weights(source.folder, weights, aside)
+            _write_weights(source, weights, aside)
             for file in small:
                 shutil.copyfile(file, aside / file.name)
             if source.chat_template:
@@ -69,10 +72,11 @@ def _small_files(source: Source) -> list[Path]:
     ]
 
 
-def _write_weights(description: Path, weights: list[Path], folder: Path) -> None:
+def _write_weights(source: Source, weights: list[Path], folder: Path) -> None:
     """In parts, so that no more than one is in memory."""
     try:
-        parts, indexed = _fused(Checkpoint(weights, read_architecture(description))), False
+        checkpoint = Checkpoint(weights, read_architecture(source.folder))
+        parts, indexed = _fused(checkpoint, source.options.quantization), False
     except NotTunedError:
         parts, indexed = _as_they_are(WeightFiles(weights)), True
     homes: dict[str, str] = {}
@@ -87,11 +91,14 @@ def _write_weights(description: Path, weights: list[Path], folder: Path) -> None
         (folder / manifest.WEIGHTS_INDEX).write_text(index, encoding="utf-8")
 
 
-def _fused(checkpoint: Checkpoint) -> Iterator[dict[str, Tensor]]:
+def _fused(checkpoint: Checkpoint, quantization: str) -> Iterator[dict[str, Tensor]]:
+    backend = CpuBackend(resources.usable_cores())
+
     def part(owner: Architecture | LayerSource, prefix: str) -> dict[str, Tensor]:
         tensors = {}
-        for name, source in sources_of(owner).items():
-            weight, bias = checkpoint.read(source)
+        for name, weight, bias in read_weights(checkpoint, owner, quantization, backend):
+            if isinstance(weight, Quantized):
+                tensors[f"{prefix}{name}.scales"], weight = weight.scales, weight.codes
             tensors[f"{prefix}{name}.weight"] = weight.contiguous()
             if bias is not None:
                 tensors[f"{prefix}{name}.bias"] = bias

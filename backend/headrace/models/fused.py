@@ -27,7 +27,7 @@ def fused(architecture: Architecture) -> Architecture:
 
 def _renamed(owner: Architecture | LayerSource, prefix: str) -> dict[str, Any]:
     return {
-        name: MatrixSource({prefix + name: source.outputs}, source.inputs, source.bias)
+        name: MatrixSource({prefix + name: source.outputs}, source.inputs, source.bias, fused=True)
         if isinstance(source, MatrixSource)
         else NormSource(prefix + name, source.width)
         for name, source in sources_of(owner).items()

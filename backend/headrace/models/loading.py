@@ -6,27 +6,33 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from headrace.models.architecture import Architecture, LayerSource, MatrixSource, Source, sources_of
+from torch import Tensor
+
+from headrace.models.architecture import Architecture, LayerSource
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.decoder import Decoder, Layer
+from headrace.models.quantization import read_weights
 from headrace.ops.interface import Backend
+from headrace.ops.quantized import Quantized
 
 _log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 1.0
 
 
-def load_decoder(architecture: Architecture, files: Sequence[Path], backend: Backend) -> Decoder:
+def load_decoder(
+    architecture: Architecture, quantization: str, files: Sequence[Path], backend: Backend
+) -> Decoder:
     checkpoint = Checkpoint(files, architecture)
 
-    def pack(source: Source) -> Any:
-        weight, bias = checkpoint.read(source)
-        if isinstance(source, MatrixSource):
+    def pack(weight: Tensor | Quantized, bias: Tensor | None) -> Any:
+        if isinstance(weight, Quantized) or weight.ndim == 2:
             return backend.pack_matrix(weight, bias)
         weight = weight.float() + architecture.norm_offset
         return backend.pack_norm(weight, bias, architecture.norm_eps, architecture.layer_norm)
 
     def weights_of(owner: Architecture | LayerSource) -> dict[str, Any]:
-        return {name: pack(source) for name, source in sources_of(owner).items()}
+        weights = read_weights(checkpoint, owner, quantization, backend)
+        return {name: pack(weight, bias) for name, weight, bias in weights}
 
     # The largest tensors go first, while there is the most room for the file's copy beside ours.
     outer = weights_of(checkpoint.architecture)

@@ -9,6 +9,8 @@ import numpy as np
 import numpy.typing as npt
 from torch import Tensor
 
+from headrace.errors import InvalidOptionError
+from headrace.ops.quantized import Format, Quantized
 from headrace.step import Retention
 
 # Opaque to everyone but the back end that made them.
@@ -102,8 +104,15 @@ class Backend(ABC):
     threads: int = 1
 
     @abstractmethod
-    def pack_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Takes a weight of shape [outputs, inputs], in float32, float16 or bfloat16."""
+    def pack_matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Matrix:
+        """Takes a weight of shape [outputs, inputs]: float32, float16, bfloat16 or quantized.
+
+        Each row of inputs is rounded by itself: to 16 bits for int8 weights, and to 8 bits in
+        the weights' groups for int4.
+        """
+
+    def quantize(self, weight: Tensor, to: Format) -> Quantized:
+        raise InvalidOptionError(f"quantization is {to.name!r}, which {self.description} lacks")
 
     @abstractmethod
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Norm:

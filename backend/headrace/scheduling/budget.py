@@ -4,18 +4,18 @@ from headrace.scheduling.cache_layout import CacheLayout
 from headrace.scheduling.sequence import Sequence
 from headrace.step import BLOCK_TOKENS
 
-# Each prompt token that is scored takes a row of logits, so their number is bounded.
-SCORED_TOKENS_A_STEP = 128
+# Rows of logits beyond one a sequence: for prompt tokens that are scored, or for drafts.
+EXTRA_LOGITS_A_STEP = 128
 
 
 class StepBudget:
     """Counts tokens, and attention work too: deep in a long prompt, a token costs far more."""
 
     def __init__(self, layout: CacheLayout) -> None:
-        self._key_costs = [group.key_cost for group in layout.groups]
+        self._layout = layout
         self._tokens = layout.max_chunk
         self._attention = 1.0
-        self._scores = SCORED_TOKENS_A_STEP
+        self._scores = EXTRA_LOGITS_A_STEP
         self._granted: dict[Sequence, int] = {}
 
     def share_out(self, running: list[Sequence]) -> dict[Sequence, int]:
@@ -61,8 +61,5 @@ class StepBudget:
 
     def _token_cost(self, sequence: Sequence, ahead: int) -> float:
         """The attention work of the last of the sequence's next tokens, which has the most."""
-        position = sequence.computed + ahead - 1
-        groups = zip(self._key_costs, sequence.holdings, strict=True)
-        cost = sum(cost * holding.retention.keys_seen(position) for cost, holding in groups)
         # However deep it is, a prompt gets a block a step: less would only reread the same keys.
-        return min(cost, 1 / BLOCK_TOKENS)
+        return min(self._layout.key_work(sequence, ahead), 1 / BLOCK_TOKENS)

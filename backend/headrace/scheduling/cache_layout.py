@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from headrace.scheduling.sequence import Sequence
 from headrace.step import BLOCK_TOKENS, Retention, blocks_for
 
 SINK_TOKENS = 4
@@ -39,6 +40,12 @@ class CacheLayout:
         return tuple(
             Retention(group.window) if group.window else unwindowed for group in self.groups
         )
+
+    def key_work(self, sequence: Sequence, ahead: int) -> float:
+        """The attention work of one token, so many ahead of those computed, in steps' budgets."""
+        position = sequence.computed + ahead - 1
+        groups = zip(self.groups, sequence.holdings, strict=True)
+        return sum(group.key_cost * held.retention.keys_seen(position) for group, held in groups)
 
     def most_blocks(self, rolls: bool) -> list[int]:
         """The most that one sequence holds at a time, in each group."""

@@ -50,15 +50,22 @@ class KvManager:
             self._rolling.add(sequence)
         return self.grow(sequence)
 
-    def grow(self, sequence: Sequence) -> bool:
+    def grow(self, sequence: Sequence, extra: int = 0) -> bool:
         """Makes room for the tokens that are next, or changes nothing."""
-        computed, tokens = sequence.computed, len(sequence.tokens)
+        computed, tokens = sequence.computed, len(sequence.tokens) + extra
         lacking = [(h, h.lacks(computed, tokens)) for h in sequence.holdings if h.end < tokens]
         if any(count > holding.pool.free for holding, count in lacking):
             return False
         for holding, count in lacking:
             holding.grow(count)
         return True
+
+    def lend(self, sequence: Sequence, drafts: int) -> bool:
+        """Makes room for drafts behind the sequence's tokens, if that takes nothing from anyone."""
+        end = len(sequence.tokens) + drafts
+        if not sequence.rolls and end >= self.layout.max_model_len:
+            return False
+        return self.grow(sequence, drafts) and all(end <= each.end for each in sequence.holdings)
 
     def advance(self, sequence: Sequence, tokens: int) -> None:
         """Records tokens as written. Only now can others find the blocks that they filled."""

@@ -5,7 +5,10 @@ that have rolled have their room reserved, and apart from them the oldest is nev
 someone always advances; and nobody passes a waiting sequence that lacks only blocks.
 """
 
+from collections.abc import Callable
+
 from headrace.scheduling.budget import StepBudget
+from headrace.scheduling.cache_layout import CacheLayout
 from headrace.scheduling.kv_manager import KvManager
 from headrace.scheduling.prefix_index import about_to_hit
 from headrace.scheduling.sequence import Sequence
@@ -14,8 +17,14 @@ from headrace.step import Arrival, StepPlan, StepResult
 
 
 class Scheduler:
-    def __init__(self, kv: KvManager, max_num_seqs: int) -> None:
+    def __init__(
+        self,
+        kv: KvManager,
+        max_num_seqs: int,
+        budget: Callable[[CacheLayout], StepBudget] = StepBudget,
+    ) -> None:
         self.kv = kv
+        self._budget = budget
         self.running: list[Sequence] = []  # oldest first
         self.waiting = WaitingQueue()
         self.preemptions = 0
@@ -41,7 +50,7 @@ class Scheduler:
         for sequence in self.running[:]:
             self._make_room(sequence)
         arrivals = self._admit()
-        shares = StepBudget(self.kv.layout).share_out(self.running)
+        shares = self._budget(self.kv.layout).share_out(self.running)
         return StepPlan(arrivals, [each.next_chunk(tokens) for each, tokens in shares.items()])
 
     def commit(self, plan: StepPlan, result: StepResult) -> None:
@@ -52,6 +61,11 @@ class Scheduler:
             sequence.unscored = sequence.unscored[len(chunk.scores) :]
             if (sample := result.samples.get(chunk.row)) is not None:
                 sequence.tokens.append(sample.token_id)
+
+    def confirm_draft(self, sequence: Sequence, next_token_id: int) -> None:
+        """The sequence's last token was also a draft of the step just committed, so is computed."""
+        self.kv.advance(sequence, 1)
+        sequence.tokens.append(next_token_id)
 
     def _make_room(self, sequence: Sequence) -> None:
         """Preempts the youngest until the sequence has its blocks, or has itself been preempted."""

@@ -53,14 +53,17 @@ class Sequence:
         retentions = tuple(holding.retention for holding in self.holdings)
         return Arrival(self.row, self.tokens[:], self.sampling, retentions, self.stretch)
 
-    def next_chunk(self, length: int) -> Chunk:
-        assert self.row is not None
-        start, end = self.computed, self.computed + length
-        new_blocks = [
+    def take_new_blocks(self) -> list[NewBlocks]:
+        return [
             NewBlocks(group, blocks)
             for group, holding in enumerate(self.holdings)
             if (blocks := holding.take_unsent())
         ]
+
+    def next_chunk(self, length: int) -> Chunk:
+        assert self.row is not None
+        start, end = self.computed, self.computed + length
+        new_blocks = self.take_new_blocks()
         last_scored = min(end, self.unscored.stop)
         scores = self.tokens[start + 1 : last_scored + 1].tolist() if self.scores_next else []
         samples = end == len(self.tokens)

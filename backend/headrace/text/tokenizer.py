@@ -68,6 +68,11 @@ class Tokenizer:
         known = self.backend.id_to_token(token_id) is not None
         return known and token_id not in self.special_tokens
 
+    def has_words_of(self, other: "Tokenizer") -> bool:
+        """Whether ordinary tokens have the same ids in both. Added ones vary within a family."""
+        mine, theirs = (each.backend.get_vocab(with_added_tokens=False) for each in (self, other))
+        return bool(mine == theirs)
+
     def spellings(self, word: str) -> set[tuple[int, ...]]:
         """A word's tokens at the start of a text, and after a space."""
         plain = self.encode(word.lstrip() or word, add_special_tokens=False)

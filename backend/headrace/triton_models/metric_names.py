@@ -29,6 +29,10 @@ COUNTERS = (
     MetricSpec(
         "headrace_preemptions_total", "preemptions", "Times a sequence gave its blocks back early."
     ),
+    MetricSpec("headrace_draft_tokens_total", "draft_tokens", "Guessed tokens that were checked."),
+    MetricSpec(
+        "headrace_accepted_draft_tokens_total", "accepted_draft_tokens", "Those that were right."
+    ),
 )
 HISTOGRAMS = (
     MetricSpec(

@@ -49,6 +49,7 @@ class _Mail:
     parts: dict[int, Part] = field(default_factory=dict)
     # For each sequence that has had a token.
     logprob_sums: dict[int, float] = field(default_factory=lambda: defaultdict(float))
+    token_at: dict[int, float] = field(default_factory=dict)
     error: tuple[ErrorCode, str] | None = None
     ended: bool = False
     due_at: float = math.inf
@@ -60,8 +61,10 @@ class _Mail:
                 self.parts.clear()
         else:
             if self.stream:
-                is_first = event.index not in self.logprob_sums
-                self.due_at = min(self.due_at, now if is_first else now + delay)
+                # A token waits only if, at the stream's pace, another will join it in time.
+                in_company = now - self.token_at.get(event.index, -math.inf) < delay
+                self.due_at = min(self.due_at, now + delay * in_company)
+                self.token_at[event.index] = now
             self._append(event)
         if self.ended:
             self.due_at = now

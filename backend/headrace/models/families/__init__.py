@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace import manifest
-from headrace.errors import ModelError, NotTunedError, brief
+from headrace.errors import InvalidOptionError, ModelError, NotTunedError, brief
 from headrace.hub import read_json
 from headrace.models.architecture import Architecture
 from headrace.models.configuration import load_config, understanding
@@ -46,3 +46,11 @@ def read_architecture(folder: Path) -> Architecture:
         reader = _CONFIG_READERS.get(model_type)
         architecture = _FAMILIES[model_type](reader(raw) if reader else load_config(folder))
     return fused(architecture) if manifest.is_export(folder) else architecture
+
+
+def check_not_quantizing(quantization: str, reason: NotTunedError) -> None:
+    if quantization != "none":
+        raise InvalidOptionError(
+            f"quantization is {quantization!r}, which needs the tuned decoder, and the model does"
+            f" not run on that since {reason}; leave the option out"
+        )

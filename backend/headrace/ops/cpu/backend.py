@@ -17,6 +17,7 @@ from headrace.ops.interface import (
     Ops,
     Rows,
 )
+from headrace.ops.quantized import Format, Quantized
 from headrace.step import BLOCK_TOKENS
 
 _native: Any = import_module("headrace.ops.cpu._native")
@@ -26,6 +27,15 @@ assert _native.BLOCK_TOKENS == BLOCK_TOKENS
 def instruction_sets() -> list[str]:
     """Those that this machine can run, fastest first."""
     return list(_native.instruction_sets())
+
+
+def _raw(matrix: Tensor) -> Any:
+    return matrix.reshape(-1).view(torch.uint8).view(len(matrix), -1).numpy()
+
+
+def _floats(weight: Tensor) -> tuple[Any, Any, int]:
+    kind = _native.WeightType[str(weight.dtype).removeprefix("torch.")]
+    return _raw(weight), kind, weight.shape[1]
 
 
 class RecordingOps(Ops):
@@ -76,10 +86,20 @@ class CpuBackend(Backend):
         self.threads = threads
         self.description = f"{threads} {instruction_set} thread{'s' * (threads > 1)}"
 
-    def pack_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        kind = _native.WeightType[str(weight.dtype).removeprefix("torch.")]
-        raw = weight.reshape(-1).view(torch.uint8).view(len(weight), -1).numpy()
-        return self._processor.pack(raw, kind, None if bias is None else bias.float().numpy())
+    def pack_matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Matrix:
+        shift = None if bias is None else bias.float().numpy()
+        if isinstance(weight, Tensor):
+            return self._processor.pack(*_floats(weight), None, shift)
+        kind, scales = _native.WeightType[weight.format.name], _raw(weight.scales)
+        return self._processor.pack(_raw(weight.codes), kind, weight.inputs, scales, shift)
+
+    def quantize(self, weight: Tensor, to: Format) -> Quantized:
+        codes_shape, scales_shape = to.shapes(*weight.shape)
+        codes = torch.empty(codes_shape, dtype=to.dtype)
+        scales = torch.empty(scales_shape, dtype=torch.bfloat16)
+        kind = _native.WeightType[to.name]
+        self._processor.quantize(*_floats(weight), kind, _raw(codes), _raw(scales))
+        return Quantized(to, codes, scales, weight.shape[1])
 
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Norm:
         return _native.Norm(weight.tolist(), [] if bias is None else bias.tolist(), eps, centered)

@@ -6,12 +6,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.ops.interface import Activation, Backend, Batch, Draw, Ops, Span
+from headrace.ops.quantized import INT4, INT8, Format, Quantized
 from headrace.step import BLOCK_TOKENS, table_entry
 
 
 class _Matrix(NamedTuple):
     weight: Tensor
     bias: Tensor | None
+    format: Format | None
 
 
 class _Norm(NamedTuple):
@@ -38,6 +40,10 @@ class ReferenceOps(Ops):
         return rows if positions is None else rows + positions.weight[self._positions]
 
     def linear(self, x: Tensor, matrix: _Matrix) -> Tensor:
+        if matrix.format is INT8:
+            x = _rounded(x, 32767)
+        elif matrix.format is INT4:
+            x = torch.cat([_rounded(group, 127) for group in x.split(INT4.group, -1)], -1)
         return functional.linear(x, matrix.weight, matrix.bias)
 
     def add_norm(self, update: Tensor | None, residual: Tensor, norm: _Norm) -> Tensor:
@@ -109,8 +115,11 @@ class ReferenceOps(Ops):
 class ReferenceBackend(Backend):
     description = "torch reference"
 
-    def pack_matrix(self, weight: Tensor, bias: Tensor | None = None) -> _Matrix:
-        return _Matrix(weight.float(), None if bias is None else bias.float())
+    def pack_matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> _Matrix:
+        shift = None if bias is None else bias.float()
+        if isinstance(weight, Quantized):
+            return _Matrix(weight.dequantized(), shift, weight.format)
+        return _Matrix(weight.float(), shift, None)
 
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> _Norm:
         return _Norm(weight.float(), None if bias is None else bias.float(), eps, centered)
@@ -136,6 +145,11 @@ class ReferenceBackend(Backend):
 
     def log_softmax(self, logits: Tensor, rows: Sequence[int]) -> Tensor:
         return logits[list(rows)].log_softmax(-1)
+
+
+def _rounded(x: Tensor, levels: int) -> Tensor:
+    step = (x.abs().amax(-1, keepdim=True) / levels).clamp(min=1e-30)
+    return (x * (1 / step)).round() * step
 
 
 def _rotate(heads: Tensor, positions: Tensor, frequencies: Tensor | None) -> Tensor:

@@ -1,0 +1,161 @@
+// Matrix product on integer weights. Sums within a group are exact, and groups are added in order,
+// so a row's result does not depend on its tile.
+//
+// int8 weights meet 16-bit inputs: byte products would saturate, and words are as fast and lose
+// less. int4 weights meet 8-bit inputs, and a whole group's products fit a 16-bit sum.
+#pragma once
+
+#include "panel.h"
+
+namespace headrace {
+namespace {
+
+using Words = int16_t __attribute__((vector_size(kLanes * 4)));
+using UnsignedWords = uint16_t __attribute__((vector_size(kLanes * 4)));
+using HalfOfBytes = int8_t __attribute__((vector_size(kLanes * 2)));
+
+// In each 32 bits, the sum of the two products of signed words.
+HEADRACE_INLINE Ints word_products(Ints a, Ints b) {
+#if defined(__AVX2__)
+  return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+  const auto low = [](Ints pair) { return (Ints)((Bits)pair << 16) >> 16; };
+  return low(a) * low(b) + (a >> 16) * (b >> 16);
+#endif
+}
+
+// In each 16 bits, the sum of the two products of a small unsigned byte and a signed one.
+HEADRACE_INLINE UnsignedWords byte_products(Bits small, Ints b) {
+#if defined(__AVX2__)
+  return (UnsignedWords)_mm256_maddubs_epi16((__m256i)small, (__m256i)b);
+#else
+  const Words a = (Words)small, low = (Words)((UnsignedWords)b << 8) >> 8;
+  return (UnsignedWords)((a & 0xff) * low + (a >> 8) * ((Words)b >> 8));
+#endif
+}
+
+HEADRACE_INLINE Ints load_widened(const char* bytes) {
+#if defined(__AVX2__)
+  return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(bytes));
+#else
+  return (Ints)__builtin_convertvector(load<HalfOfBytes>(bytes), Words);
+#endif
+}
+
+HEADRACE_INLINE Ints broadcast(const void* from) { return load<int32_t>(from) + Ints{}; }
+
+// Integer sums may be reordered, and the compiler would do so until the registers spill.
+template <class Vector>
+HEADRACE_INLINE void add_now(Vector& sum, Vector term) {
+  sum += term;
+#if defined(__AVX2__)
+  asm volatile("" : "+x"(sum));
+#endif
+}
+
+// Calls body(r, v, column) for each vector of a tile; v is twice its slice, plus 1 on the right.
+template <int Rows, int Slices, class Body>
+HEADRACE_INLINE void each_vector(int slice, Body body) {
+  HEADRACE_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    HEADRACE_UNROLL
+    for (int v = 0; v < 2 * Slices; ++v) body(r, v, (slice + v / 2) * kLanes + v % 2 * kHalfPanel);
+  }
+}
+
+template <int Slices>
+HEADRACE_INLINE void load_scales(const char* line, int slice, Vec* scales) {
+  HEADRACE_UNROLL
+  for (int s = 0; s < Slices; ++s) load_bf16_slice(line, slice + s, scales[2 * s], scales[2 * s + 1]);
+}
+
+struct Int8Format {
+  static constexpr int kTileRows = 6;
+
+  template <int Rows, int Slices>
+  __attribute__((noinline)) static void tile(const LinearTask& task, int row, int slice,
+                                             Lookahead ahead) {
+    const size_t stride = task.x_stride, y_stride = task.y_stride;
+    const float* const x = task.x + row * stride;
+    float* const y = task.y + row * y_stride;
+    each_vector<Rows, Slices>(slice, [&](int r, int, int at) { store(y + r * y_stride + at, Vec{}); });
+    const float* pair = x + kInt8InputHeader;
+    for (const char *line = task.panel, *end = line + task.panel_bytes; line != end;) {
+      const char* const scale_line = line;
+      line += kCacheLine;
+      ahead.fetch();
+      Ints sums[Rows][2 * Slices] = {};
+      _Pragma("GCC unroll 2")
+      for (int step = 0; step < kInt8Group / 2; ++step, ++pair, line += kCacheLine) {
+        ahead.fetch();
+        Ints weights[2 * Slices];
+        each_vector<1, Slices>(slice, [&](int, int v, int at) { weights[v] = load_widened(line + 2 * at); });
+        each_vector<Rows, Slices>(slice, [&](int r, int v, int) {
+          add_now(sums[r][v], word_products(weights[v], broadcast(pair + r * stride)));
+        });
+      }
+      Vec scales[2 * Slices];
+      load_scales<Slices>(scale_line, slice, scales);
+      each_vector<Rows, Slices>(slice, [&](int r, int v, int at) {
+        float* out = y + r * y_stride + at;
+        store(out, multiply_add(__builtin_convertvector(sums[r][v], Vec), scales[v], load(out)));
+      });
+    }
+    each_vector<Rows, Slices>(slice, [&](int r, int, int at) {
+      float* out = y + r * y_stride + at;
+      store(out, multiply_add(load(out), splat(x[r * stride]), load(task.bias + at)));
+    });
+  }
+};
+
+struct Int4Format {
+  static constexpr int kTileRows = 5;
+
+  template <int Rows, int Slices>
+  __attribute__((noinline)) static void tile(const LinearTask& task, int row, int slice,
+                                             Lookahead ahead) {
+    const size_t stride = task.x_stride, y_stride = task.y_stride;
+    float* const y = task.y + row * y_stride;
+    each_vector<Rows, Slices>(slice, [&](int r, int, int at) {
+      store(y + r * y_stride + at, load(task.bias + at));
+    });
+    const float* group = task.x + row * stride;
+    for (const char *line = task.panel, *end = line + task.panel_bytes; line != end;) {
+      const auto inputs = [&](int r) { return reinterpret_cast<const Int4Inputs*>(group + r * stride); };
+      const char* const scale_line = line;
+      line += kCacheLine;
+      ahead.fetch();
+      UnsignedWords sums[Rows][2 * Slices];
+      each_vector<Rows, Slices>(slice, [&](int r, int v, int) {
+        sums[r][v] = (UnsignedWords)broadcast(inputs(r)->offset);
+      });
+      HEADRACE_UNROLL
+      for (int quad = 0; quad < kInt4Group / 4; ++quad, line += quad % 2 ? 0 : 2 * kCacheLine) {
+        ahead.fetch();
+        Bits weights[2 * Slices];
+        each_vector<1, Slices>(slice, [&](int, int v, int at) {
+          weights[v] = load<Bits>(line + 4 * at) >> (quad % 2 * 4) & 0x0f0f0f0f;
+        });
+        each_vector<Rows, Slices>(slice, [&](int r, int v, int) {
+          add_now(sums[r][v], byte_products(weights[v], broadcast(inputs(r)->codes + 4 * quad)));
+        });
+      }
+      Vec scales[2 * Slices];
+      load_scales<Slices>(scale_line, slice, scales);
+      each_vector<Rows, Slices>(slice, [&](int r, int v, int at) {
+        const Ints sum = word_products((Ints)sums[r][v], 0x10001 + Ints{});
+        float* out = y + r * y_stride + at;
+        const Vec scale = scales[v] * inputs(r)->scale;
+        store(out, multiply_add(__builtin_convertvector(sum, Vec), scale, load(out)));
+      });
+      group += sizeof(Int4Inputs) / sizeof(float);
+    }
+  }
+};
+
+void integer_linear(const LinearTask& task) {
+  task.type == WeightType::i8 ? multiply_panel<Int8Format>(task) : multiply_panel<Int4Format>(task);
+}
+
+}  // namespace
+}  // namespace headrace

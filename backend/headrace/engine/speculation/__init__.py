@@ -1,0 +1,1 @@
+"""Speculative decoding: cheap guesses ride along in a step, and are kept if the model agrees."""

@@ -1,0 +1,90 @@
+"""Guesses from a smaller model. It has a cache of its own, and catches up only when asked."""
+
+import math
+from array import array
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from headrace.engine.machinery import Machinery
+from headrace.engine.speculation.drafter import Guess
+from headrace.execution.sampler import draw_for
+from headrace.scheduling.sequence import Sequence
+from headrace.step import Chunk, StepPlan
+
+
+@dataclass
+class _Shadow:
+    """Its `computed` counts confirmed tokens only, so no window slides on a wrong guess."""
+
+    sequence: Sequence
+    # Tokens in the cache, guesses included.
+    written: int = 0
+
+
+class ModelDrafter:
+    def __init__(self, parts: Machinery, rows: int, target_vocab_size: int) -> None:
+        self._parts = parts
+        self._shared_vocab_size = min(parts.shape.vocab_size, target_vocab_size)
+        self._free_rows = list(range(rows))
+        self._shadows: dict[Sequence, _Shadow] = {}
+
+    def guess(self, drafts: Mapping[Sequence, list[int]]) -> dict[Sequence, Guess]:
+        plan, guessing, room = StepPlan(), [], self._parts.kv.layout.max_chunk
+        for target, drafted in drafts.items():
+            if chunk := self._next_chunk(target, drafted, room, plan):
+                plan.chunks.append(chunk)
+                room -= len(chunk.token_ids)
+                guessing += [target] * chunk.samples
+        logits, backend = self._parts.runner.logits(plan), self._parts.backend
+        # With the target's own random numbers, a sampled guess has a chance too.
+        draws = [draw_for(each.sampling, len(each.tokens) + len(drafts[each])) for each in guessing]
+        logprobs = backend.log_softmax(logits, range(len(guessing)))
+        return {
+            target: Guess(token, _confidence(float(row[token])))
+            for target, token, row in zip(
+                guessing, backend.sample(logits, draws), logprobs, strict=True
+            )
+            if 0 <= token < self._shared_vocab_size
+        }
+
+    def forget(self, sequence: Sequence) -> None:
+        if (shadow := self._shadows.pop(sequence, None)) and shadow.sequence.row is not None:
+            self._parts.kv.release(shadow.sequence)
+            self._free_rows.append(shadow.sequence.row)
+
+    def _next_chunk(
+        self, target: Sequence, drafted: list[int], room: int, plan: StepPlan
+    ) -> Chunk | None:
+        if len(target.tokens) + len(drafted) > self._parts.limits.sequence_tokens:
+            return None
+        if target not in self._shadows:
+            fresh = Sequence(array("i"), cache_salt=None, row=self._free_rows.pop())
+            self._parts.kv.open(fresh)
+            self._shadows[target] = _Shadow(fresh)
+            plan.arrivals.append(fresh.arrival())
+        shadow = self._shadows[target]
+        own = shadow.sequence
+        if not drafted:
+            self._keep_what_was_right(shadow, target)
+        own.tokens[own.computed :] = target.tokens[own.computed :] + array("i", drafted)
+        self._parts.kv.grow(own)
+        end = min(own.computed + own.ready, shadow.written + room)
+        if end <= shadow.written:
+            return None
+        # Ids that only pad the larger vocabulary mean nothing to either model.
+        token_ids = [token % self._shared_vocab_size for token in own.tokens[shadow.written : end]]
+        start, shadow.written = shadow.written, end
+        return own.next_chunk(end - own.computed)._replace(start=start, token_ids=token_ids)
+
+    def _keep_what_was_right(self, shadow: _Shadow, target: Sequence) -> None:
+        own = shadow.sequence
+        right, most = own.computed, min(shadow.written, len(target.tokens) - 1)
+        while right < most and own.tokens[right] == target.tokens[right]:
+            right += 1
+        self._parts.kv.advance(own, right - own.computed)
+        shadow.written = right
+
+
+def _confidence(logprob: float) -> float:
+    """Two models agree more often than either is sure."""
+    return 0.4 + 0.55 * math.exp(logprob)

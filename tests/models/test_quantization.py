@@ -1,0 +1,34 @@
+import pytest
+
+from headrace import LLM, InvalidOptionError, RaggedEngine, SamplingParams
+from tests.support.checkpoints import oracle, tiny_gemma3, tiny_gpt2, tiny_llama, tiny_mixtral
+from tests.support.engines import distance, random_prompt
+
+
+def output(folder, **options):
+    params = SamplingParams(max_tokens=20, logprobs=3)
+    return LLM(folder, **options).generate([random_prompt(50)], params)
+
+
+def size(folder):
+    return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+
+
+@pytest.mark.parametrize("write", [tiny_llama, tiny_gpt2, tiny_gemma3])
+def test_an_export_keeps_the_quantization_to_the_bit(write, tmp_path):
+    source = write(tmp_path / "source")
+    errors = []
+    for name in ("int8", "int4"):
+        RaggedEngine(source, quantization=name).serialize(tmp_path / name)
+        expected = output(source, quantization=name)
+        assert output(tmp_path / name) == output(tmp_path / name, quantization=name) == expected
+        errors.append(distance(tmp_path / name, oracle(source)))
+    assert 1e-3 < errors[0] < 0.5 and 3 * errors[0] < errors[1] < 5
+    assert size(tmp_path / "int4") < size(tmp_path / "int8") < size(source)
+    with pytest.raises(InvalidOptionError, match="'int4', but this export is int8 already"):
+        LLM(tmp_path / "int8", quantization="int4")
+
+
+def test_a_model_on_transformers_modules_refuses_it(tmp_path):
+    with pytest.raises(InvalidOptionError, match="quantization is 'int8', which needs the tuned"):
+        LLM(tiny_mixtral(tmp_path), quantization="int8")

@@ -1,0 +1,62 @@
+import pytest
+import torch
+
+from headrace.ops.cpu.backend import CpuBackend
+from headrace.ops.interface import Span
+from headrace.ops.quantized import FORMATS, INT4, Quantized
+from tests.support.kernels import assert_matches, ragged_batch, run, seeded
+
+pytestmark = pytest.mark.parametrize("to", FORMATS.values(), ids=FORMATS)
+
+
+def product(weight, bias=None):
+    return lambda backend, ops, x: ops.linear(x, backend.pack_matrix(weight, bias))
+
+
+def rows_of(count):
+    return ragged_batch(seeded(0), [Span(0, 0, count)])
+
+
+@pytest.mark.parametrize("rows", [*range(1, 14), 25, 300])
+def test_linear_matches_the_reference_and_each_row_alone(cpu, to, rows):
+    rng = seeded(rows)
+    inputs, outputs = rng.randint(1, 1200), rng.randint(1, 200)
+    weight = cpu.quantize(torch.randn(outputs, inputs) / inputs**0.5, to)
+    op, x = product(weight, torch.randn(outputs) if rows % 2 else None), torch.randn(rows, inputs)
+    assert_matches(cpu, rows_of(rows), x, op)
+    assert run(cpu, rows_of(rows), x, op)[-1].equal(run(cpu, rows_of(1), x[-1:], op)[0])
+
+
+def test_the_largest_codes_overflow_no_sum(cpu, to):
+    (_, width), scales = to.shapes(1, 256)[0], torch.ones(to.shapes(4, 256)[1]).bfloat16()
+    patterns = (
+        [[0, 0], [255, 255], [255, 0], [0, 255]] if to is INT4 else [[-128, 127], [127] * 2] * 2
+    )
+    codes = torch.tensor(patterns, dtype=to.dtype).repeat(1, width // 2)
+    x = torch.tensor([[1.0] * 4, [-1.0] * 4, [1, 1, -1, -1], [-1, -1, 1, 1]]).repeat(1, 64)
+    assert_matches(cpu, rows_of(4), x, product(Quantized(to, codes, scales, 256)), tolerance=1e-3)
+
+
+def test_zeros_stay_zero_and_a_nan_stays_in_its_row(cpu, to):
+    x, weight = torch.zeros(3, 70), torch.cat([torch.zeros(1, 70), torch.ones(1, 70)])
+    x[1, 69], x[2] = torch.nan, 1
+    result = run(cpu, rows_of(3), x, product(cpu.quantize(weight, to)))
+    expected = torch.tensor([[0, 0], [torch.nan] * 2, [0, 70]])
+    torch.testing.assert_close(result, expected, atol=0, rtol=1e-2, equal_nan=True)
+
+
+def test_an_embedding_reads_the_packed_codes(cpu, to):
+    weight = cpu.quantize(torch.randn(75, 101), to)
+    assert_matches(cpu, rows_of(75), weight, lambda backend, ops, x: x, tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_weights_round_as_well_as_plain_rounding_and_alike_on_every_processor(cpu, to, dtype):
+    seeded(0)
+    weight = (torch.randn(40, 11 * to.group) * torch.rand(40, 1)).to(dtype)
+    result, portable = cpu.quantize(weight, to), CpuBackend(1, "portable").quantize(weight, to)
+    assert result.codes.equal(portable.codes) and result.scales.equal(portable.scales)
+    groups = weight.float().view(-1, to.group)
+    step = groups.abs().amax(1, keepdim=True) / (7 if to is INT4 else 127)
+    plain = ((groups / step).round() * step - groups).norm()
+    assert (result.dequantized() - weight).norm() < plain * (0.9 if to is INT4 else 1.02)
