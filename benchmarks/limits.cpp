@@ -23,13 +23,13 @@ constexpr int kBytes = 16;
 #endif
 using Floats = float __attribute__((vector_size(kBytes)));
 using Ints = int32_t __attribute__((vector_size(kBytes)));
-constexpr int kChains = 12, kRounds = 5'000'000;
+constexpr int kChains = 12, kRounds = 3'000'000;
 int threads;
 
 template <class Body>
 double best_rate(double amount_a_thread, Body body) {
   double best = 0;
-  for (int attempt = 0; attempt < 7; ++attempt) {
+  for (int attempt = 0; attempt < 5; ++attempt) {
     const auto start = std::chrono::steady_clock::now();
     std::vector<std::thread> pool;
     for (int thread = 0; thread < threads; ++thread) pool.emplace_back(body, thread);
@@ -70,9 +70,12 @@ int main(int, char** arguments) {
   std::memset(memory, 1, share * threads);
   const double read = best_rate(share, [&](int thread) {
     Ints sum = {};
-    for (const char *at = memory + thread * share, *end = at + share; at < end; at += 64) {
-      __builtin_prefetch(at + 3072, 0, 2);
-      sum += *reinterpret_cast<const Ints*>(at);
+    // Two streams, each fetched ahead, keep more reads in flight than one.
+    for (const char *at = memory + thread * share, *end = at + share / 2; at < end; at += 64) {
+      for (const char* line : {at, at + share / 2}) {
+        __builtin_prefetch(line + 3072, 0, 2);
+        sum += *reinterpret_cast<const Ints*>(line);
+      }
     }
     KEEP(sum);
   });

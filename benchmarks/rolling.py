@@ -3,22 +3,14 @@
 import math
 import statistics
 from collections.abc import Sequence
-from pydoc_data.topics import topics
 
+from benchmarks.quality import english
 from headrace import LLM, SamplingParams
-from headrace.source import Source
-from headrace.text.tokenizer import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE_TOKENS = 512
 # A recomputed window scores this many tokens at its end, and so shows each nearly all the context.
 _STRIDE = 32
-
-
-def english(model: str, tokens: int) -> list[int]:
-    """The reference manual that comes with Python."""
-    text = "\n".join(topics[name] for name in sorted(topics))
-    return Tokenizer(Source.named(model)).encode(text[: 10 * tokens])[:tokens]
 
 
 def perplexities(ranges: Sequence[range]) -> list[tuple[float, float]]:

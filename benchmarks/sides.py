@@ -1,20 +1,27 @@
 """The sides of a comparison. Each runs a list of jobs to their end."""
 
 import asyncio
+import time
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from benchmarks.workloads import Job
+from headrace import RaggedEngine, SamplingParams
+from headrace.engine.assembly import assemble
+from headrace.engine.request import Abort
+from headrace.options import EngineOptions
 from headrace_client import AsyncClient
 
 
 class Side(Protocol):
     name: str
 
-    def run(self, jobs: list[Job], concurrency: int) -> None: ...
+    def run(self, jobs: list[Job], concurrency: int) -> float:
+        """Returns the seconds that it took."""
 
 
 class ThroughTriton:
@@ -25,10 +32,10 @@ class ThroughTriton:
     def __init__(self, url: str) -> None:
         self._url = url
 
-    def run(self, jobs: list[Job], concurrency: int) -> None:
-        asyncio.run(self._run(jobs, concurrency))
+    def run(self, jobs: list[Job], concurrency: int) -> float:
+        return asyncio.run(self._run(jobs, concurrency))
 
-    async def _run(self, jobs: list[Job], concurrency: int) -> None:
+    async def _run(self, jobs: list[Job], concurrency: int) -> float:
         queue = iter(jobs)
 
         async def user(client: AsyncClient) -> None:
@@ -39,7 +46,35 @@ class ThroughTriton:
                     raise RuntimeError(f"got {tokens} tokens instead of {job.output_tokens}")
 
         async with AsyncClient(self._url) as client:
+            await client.connect()
+            start = time.perf_counter()
             await asyncio.gather(*(user(client) for _ in range(concurrency)))
+            return time.perf_counter() - start
+
+
+class InProcess:
+    """Token ids in and out, as the peers have it. A job starts when another ends."""
+
+    name = "Headrace in process"
+
+    def __init__(self, model: str | Path, **options: Any) -> None:
+        self._intake, self.engine = assemble(EngineOptions.resolve({"model": model, **options}))
+
+    def run(self, jobs: list[Job], concurrency: int) -> float:
+        waiting, start = jobs[::-1], time.perf_counter()
+        while waiting or self.engine.requests:
+            while waiting and len(self.engine.requests) < concurrency:
+                job = waiting.pop()
+                params = SamplingParams(max_tokens=job.output_tokens, ignore_eos=True)
+                self.engine.add(self._intake.prepare(job.token_ids, params))
+            if any(isinstance(event, Abort) for event in self.engine.step()):
+                raise RuntimeError("a request failed")
+        return time.perf_counter() - start
+
+
+def every_logit(model: Path, token_ids: list[int]) -> Tensor:
+    engine = RaggedEngine(model)
+    return torch.cat([engine.put([0], [[token]]) for token in token_ids])
 
 
 class TransformersGenerate:
@@ -49,9 +84,9 @@ class TransformersGenerate:
         self.name = f"transformers {dtype}"
         self._model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
 
-    def run(self, jobs: list[Job], concurrency: int) -> None:
+    def run(self, jobs: list[Job], concurrency: int) -> float:
         # Batching answers of like length together wastes the least, so it gets that advantage.
-        jobs = sorted(jobs, key=lambda job: job.output_tokens)
+        jobs, start = sorted(jobs, key=lambda job: job.output_tokens), time.perf_counter()
         for first in range(0, len(jobs), concurrency):
             batch = jobs[first : first + concurrency]
             width = max(len(job.token_ids) for job in batch)
@@ -69,3 +104,4 @@ class TransformersGenerate:
                 )
             if output.shape[1] != width + batch[-1].output_tokens:
                 raise RuntimeError("transformers stopped early")
+        return time.perf_counter() - start

@@ -1,19 +1,18 @@
 """Headrace through Triton beside transformers' `generate`, taking turns; and the server's memory.
 
-Run it with `make bench`, on a machine that is doing nothing else.
+Run it on a machine that is doing nothing else.
 """
 
 import argparse
 import statistics
-import time
-from collections import defaultdict
 from pathlib import Path
 
 from transformers.utils import logging as transformers_logging
 
 from benchmarks.server import HEADRACE, launched
 from benchmarks.sides import Side, ThroughTriton, TransformersGenerate
-from benchmarks.workloads import WARM_UP, WORKLOADS
+from benchmarks.turns import Speeds, take_turns
+from benchmarks.workloads import WORKLOADS
 from headrace import hub
 from headrace.models.families import read_architecture
 from headrace.ops.cpu.backend import CpuBackend
@@ -24,6 +23,7 @@ from headrace.text.tokenizer import Tokenizer
 # Room for the chat workload, yet small enough that a run touches all of it.
 _POOL_TOKENS = 6144
 _MEMORY_ALLOWANCE = 1.2e9
+_WORKLOADS = [each for each in WORKLOADS if each.name in ("solo", "chat")]
 
 
 def main() -> None:
@@ -41,39 +41,19 @@ def main() -> None:
     with launched([HEADRACE, "serve", folder, *flags]) as server:
         sides: list[Side] = [ThroughTriton(f"127.0.0.1:{server.ports.grpc}")]
         sides += [TransformersGenerate(folder, dtype) for dtype in arguments.dtypes]
-        speeds = measure(sides, Tokenizer(Source.named(folder)), arguments.rounds)
+        speeds = take_turns(sides, _WORKLOADS, Tokenizer(Source.named(folder)), arguments.rounds)
         resident = sum(process.memory_info().rss for process in server.processes())
     print_speeds(sides, speeds)
     print_memory(folder, weight_bytes, resident)
 
 
-def measure(
-    sides: list[Side], tokenizer: Tokenizer, rounds: int
-) -> dict[tuple[str, str], list[float]]:
-    """Output tokens a second, by workload and side."""
-    for side in sides:
-        side.run(WARM_UP.jobs(tokenizer, 0), WARM_UP.concurrency)
-    speeds = defaultdict(list)
-    for number in range(rounds):
-        for workload in WORKLOADS:
-            jobs = workload.jobs(tokenizer, number)
-            # Who goes first changes every round.
-            for side in sides[number % len(sides) :] + sides[: number % len(sides)]:
-                start = time.perf_counter()
-                side.run(jobs, workload.concurrency)
-                speed = sum(job.output_tokens for job in jobs) / (time.perf_counter() - start)
-                speeds[workload.name, side.name].append(speed)
-                print(f"round {number + 1}, {workload.name}, {side.name}: {speed:.1f}", flush=True)
-    return speeds
-
-
-def print_speeds(sides: list[Side], speeds: dict[tuple[str, str], list[float]]) -> None:
+def print_speeds(sides: list[Side], speeds: Speeds) -> None:
     print("\nOutput tokens a second: median (lowest to highest), and Headrace's lead\n")
-    print("| | " + " | ".join(workload.name for workload in WORKLOADS) + " |")
-    print("|---" * (len(WORKLOADS) + 1) + "|")
+    print("| | " + " | ".join(workload.name for workload in _WORKLOADS) + " |")
+    print("|---" * (len(_WORKLOADS) + 1) + "|")
     for side in sides:
         cells = []
-        for workload in WORKLOADS:
+        for workload in _WORKLOADS:
             runs = speeds[workload.name, side.name]
             median = statistics.median(runs)
             lead = statistics.median(speeds[workload.name, sides[0].name]) / median

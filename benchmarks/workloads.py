@@ -3,6 +3,7 @@
 import random
 import re
 from dataclasses import dataclass
+from functools import cache
 
 from headrace.text.tokenizer import Tokenizer
 
@@ -21,6 +22,13 @@ class Workload:
     concurrency: int
     prompt_tokens: tuple[int, int]
     output_tokens: tuple[int, int]
+    # Brief ones are run more often, since a moment's noise moves them more.
+    runs_a_round: int = 1
+
+    def counted_tokens(self, jobs: list[Job]) -> int:
+        """Those of the output; or of the prompt, if that is nearly all the work."""
+        prefills = self.output_tokens == (1, 1)
+        return sum(len(job.token_ids) if prefills else job.output_tokens for job in jobs)
 
     def jobs(self, tokenizer: Tokenizer, round_number: int) -> list[Job]:
         """Every round has the same lengths but new words, so that no cache helps."""
@@ -35,12 +43,21 @@ class Workload:
 
 
 WORKLOADS = (
-    Workload("solo", 1, 1, prompt_tokens=(32, 32), output_tokens=(128, 128)),
+    Workload("solo", 1, 1, prompt_tokens=(32, 32), output_tokens=(128, 128), runs_a_round=2),
     Workload("chat", 32, 16, prompt_tokens=(32, 224), output_tokens=(32, 160)),
+    Workload("prefill", 1, 1, prompt_tokens=(512, 512), output_tokens=(1, 1), runs_a_round=2),
+    Workload("long", 1, 1, prompt_tokens=(4096, 4096), output_tokens=(1, 1)),
+)
+SHORT_WORKLOADS = (
+    Workload("solo", 1, 1, prompt_tokens=(8, 8), output_tokens=(24, 24), runs_a_round=2),
+    Workload("chat", 16, 16, prompt_tokens=(8, 32), output_tokens=(8, 24)),
+    Workload("prefill", 1, 1, prompt_tokens=(128, 128), output_tokens=(1, 1), runs_a_round=2),
+    Workload("long", 1, 1, prompt_tokens=(768, 768), output_tokens=(1, 1)),
 )
 WARM_UP = Workload("warm-up", 2, 2, prompt_tokens=(32, 32), output_tokens=(8, 8))
 
 
+@cache
 def _whole_words(tokenizer: Tokenizer) -> list[int]:
     """Tokens that come back as themselves when their text is joined and encoded again."""
     size = tokenizer.backend.get_vocab_size()

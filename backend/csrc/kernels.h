@@ -12,6 +12,8 @@ namespace headrace {
 constexpr int kPanelColumns = 32;  // output columns that are packed together
 constexpr int kBlockTokens = 16;   // tokens in a KV block
 constexpr int kTileKeys = 64;      // keys that attention takes at a time
+constexpr int kTileBlocks = kTileKeys / kBlockTokens;
+constexpr int kQueryRows = 6;      // that attention takes at a time; a row is a head of a token
 constexpr int kMaxLanes = 16;      // floats in the widest vector
 constexpr int kInt8Group = 64;     // inputs that share a scale in a column of int8 weights
 constexpr int kInt4Group = 32;
@@ -75,7 +77,8 @@ struct AttentionTask {
   int32_t sink_block;
   const float* sink_q;  // the queries that score the sinks, laid out like `q`
   size_t sink_q_stride;
-  float* scratch;  // tokens * group * (2 * padded_dim + 2 * kMaxLanes) floats
+  float* scratch;  // (tokens * group + kQueryRows) * 2 * (padded_dim + kMaxLanes) floats
+  const float* following[kTileBlocks];  // what the next task reads first, to fetch ahead
 };
 
 struct NormTask {

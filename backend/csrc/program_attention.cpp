@@ -113,7 +113,7 @@ Buffer Program::attention(const Buffer& qkv, const Buffer* rotation, std::shared
         rest.first_position += run;
       }
     }
-    processor_->reserve_scratch(size_t(run) * group * 2 * (cache->padded_dim() + kMaxLanes));
+    processor_->reserve_scratch(size_t(run * group + kQueryRows) * 2 * (cache->padded_dim() + kMaxLanes));
     processor_->pool.run(int(pieces.size()) * cache->heads, [&](int task, int thread) {
       const Span& piece = pieces[task % pieces.size()];
       const int head = int(task / pieces.size()), column = head * group * dim;
@@ -126,13 +126,18 @@ Buffer Program::attention(const Buffer& qkv, const Buffer* rotation, std::shared
           rotate(in.row(row) + at, turns.row(row) + dim, dim / 2, out.row(row) + at, 1);
         }
       }
+      const size_t next_blocks = pieces[(task + 1) % pieces.size()].first_block;
+      const auto following = [&](size_t index) {
+        const int block = held.blocks[std::min(next_blocks + index, held.blocks.size() - 1)];
+        return cache->head(block, int((task + 1) / pieces.size()) % cache->heads);
+      };
       processor_->kernels.attention(
           {in.row(piece.first_token) + column, in.stride, out.row(piece.first_token) + column,
            out.stride, piece.tokens, piece.first_position, group, dim, cache->padded_dim(), scale,
            cache->head(0, head), cache->block_stride(), &held.blocks[piece.first_block],
            piece.windowed_from, window, sinks, held.blocks[piece.sink_block],
            sink_queries.row(piece.first_token) + column, sink_queries.stride,
-           processor_->scratch(thread)});
+           processor_->scratch(thread), {following(0), following(1), following(2), following(3)}});
     });
   });
   return result;

@@ -10,8 +10,6 @@
 namespace headrace {
 namespace {
 
-constexpr int kTileBlocks = kTileKeys / kBlockTokens;
-constexpr int kQueryRows = 6;  // a row is one head of one token
 constexpr int kRowVectors = kAccumulators / kQueryRows;
 
 struct KeyTile {
@@ -36,9 +34,9 @@ HEADRACE_INLINE Keys visible_keys(const AttentionTask& task, const KeyTile& tile
   return {first_visible(task, position) - tile.first_position, position + 1 - tile.first_position};
 }
 
-// The running softmax of some rows, in the task's scratch memory.
+// The running softmax of some rows, in the task's scratch memory. Scores are in powers of two.
 struct Rows {
-  float* queries;  // [row][padded_dim], scaled
+  float* queries;  // [padded_dim][kQueryRows] for each kQueryRows rows, scaled
   float* values;   // [row][padded_dim], weighted sums
   float* weights;  // [row][kMaxLanes], sums of weights by lane
   float* peaks;    // [row], the largest score so far
@@ -49,31 +47,34 @@ struct Rows {
   }
 };
 
-template <int Count>
-HEADRACE_INLINE void score_keys(const AttentionTask& task, const KeyTile& tile, const Rows& rows,
-                                int keys, float (*scores)[kTileKeys]) {
+// While the first rows work on a tile's keys or values, they fetch those of the `next`, in order.
+template <int Count, bool Fetch>
+HEADRACE_INLINE void score_keys(const AttentionTask& task, const KeyTile& tile, const KeyTile& next,
+                                const Rows& rows, int keys, float (*scores)[kTileKeys]) {
   for (int first = 0; first < keys; first += kRowVectors * kLanes) {
-    const float* columns[kRowVectors];
+    const float *columns[kRowVectors], *coming[kRowVectors];
     Vec sums[Count][kRowVectors];
     HEADRACE_UNROLL
     for (int v = 0; v < kRowVectors; ++v) {
       const int key = first + v * kLanes;
       columns[v] = tile.blocks[key / kBlockTokens] + key % kBlockTokens;
+      coming[v] = next.blocks[key / kBlockTokens];
       HEADRACE_UNROLL
       for (int r = 0; r < Count; ++r) sums[r][v] = Vec{};
     }
-    const size_t stride = task.padded_dim, head_dim = task.head_dim;
-    for (size_t d = 0; d < head_dim; ++d) {
+    const float* queries = rows.queries;
+    const size_t end = size_t(task.head_dim) * kBlockTokens;
+    _Pragma("GCC unroll 4")
+    for (size_t at = 0; at < end; at += kBlockTokens, queries += kQueryRows) {
       Vec key[kRowVectors];
       HEADRACE_UNROLL
       for (int v = 0; v < kRowVectors; ++v) {
-        key[v] = load(columns[v] + d * kBlockTokens);
-        // The values follow the keys and are wanted next.
-        __builtin_prefetch(columns[v] + (head_dim + d) * kBlockTokens, 0, 2);
+        key[v] = load(columns[v] + at);
+        if (Fetch && v * kLanes % kBlockTokens == 0) __builtin_prefetch(coming[v] + at, 0, 2);
       }
       HEADRACE_UNROLL
       for (int r = 0; r < Count; ++r) {
-        const Vec query = splat(rows.queries[r * stride + d]);
+        const Vec query = splat(queries[r]);
         HEADRACE_UNROLL
         for (int v = 0; v < kRowVectors; ++v) sums[r][v] = multiply_add(query, key[v], sums[r][v]);
       }
@@ -86,38 +87,45 @@ HEADRACE_INLINE void score_keys(const AttentionTask& task, const KeyTile& tile, 
   }
 }
 
-// Turns a row's scores into weights, and returns the factor that rescales its earlier sums.
-HEADRACE_INLINE float weigh_scores(float* scores, Keys visible, float& peak, float* weights) {
-  Vec masked[kTileKeys / kLanes];
-  Vec peaks = splat(peak);
-  HEADRACE_UNROLL
-  for (int v = 0; v < kTileKeys / kLanes; ++v) {
-    masked[v] = load(scores + v * kLanes);
-    // A select, not an addition: slots out of sight may hold anything.
-    const Ints keys = lane_numbers() + v * kLanes;
-    if (visible.end < kTileKeys) masked[v] = keys < visible.end ? masked[v] : splat(-kInfinity);
-    if (visible.first > 0) masked[v] = keys >= visible.first ? masked[v] : splat(-kInfinity);
-    peaks = larger(masked[v], peaks);
+// A select, not an addition: slots out of sight may hold anything.
+HEADRACE_INLINE void hide_scores(float* scores, Keys visible) {
+  for (int first = 0; first < kTileKeys; first += kLanes) {
+    const Ints keys = lane_numbers() + first;
+    const Ints seen = (keys >= visible.first) & (keys < visible.end);
+    store(scores + first, seen ? load(scores + first) : splat(-kInfinity));
   }
-  const float new_peak = max_of(peaks);
-  const Vec rescale = exponential(splat(peak - new_peak));
-  Vec total = load(weights) * rescale;
-  HEADRACE_UNROLL
-  for (int v = 0; v < kTileKeys / kLanes; ++v) {
-    const Vec weight = exponential(masked[v] - new_peak);
-    store(scores + v * kLanes, weight);
-    total += weight;
-  }
-  store(weights, total);
-  peak = new_peak;
-  return rescale[0];
 }
 
-template <int Count, int Vectors>
+// Turns scores into weights, and gives the factors that rescale the rows' earlier sums. Each stage
+// goes over all rows, so that one row's latency hides behind the others.
+template <int Count>
+HEADRACE_INLINE void weigh_scores(float (*scores)[kTileKeys], const Rows& rows, float* rescale) {
+  for (int r = 0; r < Count; ++r) {
+    Vec peaks = splat(rows.peaks[r]);
+    HEADRACE_UNROLL
+    for (int key = 0; key < kTileKeys; key += kLanes) peaks = larger(load(scores[r] + key), peaks);
+    const float peak = max_of(peaks);
+    rescale[r] = peak == rows.peaks[r] ? 1 : power_of_two(splat(rows.peaks[r] - peak))[0];
+    rows.peaks[r] = peak;
+  }
+  for (int r = 0; r < Count; ++r) {
+    const Vec peak = splat(rows.peaks[r]);
+    Vec total = load(rows.weights + r * kMaxLanes) * rescale[r];
+    HEADRACE_UNROLL
+    for (int key = 0; key < kTileKeys; key += kLanes) {
+      const Vec weight = power_of_two(load(scores[r] + key) - peak);
+      store(scores[r] + key, weight);
+      total += weight;
+    }
+    store(rows.weights + r * kMaxLanes, total);
+  }
+}
+
+template <int Count, int Vectors, bool Fetch>
 HEADRACE_INLINE void add_values(const AttentionTask& task, const KeyTile& tile,
                                 const KeyTile& next, const Rows& rows, Keys keys, int column,
                                 const float (*weights)[kTileKeys], const float* rescale) {
-  const size_t stride = task.padded_dim;
+  const size_t stride = task.padded_dim, values_start = task.head_dim * kBlockTokens;
   Vec sums[Count][Vectors];
   HEADRACE_UNROLL
   for (int r = 0; r < Count; ++r) {
@@ -127,26 +135,32 @@ HEADRACE_INLINE void add_values(const AttentionTask& task, const KeyTile& tile,
     }
   }
   for (int key = keys.first; key < keys.end;) {
-    const int block = key / kBlockTokens;
-    const size_t offset = key % kBlockTokens * stride + column;
-    const float* from = tile.blocks[block] + task.head_dim * kBlockTokens + offset;
-    const float* next_keys = next.blocks[block] + offset;
-    for (const int end = smaller(keys.end, (block + 1) * kBlockTokens); key < end; ++key) {
+    const int block = key / kBlockTokens, count = smaller(keys.end, (block + 1) * kBlockTokens) - key;
+    const float* from = tile.blocks[block] + values_start + key % kBlockTokens * stride + column;
+    const float* coming = next.blocks[block] + values_start + column * kBlockTokens;
+    const float* weight = weights[0] + key;
+    const auto add_key = [&]() __attribute__((always_inline)) {
       Vec value[Vectors];
       HEADRACE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         value[v] = load(from + v * kLanes);
-        if (v * kLanes % 16 == 0) __builtin_prefetch(next_keys + v * kLanes, 0, 2);
+        if (Fetch && v * kLanes % 16 == 0) __builtin_prefetch(coming + v * kLanes, 0, 2);
       }
       HEADRACE_UNROLL
       for (int r = 0; r < Count; ++r) {
-        const Vec weight = splat(weights[r][key]);
+        const Vec share = splat(weight[r * kTileKeys]);
         HEADRACE_UNROLL
-        for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(weight, value[v], sums[r][v]);
+        for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(share, value[v], sums[r][v]);
       }
-      from += stride;
-      next_keys += stride;
+      from += stride, coming += Vectors * kLanes, ++weight;
+    };
+    if (count == kBlockTokens) {
+      HEADRACE_UNROLL
+      for (int i = 0; i < kBlockTokens; ++i) add_key();
+    } else {
+      for (int i = 0; i < count; ++i) add_key();
     }
+    key += count;
   }
   HEADRACE_UNROLL
   for (int r = 0; r < Count; ++r) {
@@ -157,21 +171,23 @@ HEADRACE_INLINE void add_values(const AttentionTask& task, const KeyTile& tile,
   }
 }
 
-template <int Count>
+template <int Count, bool Fetch>
 __attribute__((noinline)) void attend_tile(const AttentionTask& task, const KeyTile& tile,
                                            const KeyTile& next, const Rows& rows, int first_row) {
   const auto visible = [&](int r) { return visible_keys(task, tile, first_row + r); };
-  const Keys keys{larger(visible(0).first, 0), smaller(visible(Count - 1).end, kTileKeys)};
+  const Keys oldest = visible(0), newest = visible(Count - 1);
+  const Keys keys{larger(oldest.first, 0), smaller(newest.end, kTileKeys)};
   if (keys.first >= keys.end) return;
   alignas(64) float scores[Count][kTileKeys];
   float rescale[Count];
-  score_keys<Count>(task, tile, rows, keys.end, scores);
-  for (int r = 0; r < Count; ++r) {
-    rescale[r] = weigh_scores(scores[r], visible(r), rows.peaks[r], rows.weights + r * kMaxLanes);
+  score_keys<Count, Fetch>(task, tile, next, rows, keys.end, scores);
+  if (newest.first > 0 || oldest.end < kTileKeys) {
+    for (int r = 0; r < Count; ++r) hide_scores(scores[r], visible(r));
   }
+  weigh_scores<Count>(scores, rows, rescale);
   for (int column = 0; column < task.padded_dim; column += kRowVectors * kLanes) {
     with_count<kRowVectors>((task.padded_dim - column) / kLanes, [&](auto vectors) {
-      add_values<Count, vectors.value>(task, tile, next, rows, keys, column, scores, rescale);
+      add_values<Count, vectors.value, Fetch>(task, tile, next, rows, keys, column, scores, rescale);
     });
   }
 }
@@ -190,21 +206,24 @@ KeyTile key_tile(const AttentionTask& task, int first_position) {
 void attention(const AttentionTask& task) {
   const int count = task.tokens * task.group, dim = task.padded_dim;
   float* const memory = task.scratch;
-  const Rows rows{memory, memory + count * dim, memory + count * 2 * dim,
-                  memory + count * (2 * dim + kMaxLanes)};
+  float* const values = memory + (count + kQueryRows) * dim;
+  const Rows rows{memory, values, values + count * dim, values + count * (dim + kMaxLanes)};
   std::memset(rows.values, 0, count * (dim + kMaxLanes) * sizeof(float));
   // Finite, so that a tile of which a row sees nothing leaves it as it was.
   for (int r = 0; r < count; ++r) rows.peaks[r] = -__FLT_MAX__;
+  const float scale = task.scale * 1.44269504f;
   const auto take_queries = [&](const float* queries, size_t stride) {
     for (int r = 0; r < count; ++r) {
       const float* q = queries + r / task.group * stride + r % task.group * task.head_dim;
-      for (int d = 0; d < task.head_dim; ++d) rows.queries[r * dim + d] = q[d] * task.scale;
+      float* to = rows.queries + (r - r % kQueryRows) * dim + r % kQueryRows;
+      for (int d = 0; d < task.head_dim; ++d) to[d * kQueryRows] = q[d] * scale;
     }
   };
   const auto attend = [&](const KeyTile& tile, const KeyTile& next) {
     for (int row = 0; row < count; row += kQueryRows) {
       with_count<kQueryRows>(count - row, [&](auto some) {
-        attend_tile<some.value>(task, tile, next, rows.from(row, dim), row);
+        const auto work = row == 0 ? attend_tile<some.value, true> : attend_tile<some.value, false>;
+        work(task, tile, next, rows.from(row, dim), row);
       });
     }
   };
@@ -218,7 +237,9 @@ void attention(const AttentionTask& task) {
   }
   take_queries(task.q, task.q_stride);
   for (int first = start; first < end; first += kTileKeys) {
-    attend(key_tile(task, first), key_tile(task, first + kTileKeys));
+    KeyTile next = key_tile(task, first + kTileKeys);
+    if (first + kTileKeys >= end) std::memcpy(next.blocks, task.following, sizeof next.blocks);
+    attend(key_tile(task, first), next);
   }
   for (int r = 0; r < count; ++r) {
     float* out = task.out + r / task.group * task.out_stride + r % task.group * task.head_dim;

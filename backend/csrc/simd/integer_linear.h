@@ -47,10 +47,11 @@ HEADRACE_INLINE Ints broadcast(const void* from) { return load<int32_t>(from) + 
 // Integer sums may be reordered, and the compiler would do so until the registers spill.
 template <class Vector>
 HEADRACE_INLINE void add_now(Vector& sum, Vector term) {
-  sum += term;
+  Vector added = sum + term;
 #if defined(__AVX2__)
-  asm volatile("" : "+x"(sum));
+  asm volatile("" : "+x"(added));
 #endif
+  sum = added;
 }
 
 // Calls body(r, v, column) for each vector of a tile; v is twice its slice, plus 1 on the right.
@@ -73,7 +74,7 @@ struct Int8Format {
   static constexpr int kTileRows = 6;
 
   template <int Rows, int Slices>
-  __attribute__((noinline)) static void tile(const LinearTask& task, int row, int slice,
+  __attribute__((noinline, flatten)) static void tile(const LinearTask& task, int row, int slice,
                                              Lookahead ahead) {
     const size_t stride = task.x_stride, y_stride = task.y_stride;
     const float* const x = task.x + row * stride;
@@ -84,7 +85,8 @@ struct Int8Format {
       const char* const scale_line = line;
       line += kCacheLine;
       ahead.fetch();
-      Ints sums[Rows][2 * Slices] = {};
+      Ints sums[Rows][2 * Slices];
+      each_vector<Rows, Slices>(slice, [&](int r, int v, int) { sums[r][v] = Ints{}; });
       _Pragma("GCC unroll 2")
       for (int step = 0; step < kInt8Group / 2; ++step, ++pair, line += kCacheLine) {
         ahead.fetch();
@@ -112,7 +114,7 @@ struct Int4Format {
   static constexpr int kTileRows = 5;
 
   template <int Rows, int Slices>
-  __attribute__((noinline)) static void tile(const LinearTask& task, int row, int slice,
+  __attribute__((noinline, flatten)) static void tile(const LinearTask& task, int row, int slice,
                                              Lookahead ahead) {
     const size_t stride = task.x_stride, y_stride = task.y_stride;
     float* const y = task.y + row * y_stride;

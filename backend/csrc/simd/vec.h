@@ -49,6 +49,11 @@ HEADRACE_INLINE T larger(T a, T b) {
   return a > b ? a : b;
 }
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// The same result, NaNs included, in the one instruction that the compiler does not find.
+HEADRACE_INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+#endif
+
 template <class T = Vec>
 HEADRACE_INLINE T load(const void* from) {
   T value;
@@ -125,7 +130,7 @@ HEADRACE_INLINE float max_of(Vec value) {
   return reduce(value, [](auto a, auto b) { return larger(a, b); });
 }
 
-// e^x for x up to 88. Exactly 1 at 0, and exactly 0 below -87, which masking relies on.
+// e^x for x up to 88. Exactly 1 at 0, and exactly 0 below -87.
 HEADRACE_INLINE Vec exponential(Vec x) {
   const Vec rounder = splat(0x1.8p23f);  // adding this leaves an integer in the low bits
   const Vec shifted = multiply_add(x, splat(1.44269504f), rounder);
@@ -139,6 +144,19 @@ HEADRACE_INLINE Vec exponential(Vec x) {
   for (float term : kTaylor) series = multiply_add(series, rest, splat(term));
   const Vec power = (Vec)(((Bits)shifted + 127) << 23);
   return x < -87.0f ? Vec{} : series * power;
+}
+
+// 2^x for x up to 0, to 2 parts in 10^7. Exactly 1 at 0, and exactly 0 from -127 down, which
+// masking relies on.
+HEADRACE_INLINE Vec power_of_two(Vec x) {
+  x = larger(splat(-127), x);
+  const Vec rounder = splat(0x1.8p23f + 127);  // adding this leaves an exponent in the low bits
+  const Vec shifted = x + rounder, rest = x - (shifted - rounder);
+  Vec series = splat(0.00132647273f);
+  constexpr float kMinimax[] = {0.00967151305f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.0f};
+  HEADRACE_UNROLL
+  for (float term : kMinimax) series = multiply_add(series, rest, splat(term));
+  return series * (Vec)((Bits)shifted << 23);
 }
 
 template <int N>

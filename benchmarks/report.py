@@ -1,0 +1,42 @@
+"""The tables of `versus_peers`, in Markdown."""
+
+from statistics import median
+from typing import Any
+
+from benchmarks.sides import InProcess, ThroughTriton
+
+PEERS = ("llama.cpp", "OpenVINO")
+
+
+def print_report(results: dict[str, Any]) -> None:
+    print(
+        "\n| Weights | Workload | Headrace | llama.cpp | OpenVINO | Ratio to the best"
+        " | In process | Server's cost | Of memory limit | Of arithmetic limit |\n"
+        + "|---" * 10
+        + "|"
+    )
+    for weights, result in results.items():
+        for workload, cell in result["cells"].items():
+            speed = {side: median(runs) for side, runs in cell["runs"].items()}
+            ours, bare = speed[ThroughTriton.name], speed[InProcess.name]
+            figures = [
+                *(_speed(speed[side]) for side in (ThroughTriton.name, *PEERS)),
+                f"**{ours / max(speed[peer] for peer in PEERS):.2f}**",
+                _speed(bare),
+                f"{1 - ours / bare:.0%}",
+                *(f"{ours / limit:.0%}" for limit in cell["limits"]),
+            ]
+            print(f"| {weights} | {workload} | " + " | ".join(figures) + " |")
+
+    print("\n| Weights | Engine | MB | KL from fp32 | Perplexity |\n" + "|---" * 5 + "|")
+    for weights, result in results.items():
+        for side, (size, kl, perplexity) in result["quality"].items():
+            print(f"| {weights} | {side} | {size / 1e6:.1f} | {abs(kl):.4f} | {perplexity:.2f} |")
+    print("\nLimits in billions a second (bytes read; operations on float32, words and bytes):")
+    for weights, result in results.items():
+        rates = ", ".join(f"{rate / 1e9:.0f}" for rate in result["machine"].values())
+        print(f"  during {weights}: {rates}")
+
+
+def _speed(tokens_a_second: float) -> str:
+    return f"{tokens_a_second:.{0 if tokens_a_second >= 100 else 1}f}"

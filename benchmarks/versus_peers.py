@@ -1,0 +1,122 @@
+"""Headrace through Triton beside llama.cpp and OpenVINO GenAI, in each weight size.
+
+Run it with `make bench`, on a machine that is doing nothing else.
+"""
+
+import argparse
+import json
+import tempfile
+from contextlib import ExitStack, closing
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import transformers
+
+from benchmarks.limits import Machine, Model, Probe
+from benchmarks.peers.process import PeerProcess
+from benchmarks.quality import Judge
+from benchmarks.report import print_report
+from benchmarks.server import HEADRACE, launched
+from benchmarks.sides import InProcess, Side, ThroughTriton, every_logit
+from benchmarks.turns import Speeds, take_turns
+from benchmarks.workloads import SHORT_WORKLOADS, WORKLOADS, Workload
+from headrace import resources
+from headrace.models.export import export_model
+from headrace.models.families import read_architecture
+from headrace.options import SourceOptions
+from headrace.source import Source
+from headrace.text.tokenizer import Tokenizer
+
+_QUANTIZATIONS = {"16-bit": "none", "int8": "int8", "int4": "int4"}
+_FLASH = ("llama.cpp", "llama.cpp, no flash attention")
+_POOL_TOKENS = 6144
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Llama")
+    parser.add_argument("--weights", nargs="+", choices=_QUANTIZATIONS, default=_QUANTIZATIONS)
+    parser.add_argument("--workloads", nargs="+", default=[each.name for each in WORKLOADS])
+    parser.add_argument("--short", action="store_true", help="smaller workloads, for large models")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--json", type=Path, help="keep the figures here, for benchmarks.plot")
+    arguments = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+
+    source = Source.named(arguments.model)
+    source.weights()
+    judge = Judge(source.folder, 256 if arguments.short else 1024)
+    workloads = SHORT_WORKLOADS if arguments.short else WORKLOADS
+    workloads = tuple(each for each in workloads if each.name in arguments.workloads)
+    results = {}
+    for weights in arguments.weights:
+        results[weights] = compare(source.folder, weights, workloads, arguments.rounds, judge)
+        if arguments.json:
+            arguments.json.write_text(json.dumps(results, indent=1))
+    print_report(results)
+
+
+def compare(
+    original: Path, weights: str, workloads: tuple[Workload, ...], rounds: int, judge: Judge
+) -> dict[str, Any]:
+    threads, tokenizer = resources.usable_cores(), Tokenizer(Source.named(original))
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder, probe = scratch / "model", Probe(scratch, threads)
+        options = SourceOptions(str(original), quantization=_QUANTIZATIONS[weights])
+        export_model(Source.fetch(options), folder)
+        size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+        quality = {"Headrace": (size, *judge.judge(every_logit(folder, judge.token_ids)))}
+        peers = [
+            PeerProcess(_FLASH[0], "llamacpp", original, weights, threads=threads, flash=True),
+            PeerProcess(_FLASH[1], "llamacpp", original, weights, threads=threads, flash=False),
+            PeerProcess("OpenVINO", "openvino_genai", original, weights, threads=threads),
+        ]
+        for peer in map(stack.enter_context, map(closing, peers)):
+            if peer.name != _FLASH[1]:
+                quality[peer.name] = (peer.weight_bytes, *judge.judge(peer.logits(judge.token_ids)))
+        command = [HEADRACE, "serve", folder, f"--kv-cache-tokens={_POOL_TOKENS}"]
+        server = stack.enter_context(launched(command))
+        ours: list[Side] = [
+            ThroughTriton(f"127.0.0.1:{server.ports.grpc}"),
+            InProcess(folder, kv_cache_tokens=_POOL_TOKENS),
+        ]
+        probes: list[Machine] = []
+        speeds = take_turns(
+            [*ours, *peers],
+            workloads,
+            tokenizer,
+            rounds,
+            _is_the_slower_setting,
+            after_turn=lambda: probes.append(probe.measure()),
+        )
+
+    machine = Machine(*map(median, zip(*probes, strict=True)))
+    architecture = read_architecture(original)
+    head = architecture.embedding.inputs * architecture.embedding.outputs
+    model, cells = Model(architecture.shape, head, weights, size), {}
+    for workload in workloads:
+        jobs = workload.jobs(tokenizer, 0)
+        least = model.least_seconds(jobs, workload.concurrency, machine)
+        runs = {side: runs for (name, side), runs in speeds.items() if name == workload.name}
+        runs[_FLASH[0]] = max(
+            runs[_FLASH[0]], runs.pop(_FLASH[1]), key=lambda r: (len(r), median(r))
+        )
+        cells[workload.name] = {
+            "runs": runs,
+            "limits": [workload.counted_tokens(jobs) / seconds for seconds in least],
+        }
+    return {"cells": cells, "quality": quality, "machine": machine._asdict()}
+
+
+def _is_the_slower_setting(speeds: Speeds, workload: Workload, side: Side) -> bool:
+    """llama.cpp runs with and without flash attention until one is clearly behind."""
+    runs = {name: speeds[workload.name, name] for name in _FLASH}
+    if side.name not in runs or min(map(len, runs.values())) < workload.runs_a_round:
+        return False
+    return median(runs[side.name]) < 0.9 * max(map(median, runs.values()))
+
+
+if __name__ == "__main__":
+    main()
