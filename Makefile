@@ -22,8 +22,8 @@ lint: .venv/.dev-ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev-ready
-	$(BIN)/python -m benchmarks.versus_transformers $(ARGS)
+bench: .venv/.dev-ready .venv-peers/.ready
+	$(BIN)/python -m benchmarks.versus_peers $(ARGS)
 
 generated: .venv/.dev-ready
 	$(BIN)/python scripts/generate.py
@@ -35,3 +35,11 @@ generated: .venv/.dev-ready
 .venv/.dev-ready: $(BUILD_INPUTS)
 	@bash scripts/setup.sh embedded,dev
 	@touch $@ .venv/.serve-ready
+
+# llama.cpp compiles for this processor, which takes some minutes. With its telemetry package
+# gone, OpenVINO reports nothing; torchvision is not needed, and may not fit this torch.
+.venv-peers/.ready: benchmarks/peers/requirements.txt | .venv/.dev-ready
+	$(BIN)/python -m venv .venv-peers
+	.venv-peers/bin/pip install --requirement $<
+	.venv-peers/bin/pip uninstall --yes openvino-telemetry torchvision
+	@touch $@

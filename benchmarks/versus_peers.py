@@ -47,8 +47,8 @@ def main() -> None:
     source = Source.named(arguments.model)
     source.weights()
     judge = Judge(source.folder, 256 if arguments.short else 1024)
-    workloads = SHORT_WORKLOADS if arguments.short else WORKLOADS
-    workloads = tuple(each for each in workloads if each.name in arguments.workloads)
+    offered = SHORT_WORKLOADS if arguments.short else WORKLOADS
+    workloads = tuple(each for each in offered if each.name in arguments.workloads)
     results = {}
     for weights in arguments.weights:
         results[weights] = compare(source.folder, weights, workloads, arguments.rounds, judge)
@@ -76,7 +76,7 @@ def compare(
         for peer in map(stack.enter_context, map(closing, peers)):
             if peer.name != _FLASH[1]:
                 quality[peer.name] = (peer.weight_bytes, *judge.judge(peer.logits(judge.token_ids)))
-        command = [HEADRACE, "serve", folder, f"--kv-cache-tokens={_POOL_TOKENS}"]
+        command = [str(HEADRACE), "serve", str(folder), f"--kv-cache-tokens={_POOL_TOKENS}"]
         server = stack.enter_context(launched(command))
         ours: list[Side] = [
             ThroughTriton(f"127.0.0.1:{server.ports.grpc}"),

@@ -5,8 +5,8 @@
 namespace headrace {
 namespace {
 
-// Long enough to bridge the gap between two ops, short enough to leave the cores to others.
-constexpr std::chrono::microseconds kSpinTime{200};
+// Long enough to bridge the gap between two steps, short enough to leave the cores to others.
+constexpr std::chrono::microseconds kSpinTime{400};
 
 void relax() {
 #if defined(__x86_64__)

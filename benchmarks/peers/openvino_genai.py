@@ -16,7 +16,11 @@ _FORMATS = {"16-bit": ["fp16"], "int8": ["int8"], "int4": ["int4", "--group-size
 
 class Peer:
     def __init__(self, folder: Path, cache: Path, weights: str, threads: int) -> None:
-        export = [Path(sys.executable).with_name("optimum-cli"), "export", "openvino"]
+        export: list[str | Path] = [
+            Path(sys.executable).with_name("optimum-cli"),
+            "export",
+            "openvino",
+        ]
         flags = ["--task=text-generation-with-past", "--weight-format", *_FORMATS[weights]]
         self._folder = built(
             cache / f"openvino-{weights}",

@@ -22,7 +22,7 @@ class PeerProcess:
     def __init__(self, name: str, module: str, folder: Path, weights: str, **settings: Any) -> None:
         self.name = name
         cache = _ENVIRONMENT / "models" / folder.name
-        command = [_ENVIRONMENT / "bin" / "python", "-m", "benchmarks.peers.worker", module]
+        command = [str(_ENVIRONMENT / "bin" / "python"), "-m", "benchmarks.peers.worker", module]
         self._log = _ENVIRONMENT / f"{module}.log"
         with self._log.open("a") as log:
             self._process = subprocess.Popen(

@@ -11,7 +11,7 @@ namespace {
 constexpr int kHalfPanel = kPanelColumns / 2;
 constexpr int kSlices = kHalfPanel / kLanes;
 constexpr size_t kCacheLine = 64;
-constexpr size_t kStreamAhead = 3072;
+constexpr size_t kStreamAhead = 1280;
 
 HEADRACE_INLINE void load_bf16_slice(const char* line, int slice, Vec& left, Vec& right) {
   const Bits pairs = load<Bits>(line + slice * kLanes * 4);

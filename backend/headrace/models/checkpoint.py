@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from headrace.errors import ModelError, brief
-from headrace.models.architecture import Architecture, MatrixSource, Source, sources_of
+from headrace.models.architecture import Architecture, LayerSource, MatrixSource, Source, sources_of
 from headrace.models.weight_files import WeightFiles
 from headrace.ops.quantized import FORMATS, Quantized
 
@@ -48,7 +48,7 @@ class Checkpoint:
         if architecture.tied:
             self._settle_tie(self._names(architecture.embedding)[0], head[0])
 
-        owners = (self.architecture, *architecture.layers)
+        owners: list[Architecture | LayerSource] = [self.architecture, *architecture.layers]
         needed = [n for owner in owners for s in sources_of(owner).values() for n in self._names(s)]
         unneeded = set(self._files.homes) - {self._stored.get(name) for name in (*needed, *head)}
         report_tensors(

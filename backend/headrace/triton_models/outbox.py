@@ -49,12 +49,13 @@ class _Mail:
     parts: dict[int, Part] = field(default_factory=dict)
     # For each sequence that has had a token.
     logprob_sums: dict[int, float] = field(default_factory=lambda: defaultdict(float))
-    token_at: dict[int, float] = field(default_factory=dict)
+    # For each sequence, when its last token came and how long after the one before.
+    paces: dict[int, tuple[float, float]] = field(default_factory=dict)
     error: tuple[ErrorCode, str] | None = None
     ended: bool = False
     due_at: float = math.inf
 
-    def add(self, event: Event, now: float, delay: float) -> None:
+    def add(self, event: Event, now: float, delay: float, next_round: float) -> None:
         if isinstance(event, Abort):
             self.error, self.ended = (_ERROR_CODES[event.reason], event.message), True
             if not self.stream:
@@ -62,9 +63,11 @@ class _Mail:
         else:
             if self.stream:
                 # A token waits only if, at the stream's pace, another will join it in time.
-                in_company = now - self.token_at.get(event.index, -math.inf) < delay
-                self.due_at = min(self.due_at, now + delay * in_company)
-                self.token_at[event.index] = now
+                # One slow step, as when a prompt arrives, does not change the pace.
+                last_at, last_gap = self.paces.get(event.index, (-math.inf, math.inf))
+                in_company = min(now - last_at, last_gap) < delay
+                self.due_at = min(self.due_at, next_round if in_company else now)
+                self.paces[event.index] = now, now - last_at
             self._append(event)
         if self.ended:
             self.due_at = now
@@ -98,6 +101,7 @@ class Outbox:
         self._mail: dict[str, _Mail] = {}
         self._changed = threading.Condition()
         self._wake_at = math.inf
+        self._next_round = 0.0
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="headrace-outbox", daemon=True)
         self._thread.start()
@@ -117,9 +121,12 @@ class Outbox:
     def post(self, events: list[Event]) -> None:
         with self._changed:
             now = time.monotonic()
+            # Waiting tokens all leave together: a burst disturbs the kernels less than a trickle.
+            if self._next_round <= now:
+                self._next_round = now + self._delay
             for event in events:
                 mail = self._mail[event.request.key]
-                mail.add(event, now, self._delay)
+                mail.add(event, now, self._delay, self._next_round)
                 self._wake_by(mail.due_at)
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
 """Between Triton's tensors and plain values."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -77,19 +77,23 @@ def send_parts(
 def _response(
     parts: Sequence[Part], texts: Sequence[str], prompt_tokens: int, wanted: Collection[str]
 ) -> Any:
-    arrays = {
-        "text_output": np.array([text.encode() for text in texts], dtype=object),
-        "finish_reason": np.array([part.finish_reason.encode() for part in parts], dtype=object),
-        "output_ids": _padded([part.token_ids for part in parts], -1, np.int32),
-        "output_log_probs": _padded([part.logprobs for part in parts], 0, np.float32),
-        "cum_log_probs": np.array([[part.cumulative_logprob for part in parts]], np.float32),
-        "prompt_log_probs": np.array([parts[0].prompt_logprobs], np.float32),
-        "num_input_tokens": np.array([[prompt_tokens]], np.int32),
-        "num_output_tokens": np.array([[len(part.token_ids) for part in parts]], np.int32),
-        "sequence_index": np.array([[part.index for part in parts]], np.int32),
+    makers: dict[str, Callable[[], Any]] = {
+        "text_output": lambda: np.array([text.encode() for text in texts], dtype=object),
+        "finish_reason": lambda: np.array(
+            [part.finish_reason.encode() for part in parts], dtype=object
+        ),
+        "output_ids": lambda: _padded([part.token_ids for part in parts], -1, np.int32),
+        "output_log_probs": lambda: _padded([part.logprobs for part in parts], 0, np.float32),
+        "cum_log_probs": lambda: np.array(
+            [[part.cumulative_logprob for part in parts]], np.float32
+        ),
+        "prompt_log_probs": lambda: np.array([parts[0].prompt_logprobs], np.float32),
+        "num_input_tokens": lambda: np.array([[prompt_tokens]], np.int32),
+        "num_output_tokens": lambda: np.array([[len(part.token_ids) for part in parts]], np.int32),
+        "sequence_index": lambda: np.array([[part.index for part in parts]], np.int32),
     }
     # Triton 2.51 frees an output that nobody asked for without holding the GIL.
-    tensors = [pb_utils.Tensor(name, array) for name, array in arrays.items() if name in wanted]
+    tensors = [pb_utils.Tensor(name, make()) for name, make in makers.items() if name in wanted]
     return pb_utils.InferenceResponse(tensors)
 
 

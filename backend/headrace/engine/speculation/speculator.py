@@ -14,6 +14,8 @@ DRAFTS_A_STEP = 32
 _DRAFTS_A_SEQUENCE = 16
 # Of a sequence's record, each step. So one whose drafts were refused gets another try in time.
 _MEMORY = 0.99
+# Chances and costs are both rough, so a draft must promise more than to break even.
+_CAUTION = 1.3
 _PRIOR_GUESSES, _PRIOR_CHANCE = 1.0, 0.7
 
 
@@ -34,7 +36,8 @@ class _Record:
 
     def chance(self, confidence: float) -> float:
         trust = (self.right + _PRIOR_GUESSES) / (self.expected + _PRIOR_GUESSES)
-        return min(0.97, confidence * trust)
+        # Good luck shrinks the doubt in a guess, but cannot make a weak one sure.
+        return min(confidence * trust, 1 - (1 - confidence) / min(max(trust, 1), 1.5))
 
     def settle(self, accepted: int) -> None:
         # Drafts behind a refused one were never judged.
@@ -82,7 +85,7 @@ class Speculator:
             return drafts
         # Costs are in tokens: those that plain steps would give in the same time.
         rate = len(streams) / step_seconds
-        checking = rate * self._costs.seconds(Work(tokens=1, logits=1))
+        checking = _CAUTION * rate * self._costs.seconds(Work(tokens=1, logits=1))
         room = min(DRAFTS_A_STEP, self._scheduler.kv.layout.max_chunk - len(streams))
         # For those still drafting, the chance that all their drafts are right.
         chances = dict.fromkeys(streams, 1.0)

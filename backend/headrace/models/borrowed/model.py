@@ -70,7 +70,7 @@ def load_borrowed(
     if index.is_file():
         config.transformers_weights = index.name
     try:
-        modules, report = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
             config=config,
             dtype=torch.float32,
@@ -81,6 +81,7 @@ def load_borrowed(
         )
     except Exception as error:
         raise ModelError(f"cannot load the weights in {folder}: {first_line(error)}") from error
+    modules, report = loaded
     for name, stored, wanted in report["mismatched_keys"]:
         raise ModelError(
             f"the tensor {name} has shape {list(stored)}, but config.json calls for {list(wanted)}"
