@@ -88,17 +88,24 @@ def main() -> None:
             "| Clients | Engine | Requests a second | Effective | P95 gap, ms | Longest gap, ms |"
         )
         print("|---" * 6 + "|")
+        best, tails = dict.fromkeys(urls, 0.0), {}
         for number, concurrency in enumerate(arguments.concurrencies):
             jobs = workload.jobs(tokenizer, number)
             for name, url in list(urls.items())[:: -1 if number % 2 else 1]:
                 seconds, timings = asyncio.run(load(url, jobs, concurrency))
                 good = sum(timing.is_good(prompt_rate, target) for timing in timings)
                 gaps = [gap * 1000 for timing in timings for gap in timing.gaps]
+                best[name] = max(best[name], good / seconds)
+                tails[concurrency, name] = quantiles(gaps, n=20)[-1]
                 print(
                     f"| {concurrency} | {name} | {len(jobs) / seconds:.2f} | {good / seconds:.2f}"
-                    f" | {quantiles(gaps, n=20)[-1]:.0f} | {max(gaps):.0f} |",
+                    f" | {tails[concurrency, name]:.0f} | {max(gaps):.0f} |",
                     flush=True,
                 )
+    print(f"\nBest effective throughput: {best['paced'] / best['whole prompts']:.2f} times")
+    for clients in arguments.concurrencies:
+        ratio = tails[clients, "whole prompts"] / tails[clients, "paced"]
+        print(f"P95 gap with {clients} clients: {ratio:.2f} times lower")
 
 
 if __name__ == "__main__":

@@ -16,20 +16,24 @@ import transformers
 from benchmarks.limits import Machine, Model, Probe
 from benchmarks.peers.process import PeerProcess
 from benchmarks.quality import Judge
-from benchmarks.report import print_report
+from benchmarks.report import PEERS, print_report
 from benchmarks.server import HEADRACE, launched
 from benchmarks.sides import InProcess, Side, ThroughTriton, every_logit
 from benchmarks.turns import Speeds, take_turns
 from benchmarks.workloads import SHORT_WORKLOADS, WORKLOADS, Workload
 from headrace import resources
-from headrace.models.export import export_model
+from headrace.engine.export import export_model
 from headrace.models.families import read_architecture
 from headrace.options import SourceOptions
 from headrace.source import Source
 from headrace.text.tokenizer import Tokenizer
 
 _QUANTIZATIONS = {"16-bit": "none", "int8": "int8", "int4": "int4"}
-_FLASH = ("llama.cpp", "llama.cpp, no flash attention")
+_LLAMA_CPP = {
+    "llama.cpp": {"flash": True, "unified": False},
+    "llama.cpp, no flash attention": {"flash": False, "unified": False},
+    "llama.cpp, unified cache": {"flash": True, "unified": True},
+}
 _POOL_TOKENS = 6144
 
 
@@ -69,12 +73,14 @@ def compare(
         size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
         quality = {"Headrace": (size, *judge.judge(every_logit(folder, judge.token_ids)))}
         peers = [
-            PeerProcess(_FLASH[0], "llamacpp", original, weights, threads=threads, flash=True),
-            PeerProcess(_FLASH[1], "llamacpp", original, weights, threads=threads, flash=False),
+            *(
+                PeerProcess(name, "llamacpp", original, weights, threads=threads, **settings)
+                for name, settings in _LLAMA_CPP.items()
+            ),
             PeerProcess("OpenVINO", "openvino_genai", original, weights, threads=threads),
         ]
         for peer in map(stack.enter_context, map(closing, peers)):
-            if peer.name != _FLASH[1]:
+            if peer.name in PEERS:
                 quality[peer.name] = (peer.weight_bytes, *judge.judge(peer.logits(judge.token_ids)))
         command = [str(HEADRACE), "serve", str(folder), f"--kv-cache-tokens={_POOL_TOKENS}"]
         server = stack.enter_context(launched(command))
@@ -100,9 +106,8 @@ def compare(
         jobs = workload.jobs(tokenizer, 0)
         least = model.least_seconds(jobs, workload.concurrency, machine)
         runs = {side: runs for (name, side), runs in speeds.items() if name == workload.name}
-        runs[_FLASH[0]] = max(
-            runs[_FLASH[0]], runs.pop(_FLASH[1]), key=lambda r: (len(r), median(r))
-        )
+        settings = [runs.pop(name, []) for name in _LLAMA_CPP]
+        runs["llama.cpp"] = max(filter(None, settings), key=lambda each: (len(each), median(each)))
         cells[workload.name] = {
             "runs": runs,
             "limits": [workload.counted_tokens(jobs) / seconds for seconds in least],
@@ -111,9 +116,13 @@ def compare(
 
 
 def _is_the_slower_setting(speeds: Speeds, workload: Workload, side: Side) -> bool:
-    """llama.cpp runs with and without flash attention until one is clearly behind."""
-    runs = {name: speeds[workload.name, name] for name in _FLASH}
-    if side.name not in runs or min(map(len, runs.values())) < workload.runs_a_round:
+    """llama.cpp runs in each of its settings until one is clearly behind."""
+    # For one sequence, a unified cache is no different.
+    names = [n for n, s in _LLAMA_CPP.items() if workload.concurrency > 1 or not s["unified"]]
+    runs = {name: speeds.get((workload.name, name), []) for name in names}
+    if side.name not in runs:
+        return side.name in _LLAMA_CPP
+    if min(map(len, runs.values())) < workload.runs_a_round:
         return False
     return median(runs[side.name]) < 0.9 * max(map(median, runs.values()))
 

@@ -41,6 +41,8 @@ def replacing(target: Path) -> Iterator[Path]:
         try:
             for leftover in aside.iterdir():  # of a writer that was killed
                 leftover.unlink()
+            if target.exists():
+                shutil.copymode(target, aside)
             yield aside
             for written in (*aside.iterdir(), aside):
                 _sync(written)

@@ -1,6 +1,8 @@
 """The errors that users see. Each message says what is wrong and what to do about it."""
 
 import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 80
@@ -51,3 +53,12 @@ def first_line(error: BaseException) -> str:
 
 def bad_field(name: str, value: object, wanted: str) -> InvalidRequestError:
     return InvalidRequestError(f"{name} is {brief(value)}; it must be {wanted}")
+
+
+@contextmanager
+def about_the_draft_model(name: str) -> Iterator[None]:
+    """Keeps its errors from reading as if they were about the main model."""
+    try:
+        yield
+    except (InvalidOptionError, ModelError) as error:
+        raise type(error)(f"speculative is {name!r}, which cannot draft: {error}") from error

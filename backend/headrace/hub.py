@@ -27,6 +27,7 @@ TOKENIZER_FILES = (
     *VOCABULARY_FILES,
     CHAT_TEMPLATE_FILE,
     "added_tokens.json",
+    "chat_template.json",
     "merges.txt",
     "special_tokens_map.json",
     "tokenizer_config.json",
@@ -137,7 +138,8 @@ def _download(model: str, patterns: list[str], revision: str | None, large: bool
         elif constants.HF_HUB_OFFLINE:
             problem = f"{unknown} is not all in the cache; unset HF_HUB_OFFLINE to download it"
         elif any(_status(cause) in (401, 403, 404) for cause in causes):
-            remedy = "check the name, or set HF_TOKEN if it is private"
+            asked = "the name and --revision" if revision else "the name"
+            remedy = f"check {asked}, or set HF_TOKEN if it is private"
             problem = f"{unknown} the hub does not offer it; {remedy}"
         elif isinstance(error, HfHubHTTPError | NotCachedError):
             problem = f"{unknown} the hub cannot be reached; check the network"

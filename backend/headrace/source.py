@@ -1,11 +1,17 @@
 """Where a model's parts are, once the options that name them have been followed."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
+
+import jinja2
 
 from headrace import hub
 from headrace.errors import InvalidOptionError, brief, first_line
 from headrace.options import SourceOptions
+
+# transformers adds these to Jinja.
+_OWN_TAGS = re.compile(r"{%-?\s*(end)?generation\s*-?%}")
 
 
 @dataclass(frozen=True)
@@ -34,11 +40,14 @@ class Source:
 
 
 def _template(given: str) -> str:
-    if "{{" in given or "{%" in given:
-        return given
     try:
-        return Path(given).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
+        is_text = "{{" in given or "{%" in given
+        template = given if is_text else Path(given).expanduser().read_text(encoding="utf-8-sig")
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(
+            _OWN_TAGS.sub("", template)
+        )
+        return template
+    except (OSError, ValueError, jinja2.TemplateSyntaxError) as error:
         raise InvalidOptionError(
             f"chat_template is {brief(given)}, which cannot be read ({first_line(error)});"
             " give a Jinja file, or the template itself"

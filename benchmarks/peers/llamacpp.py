@@ -27,7 +27,9 @@ class _Slot:
 
 
 class Peer:
-    def __init__(self, folder: Path, cache: Path, weights: str, threads: int, flash: bool) -> None:
+    def __init__(
+        self, folder: Path, cache: Path, weights: str, threads: int, flash: bool, unified: bool
+    ) -> None:
         llama.llama_backend_init()
         has_avx2 = "avx2" in Path("/proc/cpuinfo").read_text() and platform.machine() == "x86_64"
         if has_avx2 and b"AVX2 = 1" not in llama.llama_print_system_info():
@@ -40,12 +42,15 @@ class Peer:
         )
         self.weight_bytes = llama.llama_model_size(self._model)
         self._vocab_size = json.loads((folder / "config.json").read_text())["vocab_size"]
-        self._threads, self._flash = threads, flash
+        self._threads, self._flash, self._unified = threads, flash, unified
         self._batch = llama.llama_batch_init(_STEP_TOKENS, 0, 1)
         self._contexts: dict[tuple[int, int], Any] = {}
 
+    def prepare(self, jobs: list[Job], concurrency: int) -> None:
+        self._prepared = self._context(concurrency, max(len(ids) + count for ids, count in jobs))
+
     def run(self, jobs: list[Job], concurrency: int) -> int:
-        context = self._context(concurrency, max(len(ids) + count for ids, count in jobs))
+        context = self._prepared
         waiting, slots, made = jobs[::-1], dict[int, _Slot](), 0
         while waiting or slots:
             for free in sorted(set(range(concurrency)) - set(slots))[: len(waiting)]:
@@ -97,6 +102,7 @@ class Peer:
             settings.n_ctx, settings.n_seq_max = key[0] * key[1], sequences
             settings.n_batch = settings.n_ubatch = _STEP_TOKENS
             settings.n_threads = settings.n_threads_batch = self._threads
+            settings.kv_unified = self._unified
             settings.flash_attn_type = int(self._flash)
             self._contexts[key] = llama.llama_init_from_model(self._model, settings)
         llama.llama_memory_clear(llama.llama_get_memory(self._contexts[key]), False)

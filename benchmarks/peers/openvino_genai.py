@@ -34,6 +34,9 @@ class Peer:
             self._folder, scheduling, "CPU", self._settings
         )
 
+    def prepare(self, jobs: list[Job], concurrency: int) -> None:
+        """Its cache serves any workload."""
+
     def run(self, jobs: list[Job], concurrency: int) -> int:
         waiting, running, made = jobs[::-1], list[Any](), 0
         while waiting or running:

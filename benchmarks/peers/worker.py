@@ -34,6 +34,7 @@ def answers(peer: Any) -> Iterator[dict[str, Any]]:
             yield {}
             continue
         jobs = [Job(*job) for job in command["jobs"]]
+        peer.prepare(jobs, command["concurrency"])
         start = time.perf_counter()
         tokens = peer.run(jobs, command["concurrency"])
         yield {"seconds": time.perf_counter() - start, "tokens": tokens}

@@ -53,7 +53,8 @@ class Completion:
 def failure(error: Any, url: str) -> ClientError:
     message, code = error.details(), error.code()
     if code == grpc.StatusCode.UNAVAILABLE and "connect" in message:
-        message = f"no gRPC server answers at {url}; start one with `headrace serve`"
+        message = f"no gRPC server answers at {url}; start one with `headrace serve`,"
+        message += " and give its gRPC port, not its HTTP port"
     return ClientError(message, code.name)
 
 

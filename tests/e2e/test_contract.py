@@ -146,6 +146,7 @@ def test_extreme_sampling_settings_as_float32(smollm):
     assert [ids(temperature=2, top_k=k) for k in (10**6, 0, -1)] == [free] * 3 != [ids()] * 3
 
 
+DEEP_MESSAGES = '[{"role": "user", "content": "", "more": ' + "[" * 700 + "]" * 700 + "}]"
 BAD_FIELDS = [
     ({"text_input": ""}, "text_input is ''"),
     ({"text_input": None, "max_tokens": 5}, "no prompt; send text_input or messages"),
@@ -162,6 +163,9 @@ BAD_FIELDS = [
     ({"logit_bias": '{"5": "x"}'}, "logit_bias[5] is 'x'"),
     ({"logit_bias": "[1]"}, "logit_bias is '[1]'"),
     ({"embedding_bias_words": ["a"]}, "embedding_bias_weights is []"),
+    ({"embedding_bias_weights": [1.0]}, "embedding_bias_weights is [1.0]"),
+    ({"stop_token_ids": 5}, "did you mean end_id?"),
+    ({"text_input": None, "messages": DEEP_MESSAGES}, "nested less deeply"),
     ({"num_return_sequences": 0}, "num_return_sequences is 0"),
     ({"beam_width": 2}, "beam_width is 2"),
     ({"max_token": 5}, "no input 'max_token'; did you mean max_tokens?"),

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 from benchmarks.server import HEADRACE, Ports, launched
-from headrace.models.export import export_model
+from headrace.engine.export import export_model
 from headrace.source import Source
 from tests.support.hub import TOKEN, local_hub
 from tests.support.triton import Triton

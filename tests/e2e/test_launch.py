@@ -10,6 +10,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import quote
 
 import psutil
 import pytest
@@ -154,7 +155,7 @@ def test_the_checked_in_repository_loads_in_a_stock_tritonserver(scripted, tmp_p
 def test_an_installed_package_serves_from_outside_the_checkout(scripted, tmp_path, source):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     pip = tmp_path / "venv" / "bin" / "pip"
-    requirement = f"headrace[embedded] @ git+{ROOT.as_uri()}"
+    requirement = f"headrace[embedded] @ git+file://localhost{quote(str(ROOT))}"
     if source == "wheel":
         subprocess.run([pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
         [wheel] = tmp_path.glob("headrace-*.whl")

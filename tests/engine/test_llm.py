@@ -180,7 +180,7 @@ def test_a_repeated_prompt_hits_the_cache_and_changes_nothing(tiny, length, at_o
 
 
 def test_options_that_cannot_work_are_refused(tiny):
-    with pytest.raises(InvalidOptionError, match="max_model_len is 513, but the model was trained"):
+    with pytest.raises(InvalidOptionError, match="max_model_len is 513, but this model runs right"):
         LLM(tiny, max_model_len=513)
     with pytest.raises(InvalidOptionError, match=r"kv_cache_tokens is 1000000000.* GB is free"):
         LLM(tiny, kv_cache_tokens=10**9)

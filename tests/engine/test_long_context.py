@@ -96,4 +96,5 @@ def test_prompt_logprobs_match_transformers_though_the_prompt_is_cached(tiny, ch
 def test_rolled_perplexity_is_that_of_recomputed_windows_even_past_the_trained_length():
     assert rolling.RANGES[-1].start > 8192
     for rolled, recomputed in rolling.perplexities(rolling.RANGES):
+        print(f"rolled {rolled:.2f}, recomputed {recomputed:.2f}")
         assert rolled < 1.05 * recomputed < 30

@@ -107,6 +107,7 @@ def test_it_rolls_as_the_server_does_and_its_logits_are_the_callers_to_keep(tiny
         ([1, 2], [[5], [TINY_VOCAB]], rf"tokens\[1\] is {TINY_VOCAB}"),
         ([1], [5], r"tokens\[0\] is 5"),
         (1, [[5]], "uids is 1"),
+        ([[1]], [[5]], r"a uid is \[1\]"),
     ],
 )
 def test_bad_arguments_are_named_and_change_nothing(tiny, uids, tokens, problem):

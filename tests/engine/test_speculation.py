@@ -28,8 +28,9 @@ PARAMS = [
         logprobs=0, frequency_penalty=0.3, min_tokens=30, stop_token_ids=range(100, 120)
     ),
     SamplingParams(logit_bias=FEW_TOKENS, prompt_logprobs=0),
+    SamplingParams(max_tokens=90),
 ]
-PROMPTS = [random_prompt(length) for length in (5, 33, 16, 60)]
+PROMPTS = [random_prompt(length) for length in (5, 33, 16, 60, 9)]
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +41,7 @@ def costs_of_a_large_model(monkeypatch):
 
 def slightly_changed(tensors):
     torch.manual_seed(0)
-    return {name: each * (1 + 0.03 * torch.randn_like(each)) for name, each in tensors.items()}
+    return {name: each * (1 + 0.005 * torch.randn_like(each)) for name, each in tensors.items()}
 
 
 @pytest.mark.parametrize("drafter", ["ngram", "model"])
@@ -70,6 +71,14 @@ def test_output_is_the_same_to_the_bit(tmp_path, write, options, drafter):
     assert_idle(llm)
 
 
+@pytest.mark.parametrize("write", [tiny_llama, tiny_mistral, tiny_gemma3])
+def test_a_model_that_drafts_for_itself_is_always_right(tmp_path, write):
+    llm = LLM(write(tmp_path), speculative=tmp_path, max_num_batched_tokens=24)
+    params = [SamplingParams(max_tokens=150, temperature=each, seed=1) for each in (0, 1)]
+    llm.generate([random_prompt(70), random_prompt(9)], params)
+    assert stats(llm).accepted_draft_tokens == stats(llm).draft_tokens > 150
+
+
 def test_a_rolling_sequence_takes_drafts(tiny):
     params = SamplingParams(max_tokens=300, logprobs=0, logit_bias=FEW_TOKENS)
     options = {"max_model_len": 40, "context_overflow": "roll", "max_num_batched_tokens": 8}
@@ -92,15 +101,29 @@ def test_it_backs_off_when_drafts_are_refused_or_the_batch_is_full(tiny, tmp_pat
     poor, good = LLM(tiny, speculative=negated), LLM(tiny, speculative=tiny, max_num_seqs=400)
     for llm in (poor, good):
         llm.generate([[5]], params)
-    assert 0 < stats(poor).draft_tokens < 60 and stats(good).accepted_draft_tokens > 150
+    assert 0 < stats(poor).draft_tokens < 100 and stats(good).accepted_draft_tokens > 200
     assert not good._engine._speculator._drafter._parts.kv.pools[0].used
     before = stats(good).draft_tokens
     good.generate([[10 + number % 300] for number in range(400)], SamplingParams(max_tokens=5))
     assert stats(good).draft_tokens == before
 
 
+def test_a_draft_model_catches_up_on_a_prompt_within_the_pace(tiny, monkeypatch):
+    llm, sizes = LLM(tiny, speculative=tiny, target_itl_ms=60_000), []
+    runner = llm._engine._speculator._drafter._parts.runner
+    logits = runner.logits
+    monkeypatch.setattr(
+        runner, "logits", lambda plan: sizes.append(len(plan.chunks[0].token_ids)) or logits(plan)
+    )
+    llm.generate([random_prompt(300)], SamplingParams(max_tokens=60))
+    assert max(sizes) == 30 and stats(llm).accepted_draft_tokens > 0
+
+
 def test_a_draft_model_with_another_vocabulary_is_refused(scripted):
-    with pytest.raises(InvalidOptionError, match="vocabulary is not the model's"):
+    with pytest.raises(
+        InvalidOptionError,
+        match="135M-Instruct', which cannot draft: its vocabulary is not the model's",
+    ):
         LLM(scripted, speculative=SMOLLM)
 
 

@@ -132,6 +132,13 @@ def test_a_models_own_code_runs_only_when_trusted(tiny, tmp_path):
     assert result.token_ids == [oracle(tiny)(torch.tensor([[5, 6]])).logits[0, -1].argmin()]
 
 
+def test_transformers_own_code_comes_before_a_checkpoints_copy(tiny, tmp_path):
+    folder = with_own_code(tiny, tmp_path / "llama", "-x")
+    edit_json(folder / "config.json", hidden_act="relu")
+    LLM(folder, trust_remote_code=True)
+    assert not (folder / "ran").exists()
+
+
 def test_tokens_that_mix_outside_attention_are_caught_at_load(tiny, tmp_path):
     with pytest.raises(ModelError, match="other logits over paged attention"):
         LLM(with_own_code(tiny, tmp_path / "mixing", "x.cumsum(1)"), trust_remote_code=True)

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from headrace import LLM, InvalidOptionError, ModelError, SamplingParams
-from headrace.models.export import export_model
+from headrace.engine.export import export_model
 from headrace.options import SourceOptions
 from headrace.source import Source
 from headrace.text.chat import ChatTemplate
@@ -153,6 +153,11 @@ def test_a_tokenizer_and_a_template_from_elsewhere_are_used_and_exported(tiny, s
         InvalidOptionError, match=r"chat_template is 'chatml', which cannot be read"
     ):
         LLM(tiny, chat_template="chatml")
+
+
+def test_a_tokenizer_of_another_size_is_reported(scripted, tmp_path, caplog):
+    LLM(tiny_llama(tmp_path, vocab_size=100), tokenizer=scripted)
+    assert "and the model 100, so it is probably not this model's" in caplog.text
 
 
 def test_a_tokenizers_own_code_runs_only_when_trusted(scripted, tmp_path):

@@ -10,8 +10,17 @@ from pathlib import Path
 import pytest
 
 from benchmarks.server import HEADRACE
-from headrace import LLM, ExportError, ModelError, RaggedEngine, SamplingParams
-from headrace.models.export import export_model
+from headrace import (
+    LLM,
+    ExportError,
+    InvalidOptionError,
+    ModelError,
+    RaggedEngine,
+    SamplingParams,
+    disk,
+)
+from headrace.engine.export import export_model
+from headrace.options import SourceOptions
 from headrace.source import Source
 from tests.support.checkpoints import edit_json, tiny_gemma3, tiny_gpt2, tiny_llama, tiny_mixtral
 from tests.support.engines import random_prompt
@@ -88,6 +97,27 @@ def test_only_an_earlier_export_is_replaced(exported, tmp_path):
         assert contents(target) == before
 
 
+def test_the_targets_mode_and_a_file_that_arrives_meanwhile_are_kept(tiny, exported, monkeypatch):
+    exported.chmod(0o700)
+    export_model(Source.named(tiny), exported)
+    assert {path.stat().st_mode & 0o077 for path in (exported, *exported.glob("fused*"))} == {0}
+    monkeypatch.setattr(disk, "check_space", lambda *_: (exported / "notes.txt").touch())
+    with pytest.raises(ExportError, match=r"holds 'notes\.txt'"):
+        export_model(Source.named(tiny), exported)
+    assert (exported / "notes.txt").exists()
+
+
+def test_what_would_give_a_useless_export_is_refused_first(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ExportError, match="the current folder"):
+        export_model(Source.named(tiny), Path())
+    with pytest.raises(ModelError, match="has no tokenizer"):
+        export_model(Source.fetch(SourceOptions(str(tiny), tokenizer=".")), tmp_path / "export")
+    with pytest.raises(InvalidOptionError, match=r"chat_template is '\{% if'"):
+        Source.fetch(SourceOptions(str(tiny), chat_template="{% if"))
+    assert not list(tmp_path.iterdir())
+
+
 def test_space_is_checked_first_and_logged(tiny, exported, monkeypatch, caplog):
     with caplog.at_level(logging.INFO):
         export_model(Source.named(tiny), exported)
@@ -116,7 +146,7 @@ def test_a_kill_leaves_nothing_that_opens_and_the_next_export_clears_it(tiny, ex
     before = contents(exported)
     code = (
         "import os, pathlib, sys; from headrace import manifest;"
-        "from headrace.models import export;"
+        "from headrace.engine import export;"
         "manifest.manifest_for = lambda files: os.kill(os.getpid(), 9);"
         "export.export_model(export.Source.named(sys.argv[1]), pathlib.Path(sys.argv[2]))"
     )

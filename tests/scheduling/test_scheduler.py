@@ -31,7 +31,7 @@ def test_no_block_is_lost_or_wrongly_shared_and_every_request_ends_once():
     @given(
         st.integers(1, 14),
         st.sampled_from([(0,), (0,), (20,), (0, 7), (0, 33)]),
-        st.sampled_from([40, 64, 999]),
+        st.sampled_from([5, 40, 64, 64, 999]),
         st.integers(1, 6),
         st.sampled_from([1, 3, 16, 17, 64, 500]),
         st.booleans(),
@@ -153,6 +153,26 @@ def test_small_requests_do_not_starve_a_large_one():
         rig.add([3, number], 8)
         rig.step()
     assert not large.unfinished
+
+
+def test_a_request_that_waits_to_roll_holds_up_no_other():
+    rig = Rig(blocks=12, budget=32, length=64)
+    endless, second = (rig.add([number], None, context_overflow="roll") for number in (1, 2))
+    plain = rig.add([3], 2)
+    for _ in range(99):
+        rig.step()
+    assert not plain.unfinished and list(rig.scheduler.waiting) == [second.unfinished[0].sequence]
+    rig.cancel(endless)
+    assert rig.step() == [(0, 1)]
+
+
+def test_a_window_of_one_token_resumes_from_a_hit():
+    rig = Rig(length=5, budget=8)
+    for _ in range(2):
+        request = rig.add([1] * 70, 3, context_overflow="roll")
+        rig.drain()
+        rig.check_outcome(request, cancelled=False)
+    assert rig.scheduler.prefix_hit_tokens == 64
 
 
 def test_the_pool_evicts_the_least_recently_used_and_only_when_it_must():

@@ -87,3 +87,11 @@ def test_only_what_could_begin_a_stop_string_is_held_back(pieces):
 def test_min_tokens_protects_the_first_tokens_from_stop_strings(pieces):
     stream = TextStream(pieces, piece_ids("▁count"), ["one"], min_tokens=2)
     assert stream.finish(piece_ids("▁one", "▁one", "▁two", "▁one")) == " one one two "
+
+
+def test_a_long_run_of_invalid_bytes_flows_out_and_is_not_decoded_over_and_over(scripted):
+    tokenizer = Tokenizer(Source.named(scripted))
+    stream, run = TextStream(tokenizer, []), piece_ids("<0x80>") * 1000
+    text = stream.extend(run)
+    assert len(text) > 900 and len(stream._decoder._pending) < 100
+    assert text + stream.finish(piece_ids("▁done")) == tokenizer.decode(run + piece_ids("▁done"))

@@ -13,7 +13,7 @@ def export(
     **given: Any,
 ) -> None:
     """Write a model as one checked folder that opens with no network."""
-    from headrace.models.export import export_model  # needs torch, unlike the other commands
+    from headrace.engine.export import export_model  # needs torch, unlike the other commands
     from headrace.source import Source
 
     export_model(Source.fetch(SourceOptions.resolve({"model": model, **given})), folder)

@@ -44,6 +44,8 @@ class Limits:
             flags = ["--max-model-len"] * (tokens >= self.layout.max_model_len)
             flags += ["--kv-cache-tokens"] * (held is not None and tokens >= held)
             remedy = "shorten it or raise " + " and ".join(flags)
+        if tokens >= self.layout.max_model_len and not self.obstacle_to_rolling:
+            remedy += "; or set context_overflow to roll, which forgets the middle"
         raise InvalidRequestError(
             f"the prompt has {tokens} tokens, but the limit is {limit} for the prompt and at least"
             f" one new token; {remedy}"

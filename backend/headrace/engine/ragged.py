@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headrace.engine.export import export_model
 from headrace.engine.intake import checked_token_ids
 from headrace.engine.machinery import backend_for, build_machinery
 from headrace.errors import HeadraceError, bad_field
 from headrace.models.blueprint import read_blueprint
-from headrace.models.export import export_model
 from headrace.options import RaggedOptions
 from headrace.sampling_params import whole_number
 from headrace.scheduling.sequence import Sequence
@@ -126,7 +126,7 @@ class RaggedEngine:
         """How many of the tokens one `put` could take now, and their new blocks in each group."""
         tokens = whole_number("max_request_tokens", _plain(max_request_tokens), 0, _ANY_COUNT)
         blocks = whole_number("max_request_blocks", _plain(max_request_blocks), 0, _ANY_COUNT)
-        uid = _plain(uid)
+        uid = _uid(uid)
         if uid not in self._sequences and not self._free_rows:
             return 0, 0
         room = (
@@ -138,11 +138,11 @@ class RaggedEngine:
 
     def get_remaining_block_capacity(self, uid: Hashable) -> int:
         """Tokens that the sequence can take without a new block; 0 for an unknown one."""
-        return -self._length(_plain(uid)) % BLOCK_TOKENS
+        return -self._length(_uid(uid)) % BLOCK_TOKENS
 
     def flush(self, uid: Hashable) -> None:
         """Forgets a sequence and frees its blocks. An unknown one is ignored."""
-        sequence = self._sequences.pop(_plain(uid), None)
+        sequence = self._sequences.pop(_uid(uid), None)
         if sequence is not None and sequence.row is not None:
             self._kv.release(sequence)
             self._free_rows.append(sequence.row)
@@ -152,7 +152,7 @@ class RaggedEngine:
         export_model(self._source, Path(path))
 
     def _check(self, uids: list[Any], lengths: list[int], name: str) -> SchedulingResult:
-        if not all(isinstance(uid, Hashable) for uid in uids) or len(set(uids)) < len(uids):
+        if len(set(map(_uid, uids))) < len(uids):
             raise bad_field("uids", uids, "numbers or strings that all differ")
         if len(lengths) != len(uids):
             raise bad_field(f"the length of {name}", len(lengths), f"that of uids, {len(uids)}")
@@ -191,6 +191,14 @@ class RaggedEngine:
 def _plain(value: Any) -> Any:
     """Python's own numbers and lists for those of torch and numpy."""
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _uid(value: Any) -> Hashable:
+    try:
+        hash(uid := _plain(value))
+    except TypeError:
+        raise bad_field("a uid", value, "a number or a string") from None
+    return uid  # type: ignore[no-any-return]
 
 
 def _plain_list(name: str, values: Any) -> list[Any]:

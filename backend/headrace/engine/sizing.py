@@ -21,8 +21,8 @@ _LEAST_ATTENTION_MULTIPLY_ADDS = 2e9
 def checked_length(options: EngineOptions, lengths: Lengths) -> int:
     if (options.max_model_len or 0) > lengths.most:
         raise InvalidOptionError(
-            f"max_model_len is {options.max_model_len}, but the model was trained for"
-            f" {lengths.most} positions; give at most that"
+            f"max_model_len is {options.max_model_len}, but this model runs right for"
+            f" {lengths.most} positions only (see docs/models.md); give at most that"
         )
     return options.max_model_len or lengths.default
 

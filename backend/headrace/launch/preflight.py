@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 
-from headrace.errors import ModelError, NotTunedError
+from headrace.errors import ModelError, NotTunedError, about_the_draft_model
 from headrace.models.families import check_not_quantizing, read_architecture
 from headrace.options import EngineOptions
 from headrace.source import Source
@@ -16,12 +16,14 @@ def fetch_checked(options: EngineOptions, show: Callable[[str], None]) -> Engine
     """The same options with folders for names, so that Triton's processes need no network."""
     source = Source.fetch(options)
     _check(source)
-    Tokenizer(source)
+    tokenizer = Tokenizer(source)
     folders = {"model": source.folder, "tokenizer": source.tokenizer_folder}
     sources = [source]
     if draft := options.of_draft_model():
-        sources.append(Source.fetch(draft))
-        _check(sources[-1])
+        with about_the_draft_model(draft.model):
+            sources.append(Source.fetch(draft))
+            _check(sources[-1])
+            tokenizer.check_draft_model(sources[-1])
         folders["speculative"] = sources[-1].folder
     for each in sources:
         show(f"Fetching {each.options.model}")

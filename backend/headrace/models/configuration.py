@@ -22,6 +22,13 @@ def understanding(folder: Path) -> Iterator[None]:
         raise ModelError(f"cannot use {folder / 'config.json'}: {reason}") from error
 
 
+def runs_own_code(folder: Path, trusted: bool) -> bool:
+    """Only if transformers lacks the model: a checkpoint's copy is often too old for it."""
+    from transformers import CONFIG_MAPPING  # slow to import
+
+    return trusted and read_json(folder / "config.json")["model_type"] not in CONFIG_MAPPING
+
+
 def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
     from transformers import CONFIG_MAPPING, AutoConfig  # slow to import
 

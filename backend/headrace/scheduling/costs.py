@@ -12,7 +12,7 @@ from headrace.scheduling.sequence import Sequence
 from headrace.step import StepPlan
 
 _STEPS_KEPT_OF_A_SIZE = 12
-_STEPS_BETWEEN_FITS = 16
+_STEPS_BETWEEN_FITS = 64
 
 
 class Work(NamedTuple):

@@ -44,6 +44,7 @@ class Holding:
         self.pool.share(found)
         for index, block in zip(self.needed_before(computed), found, strict=True):
             self._add(index, block)
+        self._end = blocks_for(computed)  # a window of one token needs none of the last block
 
     def grow(self, count: int) -> None:
         for block in self.pool.allocate(count):

@@ -25,14 +25,15 @@ class KvManager:
         """Starts a sequence with no blocks, no hit and no reservation."""
         sequence.holdings = self._empty_holdings(sequence)
 
+    def can_reserve(self, sequence: Sequence) -> bool:
+        return not sequence.rolls or len(self._rolling) < self._most_rolling
+
     def admit(self, sequence: Sequence) -> bool:
         """Starts a sequence after its cached prefix, with room for the rest; or changes nothing.
 
         Where a group keeps everything it takes all that room now, so a prompt does not stall.
         """
         free, refused_at = self.free_blocks, sequence.refused_at
-        if sequence.rolls and len(self._rolling) >= self._most_rolling:
-            return False
         # The search below walks the whole prompt, so it waits until there is more to be had.
         if refused_at and all(now <= then for now, then in zip(free, refused_at, strict=True)):
             return False

@@ -82,6 +82,9 @@ class Scheduler:
             is_new = sequence.row is None
             if is_new and len(self._free_rows) <= reserved_rows:
                 break
+            # Those that hold the reservations may never end, so others do not wait behind this.
+            if not self.kv.can_reserve(sequence):
+                continue
             # Sequences with one prompt let the first compute it, and then share its blocks.
             if is_new and about_to_hit(sequence, self.running):
                 reserved_rows += 1

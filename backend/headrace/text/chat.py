@@ -39,7 +39,10 @@ class ChatTemplate:
                 "messages needs a chat template, and this model has none; send text_input,"
                 " or supply one with --chat-template"
             )
-        hidden = self._swap(messages)
+        try:
+            hidden = self._swap(messages)
+        except RecursionError:
+            raise bad_field("messages", messages_json, "nested less deeply") from None
         try:
             text = self._tokenizer.pretrained.apply_chat_template(
                 hidden, add_generation_prompt=True, tokenize=False

@@ -11,6 +11,7 @@ from headrace.text.tokenizer import Tokenizer
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 # How much of a prompt's end a decoder looks at.
 CONTEXT_TOKENS = 16
+_LONGEST_INVALID_RUN = 64
 
 
 class IncrementalDecoder:
@@ -38,6 +39,13 @@ class IncrementalDecoder:
         self._given += len(fresh)
         if settled == text:
             self._restart_after(self._pending)
+        elif len(text) - len(settled) > _LONGEST_INVALID_RUN:
+            # Bytes that far back can no longer become a character, and decoding them again at
+            # every token would take quadratic time.
+            recent, given = self._pending[-3:], self._given
+            self._restart_after([])
+            self._pending = recent
+            fresh += text[given : len(text) - len(self._pending_text())]
         return fresh
 
     def flush(self) -> str:

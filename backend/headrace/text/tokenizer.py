@@ -1,50 +1,20 @@
 """A model's tokenizer, as transformers configures it."""
 
+import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from headrace.errors import ModelError, first_line
-from headrace.hub import VOCABULARY_FILES, read_json
+from headrace.errors import InvalidOptionError
 from headrace.source import Source
+from headrace.text.loading import has_tokenizer, load_pretrained
 
-
-def has_tokenizer(source: Source) -> bool:
-    return any((source.tokenizer_folder / name).is_file() for name in VOCABULARY_FILES)
-
-
-def _needs_own_code(folder: Path) -> bool:
-    """Denied its code, transformers would quietly put a generic tokenizer in its place."""
-    import transformers
-
-    file = folder / "tokenizer_config.json"
-    config = read_json(file) if file.is_file() else {}
-    known = hasattr(transformers, str(config.get("tokenizer_class")))
-    return bool(config.get("auto_map")) and not known and "Tokenizer" in str(config["auto_map"])
+_log = logging.getLogger(__name__)
 
 
 class Tokenizer:
     def __init__(self, source: Source) -> None:
-        folder, trusted = source.tokenizer_folder, source.options.trust_remote_code
-        if not has_tokenizer(source):
-            raise ModelError(f"{folder} has no tokenizer; add its files, or pass --tokenizer")
-        from transformers import AutoTokenizer  # pulls in torch, unless that was ruled out first
-
-        if not trusted and _needs_own_code(folder):
-            raise ModelError(
-                f"the tokenizer in {folder} needs the code that comes with it; read that and then"
-                " pass --trust-remote-code, or pass --tokenizer"
-            )
-        try:
-            self.pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
-            self.backend: Any = self.pretrained.backend_tokenizer
-        except Exception as error:
-            raise ModelError(
-                f"cannot load the tokenizer in {folder}: {first_line(error)};"
-                " --tokenizer takes one from elsewhere"
-            ) from error
-        if source.chat_template:
-            self.pretrained.chat_template = source.chat_template
+        self.pretrained: Any = load_pretrained(source)
+        self.backend: Any = self.pretrained.backend_tokenizer
         # Some tokenizer.json files carry settings from training; a prompt is never cut or padded.
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -68,10 +38,25 @@ class Tokenizer:
         known = self.backend.id_to_token(token_id) is not None
         return known and token_id not in self.special_tokens
 
-    def has_words_of(self, other: "Tokenizer") -> bool:
-        """Whether ordinary tokens have the same ids in both. Added ones vary within a family."""
-        mine, theirs = (each.backend.get_vocab(with_added_tokens=False) for each in (self, other))
-        return bool(mine == theirs)
+    def check_size(self, model_vocab_size: int) -> None:
+        size = self.backend.get_vocab_size(with_added_tokens=False)
+        if not model_vocab_size / 2 <= size <= model_vocab_size:
+            _log.warning(
+                "Warning: the tokenizer has %d tokens and the model %d, so it is probably not this"
+                " model's; check --tokenizer",
+                size,
+                model_vocab_size,
+            )
+
+    def check_draft_model(self, draft: Source) -> None:
+        """Ordinary tokens must have the same ids. Added ones vary within a family."""
+        if has_tokenizer(draft):
+            both = (self, Tokenizer(draft))
+            mine, theirs = (each.backend.get_vocab(with_added_tokens=False) for each in both)
+            if mine != theirs:
+                raise InvalidOptionError(
+                    "its vocabulary is not the model's; use one of the same family, or ngram"
+                )
 
     def spellings(self, word: str) -> set[tuple[int, ...]]:
         """A word's tokens at the start of a text, and after a space."""

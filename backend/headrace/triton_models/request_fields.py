@@ -13,13 +13,16 @@ from headrace.triton_models.contract import GENERATION_INPUTS, PROMPT_INPUTS
 _INPUT_NAMES = [spec.name for spec in (*PROMPT_INPUTS, *GENERATION_INPUTS)]
 # What other servers call our inputs.
 _OTHER_NAMES = {
+    "do_sample": "temperature",
     "logprobs": "return_log_probs",
+    "max_completion_tokens": "max_tokens",
     "max_new_tokens": "max_tokens",
     "n": "num_return_sequences",
     "prompt": "text_input",
     "prompt_logprobs": "return_prompt_log_probs",
     "request_output_len": "max_tokens",
     "stop": "stop_words",
+    "stop_token_ids": "end_id",
 }
 _UNSUPPORTED = ("guided_decoding_guide", "guided_decoding_guide_type", "sampling_parameters")
 
@@ -72,7 +75,7 @@ def _biases(inputs: Mapping[str, Any], intake: Intake) -> dict[int, float]:
 
     words = inputs.get("embedding_bias_words", [])
     weights = inputs.get("embedding_bias_weights", [])
-    if any(words) and len(words) != len(weights):
+    if (any(words) or any(weights)) and len(words) != len(weights):
         wanted = f"{len(words)} numbers, one for each of embedding_bias_words"
         raise bad_field("embedding_bias_weights", weights, wanted)
     for word, weight in zip(words, weights, strict=False):

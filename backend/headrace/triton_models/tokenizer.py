@@ -1,15 +1,18 @@
 """The ensemble's first step: text or chat messages to token ids."""
 
+import logging
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from headrace.errors import InvalidRequestError, bad_field
+from headrace.errors import InvalidRequestError, bad_field, first_line
 from headrace.text.chat import ChatTemplate
 from headrace.triton_models.contract import INPUT_IDS, PROMPT_INPUTS
 from headrace.triton_models.startup import load_tokenizer, loading
 from headrace.triton_models.tensors import error_response, read_inputs
+
+_log = logging.getLogger(__name__)
 
 
 class TokenizerModel:
@@ -26,6 +29,9 @@ class TokenizerModel:
             token_ids = self._encode(read_inputs(request, PROMPT_INPUTS))
         except InvalidRequestError as error:
             return error_response("INVALID_ARG", str(error))
+        except Exception as error:  # raised from here, its traceback would reach the client
+            _log.exception("a prompt could not be encoded")
+            return error_response("INTERNAL", first_line(error))
         tensor = pb_utils.Tensor(INPUT_IDS.name, np.array([token_ids], np.int32))
         return pb_utils.InferenceResponse([tensor])
 

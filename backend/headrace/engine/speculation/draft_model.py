@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from headrace.engine.machinery import Machinery
 from headrace.engine.speculation.drafter import Guess
 from headrace.execution.sampler import draw_for
+from headrace.models.shape import ModelShape
+from headrace.scheduling.costs import StepCosts, Work
 from headrace.scheduling.sequence import Sequence
 from headrace.step import Chunk, StepPlan
 
@@ -22,14 +24,22 @@ class _Shadow:
 
 
 class ModelDrafter:
-    def __init__(self, parts: Machinery, rows: int, target_vocab_size: int) -> None:
+    def __init__(
+        self, parts: Machinery, rows: int, target: ModelShape, costs: StepCosts, seconds: float
+    ) -> None:
+        """A pass gets about so many `seconds`, going by the target's `costs` and its size."""
+        self._costs = costs
+        self._target_seconds = seconds * target.token_work / parts.shape.token_work
         self._parts = parts
-        self._shared_vocab_size = min(parts.shape.vocab_size, target_vocab_size)
+        self._shared_vocab_size = min(parts.shape.vocab_size, target.vocab_size)
         self._free_rows = list(range(rows))
         self._shadows: dict[Sequence, _Shadow] = {}
 
     def guess(self, drafts: Mapping[Sequence, list[int]]) -> dict[Sequence, Guess]:
-        plan, guessing, room = StepPlan(), [], self._parts.kv.layout.max_chunk
+        affordable = self._target_seconds / (self._costs.seconds(Work(tokens=1)) or 1e-9)
+        # After a run of accepted drafts, each sequence is two tokens behind.
+        room = int(min(self._parts.kv.layout.max_chunk, max(affordable, 2 * len(drafts))))
+        plan, guessing = StepPlan(), []
         for target, drafted in drafts.items():
             if chunk := self._next_chunk(target, drafted, room, plan):
                 plan.chunks.append(chunk)

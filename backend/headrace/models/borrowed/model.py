@@ -15,6 +15,7 @@ from torch import Tensor
 from headrace.errors import ModelError, brief, first_line
 from headrace.models.borrowed.hooks import IMPLEMENTATION, AttentionCall, attending
 from headrace.models.checkpoint import report_tensors
+from headrace.models.configuration import load_config, runs_own_code
 from headrace.models.shape import ModelShape
 from headrace.models.weight_files import WeightFiles
 from headrace.ops.interface import Backend, Batch, KvCache, Span
@@ -66,7 +67,8 @@ def load_borrowed(
     transformers.logging.disable_progress_bar()
     # Of a whole file and an index side by side, transformers would take the other one.
     index = folder / "model.safetensors.index.json"
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    trust_remote_code = runs_own_code(folder, trust_remote_code)
+    config = load_config(folder, trust_remote_code)
     if index.is_file():
         config.transformers_weights = index.name
     try:

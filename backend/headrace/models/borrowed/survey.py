@@ -12,7 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from headrace.errors import HeadraceError, ModelError, brief, first_line
 from headrace.models.borrowed.hooks import IMPLEMENTATION, AttentionCall, Mask, attending
-from headrace.models.configuration import load_config
+from headrace.models.configuration import load_config, runs_own_code
 from headrace.models.shape import Lengths, ModelShape
 
 _TOKENS = 3
@@ -32,6 +32,7 @@ class _Unfit(Exception):
 
 
 def survey(folder: Path, trust_remote_code: bool) -> ModelShape:
+    trust_remote_code = runs_own_code(folder, trust_remote_code)
     config = load_config(folder, trust_remote_code)
     try:
         return _shape(config, trust_remote_code)

@@ -23,6 +23,8 @@ from headrace.models.weight_files import WeightFiles
 from headrace.ops.cpu.backend import CpuBackend
 from headrace.ops.quantized import Quantized
 from headrace.source import Source
+from headrace.text.loading import has_tokenizer
+from headrace.text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 _PART_BYTES = 500e6
@@ -33,6 +35,8 @@ def export_model(source: Source, target: Path) -> None:
     try:
         _check_replaceable(target)
         read_blueprint(source)
+        if source.options.tokenizer or has_tokenizer(source):
+            Tokenizer(source)
         weights, small = source.weights(verify=True), _small_files(source)
         with disk.replacing(target) as aside:
             needed = sum(file.stat().st_size for file in (*weights, *small))
@@ -45,6 +49,7 @@ def export_model(source: Source, target: Path) -> None:
             # Last, so that a folder with a manifest is a whole one.
             listing = manifest.manifest_for(sorted(aside.iterdir()))
             (aside / manifest.MANIFEST).write_text(listing, encoding="utf-8")
+            _check_replaceable(target)  # a file may have come in the meantime
     except (OSError, SafetensorError) as error:
         raise ExportError(f"cannot export to {target}: {first_line(error)}") from error
     _log.info("Exported to %s", target)
@@ -52,6 +57,11 @@ def export_model(source: Source, target: Path) -> None:
 
 def _check_replaceable(target: Path) -> None:
     """Only an empty folder or an earlier export may be replaced, so nobody loses a file."""
+    if target.is_mount() or target == Path.cwd():
+        raise ExportError(
+            f"cannot export to {target}: the current folder or a mount point cannot be swapped"
+            " for a new one; give a folder inside it"
+        )
     present = {file.name for file in target.iterdir()} if target.exists() else set()
     try:
         ours = {manifest.MANIFEST, *manifest.read_manifest(target)} if present else set()
@@ -60,7 +70,7 @@ def _check_replaceable(target: Path) -> None:
     if foreign := sorted(present - ours):
         raise ExportError(
             f"cannot export to {target}: it holds {foreign[0]!r}, which no readable export lists;"
-            " remove it, or give a new folder"
+            " give a new folder, or delete this one if it is a damaged export"
         )
 
 
