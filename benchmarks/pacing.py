@@ -36,30 +36,35 @@ class Timing(NamedTuple):
 async def load(url: str, jobs: list[Job], concurrency: int) -> tuple[float, list[Timing]]:
     queue, timings = iter(jobs), []
 
-    async def user(client: AsyncClient) -> None:
+    # Clients that began together would stay in lockstep, and no prompt would meet a stream.
+    turns = [asyncio.Event() for _ in range(concurrency + 1)]
+    turns[0].set()
+
+    async def user(client: AsyncClient, number: int) -> None:
+        await turns[number].wait()
         for job in queue:
             start, times = time.perf_counter(), list[float]()
             async for piece in client.stream(
                 job.text, max_tokens=job.output_tokens, ignore_eos=True
             ):
                 times += [time.perf_counter()] * len(piece.token_ids)
+                if len(times) * concurrency >= job.output_tokens:
+                    turns[number + 1].set()
             gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
             timings.append(Timing(len(job.token_ids), times[0] - start, gaps))
 
     async with AsyncClient(url) as client:
         start = time.perf_counter()
-        await asyncio.gather(*(user(client) for _ in range(concurrency)))
+        await asyncio.gather(*(user(client, number) for number in range(concurrency)))
         return time.perf_counter() - start, timings
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--concurrencies", nargs="+", type=int, default=[1, 2, 3, 4, 8])
-    parser.add_argument("--requests", type=int, default=12)
+    parser.add_argument("--concurrencies", nargs="+", type=int, default=[1, 2, 3, 6])
     arguments = parser.parse_args()
     tokenizer = Tokenizer(Source.named(arguments.model))
-    workload = Workload("pacing", arguments.requests, 0, (717, 1331), (60, 60))
 
     with ExitStack() as stack:
 
@@ -90,6 +95,7 @@ def main() -> None:
         print("|---" * 6 + "|")
         best, tails = dict.fromkeys(urls, 0.0), {}
         for number, concurrency in enumerate(arguments.concurrencies):
+            workload = Workload("pacing", 6 + 2 * concurrency, concurrency, (717, 1331), (60, 60))
             jobs = workload.jobs(tokenizer, number)
             for name, url in list(urls.items())[:: -1 if number % 2 else 1]:
                 seconds, timings = asyncio.run(load(url, jobs, concurrency))
