@@ -20,7 +20,7 @@ from benchmarks.report import PEERS, print_report
 from benchmarks.server import HEADRACE, launched
 from benchmarks.sides import InProcess, Side, ThroughTriton, every_logit
 from benchmarks.turns import Speeds, take_turns
-from benchmarks.workloads import SHORT_WORKLOADS, WORKLOADS, Workload
+from benchmarks.workloads import SHORT_WORKLOADS, WARM_UP, WORKLOADS, Workload
 from headrace import resources
 from headrace.engine.export import export_model
 from headrace.models.families import read_architecture
@@ -34,7 +34,6 @@ _LLAMA_CPP = {
     "llama.cpp, no flash attention": {"flash": False, "unified": False},
     "llama.cpp, unified cache": {"flash": True, "unified": True},
 }
-_POOL_TOKENS = 6144
 
 
 def main() -> None:
@@ -82,11 +81,13 @@ def compare(
         for peer in map(stack.enter_context, map(closing, peers)):
             if peer.name in PEERS:
                 quality[peer.name] = (peer.weight_bytes, *judge.judge(peer.logits(judge.token_ids)))
-        command = [str(HEADRACE), "serve", str(folder), f"--kv-cache-tokens={_POOL_TOKENS}"]
+        # No more than the workloads need, since every side is in memory at once.
+        pool = max(each.kv_cache_tokens for each in (*workloads, WARM_UP))
+        command = [str(HEADRACE), "serve", str(folder), f"--kv-cache-tokens={pool}"]
         server = stack.enter_context(launched(command))
         ours: list[Side] = [
             ThroughTriton(f"127.0.0.1:{server.ports.grpc}"),
-            InProcess(folder, kv_cache_tokens=_POOL_TOKENS),
+            InProcess(folder, kv_cache_tokens=pool),
         ]
         probes: list[Machine] = []
         speeds = take_turns(

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from functools import cache
 
+from headrace.step import BLOCK_TOKENS, blocks_for
 from headrace.text.tokenizer import Tokenizer
 
 
@@ -24,6 +25,12 @@ class Workload:
     output_tokens: tuple[int, int]
     # Brief ones are run more often, since a moment's noise moves them more.
     runs_a_round: int = 1
+
+    @property
+    def kv_cache_tokens(self) -> int:
+        """Enough that no request is preempted."""
+        longest = self.prompt_tokens[1] + self.output_tokens[1]
+        return self.concurrency * blocks_for(longest) * BLOCK_TOKENS
 
     def counted_tokens(self, jobs: list[Job]) -> int:
         """Those of the output; or of the prompt, if that is nearly all the work."""

@@ -218,7 +218,8 @@ def test_the_length_limit(smollm):
         body = {"text_input": " a" * length, "stream": True}
         status, error = smollm.refusal(body, "generate_stream")
         assert status == 400
-        assert re.search(f"has {length} tokens.* limit is 800 .*raise --max-model-len$", error)
+        assert re.search(f"has {length} tokens.* limit is 800 .*raise --max-model-len;", error)
+        assert "context_overflow to roll" in error
 
 
 def test_metrics(script):

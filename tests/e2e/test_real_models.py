@@ -37,6 +37,8 @@ def greedy(model, prompt_ids):
 def assert_matches_transformers(triton: Triton, name):
     model, tokenizer = oracle(name), AutoTokenizer.from_pretrained(name)
     fields = {"max_tokens": TOKENS, "return_log_probs": True}
+    # Pythia's logits pass 1,000, where fp32 rounding alone moves transformers' own by 7e-4.
+    tolerance = 5e-3 if name == PYTHIA else 1e-3
     with ThreadPoolExecutor(12) as pool:
         whole = pool.map(lambda text: triton.generate(text_input=text, **fields), PROMPTS)
         events = pool.map(lambda text: triton.generate_stream(text_input=text, **fields), PROMPTS)
@@ -46,8 +48,8 @@ def assert_matches_transformers(triton: Triton, name):
         ids, logprobs = greedy(model, prompt_ids)
         text = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         assert (as_list(answer["output_ids"]), answer["text_output"]) == (ids, text)
-        assert as_list(answer["output_log_probs"]) == pytest.approx(logprobs, abs=1e-3)
-        assert answer["cum_log_probs"] == pytest.approx(sum(logprobs), abs=1e-2)
+        assert as_list(answer["output_log_probs"]) == pytest.approx(logprobs, abs=tolerance)
+        assert answer["cum_log_probs"] == pytest.approx(sum(logprobs), abs=10 * tolerance)
         assert answer["num_input_tokens"] == len(prompt_ids)
         assert answer["num_output_tokens"] == len(ids)
 
@@ -56,7 +58,7 @@ def assert_matches_transformers(triton: Triton, name):
         assert "".join(piece.text for piece in over_grpc) == text
         assert [token for piece in over_grpc for token in piece.token_ids] == ids
         assert sum(event["num_output_tokens"] for event in over_http) == len(ids)
-        slack = 1e-2 if name == PYTHIA else 0  # transformers' modules round by batch size
+        slack = 10 * tolerance * (name == PYTHIA)  # transformers' modules round by batch size
         assert abs(over_http[-1]["cum_log_probs"] - answer["cum_log_probs"]) <= slack
         reasons = [event["finish_reason"] for event in over_http]
         assert reasons == [""] * (len(reasons) - 1) + [answer["finish_reason"]]
