@@ -66,17 +66,20 @@ void quantize_inputs(WeightType type, const float* x, int width, float* out) {
 HEADRACE_INLINE Vec to_bf16(Vec x, uint32_t carry) { return (Vec)(((Bits)x + carry) & 0xffff0000); }
 
 // A lane is a group. Tries scales that put its extreme weight at or near either end of -8 to 7,
-// refits each to its codes by least squares, and keeps the one with the least error.
+// refits each to its codes by least squares, and keeps the one with the least error. An error counts
+// by its weight's square: a plain fit trims the largest weights, which models can least spare.
 Vec int4_scales(const Vec* weights, Vec extreme) {
-  constexpr float kEnds[] = {-8, -8.8f, -8.6f, -8.4f, -8.2f, -7.8f, -7.6f, -7.4f, -7.2f, -7, 7, 7.3f};
+  constexpr float kEnds[] = {-8, -8.2f, -7.8f, -7.6f, -7.4f, -7.2f, -7, 7, 7.3f};
   Vec best = extreme / -8, best_gain{};
+  Vec importance[kInt4Group];
+  for (int i = 0; i < kInt4Group; ++i) importance[i] = (weights[i] / extreme) * (weights[i] / extreme);
   for (float end : kEnds) {
     const Vec inverse = end / extreme;
     Vec along{}, squares{};
     for (int i = 0; i < kInt4Group; ++i) {
       const Vec code = rounded(weights[i] * inverse, -8, 7);
-      along += code * weights[i];
-      squares += code * code;
+      along += importance[i] * code * weights[i];
+      squares += importance[i] * code * code;
     }
     const Vec scale = along / squares, gain = along * scale;
     best = gain > best_gain ? scale : best;
