@@ -81,7 +81,16 @@ int main(int, char** arguments) {
   });
   const double floats = arithmetic<Floats>(kBytes / 4, [](Floats s, Floats f) { return s + f * f; });
   double words = floats, bytes = floats;
-#if defined(__AVX2__)
+#if defined(__AVX512VNNI__)
+  words = arithmetic<Ints>(32, [](Ints s, Ints f) {
+    asm("vpdpwssd %1, %1, %0" : "+v"(s) : "v"(f));
+    return s;
+  });
+  bytes = arithmetic<Ints>(64, [](Ints s, Ints f) {
+    asm("vpdpbusd %1, %1, %0" : "+v"(s) : "v"(f));
+    return s;
+  });
+#elif defined(__AVX2__)
   words = arithmetic<__m256i>(16, [](__m256i s, __m256i f) {
     return _mm256_add_epi32(s, _mm256_madd_epi16(f, f));
   });

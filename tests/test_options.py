@@ -24,7 +24,7 @@ def test_options_survive_the_trip_through_parameters():
         ({"max_num_seqs": 0}, "max_num_seqs is 0; it must be a whole number from 1"),
         ({"kv_cache_tokens": 1.5}, "kv_cache_tokens is 1.5"),
         ({"enable_prefix_caching": "no"}, "true or false"),
-        ({"cpu_isa": "neon"}, "one of auto, avx512, avx2, portable"),
+        ({"cpu_isa": "neon"}, "one of auto, avx512_vnni, avx512, avx2, portable"),
     ],
 )
 def test_a_bad_option_is_named(given, problem):

@@ -6,7 +6,7 @@
 
 namespace headrace {
 namespace isa {
-extern const Kernels portable, avx2, avx512;
+extern const Kernels portable, avx2, avx512, avx512_vnni;
 }
 namespace {
 
@@ -19,6 +19,9 @@ std::vector<const Kernels*> runnable_kernels() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl")) {
+      if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni")) {
+        found.push_back(&isa::avx512_vnni);
+      }
       found.push_back(&isa::avx512);
     }
     found.push_back(&isa::avx2);

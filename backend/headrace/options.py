@@ -193,7 +193,7 @@ class EngineOptions(SourceOptions):
         str,
         "auto",
         "Instruction set of the CPU kernels; auto takes the fastest that runs here.",
-        choices=("auto", "avx512", "avx2", "portable"),
+        choices=("auto", "avx512_vnni", "avx512", "avx2", "portable"),
     )
     speculative: str | None = _option(
         str,

@@ -1,58 +1,15 @@
 // Matrix product on integer weights. Sums within a group are exact, and groups are added in order,
 // so a row's result does not depend on its tile.
 //
-// int8 weights meet 16-bit inputs: byte products would saturate, and words are as fast and lose
-// less. int4 weights meet 8-bit inputs, and a whole group's products fit a 16-bit sum.
+// int8 weights meet 16-bit inputs, which lose less than bytes and cannot saturate. int4 weights meet
+// 8-bit inputs.
 #pragma once
 
+#include "integer_sums.h"
 #include "panel.h"
 
 namespace headrace {
 namespace {
-
-using Words = int16_t __attribute__((vector_size(kLanes * 4)));
-using UnsignedWords = uint16_t __attribute__((vector_size(kLanes * 4)));
-using HalfOfBytes = int8_t __attribute__((vector_size(kLanes * 2)));
-
-// In each 32 bits, the sum of the two products of signed words.
-HEADRACE_INLINE Ints word_products(Ints a, Ints b) {
-#if defined(__AVX2__)
-  return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-#else
-  const auto low = [](Ints pair) { return (Ints)((Bits)pair << 16) >> 16; };
-  return low(a) * low(b) + (a >> 16) * (b >> 16);
-#endif
-}
-
-// In each 16 bits, the sum of the two products of a small unsigned byte and a signed one.
-HEADRACE_INLINE UnsignedWords byte_products(Bits small, Ints b) {
-#if defined(__AVX2__)
-  return (UnsignedWords)_mm256_maddubs_epi16((__m256i)small, (__m256i)b);
-#else
-  const Words a = (Words)small, low = (Words)((UnsignedWords)b << 8) >> 8;
-  return (UnsignedWords)((a & 0xff) * low + (a >> 8) * ((Words)b >> 8));
-#endif
-}
-
-HEADRACE_INLINE Ints load_widened(const char* bytes) {
-#if defined(__AVX2__)
-  return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(bytes));
-#else
-  return (Ints)__builtin_convertvector(load<HalfOfBytes>(bytes), Words);
-#endif
-}
-
-HEADRACE_INLINE Ints broadcast(const void* from) { return load<int32_t>(from) + Ints{}; }
-
-// Integer sums may be reordered, and the compiler would do so until the registers spill.
-template <class Vector>
-HEADRACE_INLINE void add_now(Vector& sum, Vector term) {
-  Vector added = sum + term;
-#if defined(__AVX2__)
-  asm volatile("" : "+x"(added));
-#endif
-  sum = added;
-}
 
 // Calls body(r, v, column) for each vector of a tile; v is twice its slice, plus 1 on the right.
 template <int Rows, int Slices, class Body>
@@ -71,7 +28,7 @@ HEADRACE_INLINE void load_scales(const char* line, int slice, Vec* scales) {
 }
 
 struct Int8Format {
-  static constexpr int kTileRows = 6;
+  static constexpr int kTileRows = kLanes == 16 ? 12 : 6;
 
   template <int Rows, int Slices>
   __attribute__((noinline, flatten)) static void tile(const LinearTask& task, int row, int slice,
@@ -93,7 +50,7 @@ struct Int8Format {
         Ints weights[2 * Slices];
         each_vector<1, Slices>(slice, [&](int, int v, int at) { weights[v] = load_widened(line + 2 * at); });
         each_vector<Rows, Slices>(slice, [&](int r, int v, int) {
-          add_now(sums[r][v], word_products(weights[v], broadcast(pair + r * stride)));
+          add_word_products(sums[r][v], weights[v], broadcast(pair + r * stride));
         });
       }
       Vec scales[2 * Slices];
@@ -111,7 +68,7 @@ struct Int8Format {
 };
 
 struct Int4Format {
-  static constexpr int kTileRows = 5;
+  static constexpr int kTileRows = kLanes == 16 ? 12 : 5;
 
   template <int Rows, int Slices>
   __attribute__((noinline, flatten)) static void tile(const LinearTask& task, int row, int slice,
@@ -127,9 +84,9 @@ struct Int4Format {
       const char* const scale_line = line;
       line += kCacheLine;
       ahead.fetch();
-      UnsignedWords sums[Rows][2 * Slices];
+      ByteSums sums[Rows][2 * Slices];
       each_vector<Rows, Slices>(slice, [&](int r, int v, int) {
-        sums[r][v] = (UnsignedWords)broadcast(inputs(r)->offset);
+        sums[r][v] = byte_sums_from(inputs(r)->offset);
       });
       HEADRACE_UNROLL
       for (int quad = 0; quad < kInt4Group / 4; ++quad, line += quad % 2 ? 0 : 2 * kCacheLine) {
@@ -139,13 +96,13 @@ struct Int4Format {
           weights[v] = load<Bits>(line + 4 * at) >> (quad % 2 * 4) & 0x0f0f0f0f;
         });
         each_vector<Rows, Slices>(slice, [&](int r, int v, int) {
-          add_now(sums[r][v], byte_products(weights[v], broadcast(inputs(r)->codes + 4 * quad)));
+          add_byte_products(sums[r][v], weights[v], broadcast(inputs(r)->codes + 4 * quad));
         });
       }
       Vec scales[2 * Slices];
       load_scales<Slices>(scale_line, slice, scales);
       each_vector<Rows, Slices>(slice, [&](int r, int v, int at) {
-        const Ints sum = word_products((Ints)sums[r][v], 0x10001 + Ints{});
+        const Ints sum = total_of(sums[r][v]);
         float* out = y + r * y_stride + at;
         const Vec scale = scales[v] * inputs(r)->scale;
         store(out, multiply_add(__builtin_convertvector(sum, Vec), scale, load(out)));

@@ -1,0 +1,94 @@
+// Exact sums of integer products, one for each 32 bits of a vector, in each instruction set.
+#pragma once
+
+#include "vec.h"
+
+namespace headrace {
+namespace {
+
+HEADRACE_INLINE Ints broadcast(const void* from) { return load<int32_t>(from) + Ints{}; }
+
+#if defined(__AVX512VNNI__)
+
+using ByteSums = Ints;
+
+HEADRACE_INLINE Ints load_widened(const char* bytes) {
+  return (Ints)_mm512_cvtepi8_epi16(load<__m256i>(bytes));
+}
+
+// In assembly, since with the intrinsics GCC copies every sum before it adds to it.
+HEADRACE_INLINE void add_word_products(Ints& sums, Ints a, Ints b) {
+  Ints added = sums;
+  asm("vpdpwssd %2, %1, %0" : "+v"(added) : "v"(a), "v"(b));
+  sums = added;
+}
+
+HEADRACE_INLINE void add_byte_products(ByteSums& sums, Bits small, Ints b) {
+  Ints added = sums;
+  asm("vpdpbusd %2, %1, %0" : "+v"(added) : "v"(small), "v"(b));
+  sums = added;
+}
+
+HEADRACE_INLINE ByteSums byte_sums_from(const int16_t* pair) { return int32_t(pair[0]) + Ints{}; }
+
+HEADRACE_INLINE Ints total_of(ByteSums sums) { return sums; }
+
+#else
+
+using Words = int16_t __attribute__((vector_size(kLanes * 4)));
+using HalfOfBytes = int8_t __attribute__((vector_size(kLanes * 2)));
+// Each sum in two halves of 16 bits, which the products of a whole int4 group fit.
+using ByteSums = uint16_t __attribute__((vector_size(kLanes * 4)));
+
+HEADRACE_INLINE Ints load_widened(const char* bytes) {
+#if defined(__AVX2__)
+  return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(bytes));
+#else
+  return (Ints)__builtin_convertvector(load<HalfOfBytes>(bytes), Words);
+#endif
+}
+
+// In each 32 bits, the sum of the two products of signed words.
+HEADRACE_INLINE Ints word_products(Ints a, Ints b) {
+#if defined(__AVX2__)
+  return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+  const auto low = [](Ints pair) { return (Ints)((Bits)pair << 16) >> 16; };
+  return low(a) * low(b) + (a >> 16) * (b >> 16);
+#endif
+}
+
+// In each 16 bits, the sum of the two products of a small unsigned byte and a signed one.
+HEADRACE_INLINE ByteSums byte_products(Bits small, Ints b) {
+#if defined(__AVX2__)
+  return (ByteSums)_mm256_maddubs_epi16((__m256i)small, (__m256i)b);
+#else
+  const Words a = (Words)small, low = (Words)((ByteSums)b << 8) >> 8;
+  return (ByteSums)((a & 0xff) * low + (a >> 8) * ((Words)b >> 8));
+#endif
+}
+
+// Integer sums may be reordered, and the compiler would do so until the registers spill.
+template <class Vector>
+HEADRACE_INLINE void add_now(Vector& sum, Vector term) {
+  Vector added = sum + term;
+#if defined(__AVX2__)
+  asm volatile("" : "+x"(added));
+#endif
+  sum = added;
+}
+
+HEADRACE_INLINE void add_word_products(Ints& sums, Ints a, Ints b) { add_now(sums, word_products(a, b)); }
+
+HEADRACE_INLINE void add_byte_products(ByteSums& sums, Bits small, Ints b) {
+  add_now(sums, byte_products(small, b));
+}
+
+HEADRACE_INLINE ByteSums byte_sums_from(const int16_t* pair) { return (ByteSums)broadcast(pair); }
+
+HEADRACE_INLINE Ints total_of(ByteSums sums) { return word_products((Ints)sums, 0x10001 + Ints{}); }
+
+#endif
+
+}  // namespace
+}  // namespace headrace
