@@ -30,7 +30,7 @@ constexpr int kInt8InputHeader = 8;
 // One for int4 weights is these, a group each.
 struct Int4Inputs {
   int8_t codes[kInt4Group];
-  int16_t offset[2];  // takes away what the weights' stored 8 adds to the products
+  int32_t offset;  // takes away what the weights' stored 8 adds to the products
   float scale;
 };
 

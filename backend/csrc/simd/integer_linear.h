@@ -28,7 +28,7 @@ HEADRACE_INLINE void load_scales(const char* line, int slice, Vec* scales) {
 }
 
 struct Int8Format {
-  static constexpr int kTileRows = kLanes == 16 ? 12 : 6;
+  static constexpr int kTileRows = kLanes == 16 ? 8 : 6;
 
   template <int Rows, int Slices>
   __attribute__((noinline, flatten)) static void tile(const LinearTask& task, int row, int slice,
@@ -68,7 +68,7 @@ struct Int8Format {
 };
 
 struct Int4Format {
-  static constexpr int kTileRows = kLanes == 16 ? 12 : 5;
+  static constexpr int kTileRows = kLanes == 16 ? 8 : 5;
 
   template <int Rows, int Slices>
   __attribute__((noinline, flatten)) static void tile(const LinearTask& task, int row, int slice,
@@ -86,7 +86,7 @@ struct Int4Format {
       ahead.fetch();
       ByteSums sums[Rows][2 * Slices];
       each_vector<Rows, Slices>(slice, [&](int r, int v, int) {
-        sums[r][v] = byte_sums_from(inputs(r)->offset);
+        sums[r][v] = (ByteSums)broadcast(&inputs(r)->offset);
       });
       HEADRACE_UNROLL
       for (int quad = 0; quad < kInt4Group / 4; ++quad, line += quad % 2 ? 0 : 2 * kCacheLine) {

@@ -29,7 +29,7 @@ HEADRACE_INLINE void add_byte_products(ByteSums& sums, Bits small, Ints b) {
   sums = added;
 }
 
-HEADRACE_INLINE ByteSums byte_sums_from(const int16_t* pair) { return int32_t(pair[0]) + Ints{}; }
+HEADRACE_INLINE int32_t as_byte_sum(int16_t value) { return value; }
 
 HEADRACE_INLINE Ints total_of(ByteSums sums) { return sums; }
 
@@ -84,7 +84,7 @@ HEADRACE_INLINE void add_byte_products(ByteSums& sums, Bits small, Ints b) {
   add_now(sums, byte_products(small, b));
 }
 
-HEADRACE_INLINE ByteSums byte_sums_from(const int16_t* pair) { return (ByteSums)broadcast(pair); }
+HEADRACE_INLINE int32_t as_byte_sum(int16_t value) { return uint16_t(value); }
 
 HEADRACE_INLINE Ints total_of(ByteSums sums) { return word_products((Ints)sums, 0x10001 + Ints{}); }
 

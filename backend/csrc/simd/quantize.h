@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../kernels.h"
-#include "vec.h"
+#include "integer_sums.h"
 
 namespace headrace {
 namespace {
@@ -25,8 +25,7 @@ HEADRACE_INLINE float step_for(const float* x, int count, float levels) {
   for (int i = 0; i < count; i += kLanes) {
     peaks = larger(peaks, (Ints)magnitude(load_up_to(x + i, count - i, 0)));
   }
-  int32_t peak = 0;
-  for (int lane = 0; lane < kLanes; ++lane) peak = larger(peak, peaks[lane]);
+  const int32_t peak = max_of(peaks);
   return larger(1e-30f, load<float>(&peak) / levels);
 }
 
@@ -56,10 +55,7 @@ void quantize_inputs(WeightType type, const float* x, int width, float* out) {
       std::memcpy(group->codes + i, &bytes, sizeof bytes);
       sums += codes;
     }
-    int sum = 0;
-    for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
-    group->offset[0] = int16_t(-8 * sum);
-    group->offset[1] = 0;
+    group->offset = as_byte_sum(int16_t(-8 * sum_of(sums)));
   }
 }
 

@@ -112,9 +112,9 @@ HEADRACE_INLINE Vec load_f16(const void* from) {
 #endif
 }
 
-template <class Combine>
-HEADRACE_INLINE float reduce(Vec value, Combine combine) {
-  using Quad = float __attribute__((vector_size(16)));
+template <class Vector, class Combine>
+HEADRACE_INLINE auto reduce(Vector value, Combine combine) {
+  typedef decltype(+value[0]) Quad __attribute__((vector_size(16)));
   Quad quads[kLanes / 4];
   std::memcpy(quads, &value, sizeof value);
   Quad quad = quads[0];
@@ -122,11 +122,13 @@ HEADRACE_INLINE float reduce(Vec value, Combine combine) {
   return combine(combine(quad[0], quad[2]), combine(quad[1], quad[3]));
 }
 
-HEADRACE_INLINE float sum_of(Vec value) {
+template <class Vector>
+HEADRACE_INLINE auto sum_of(Vector value) {
   return reduce(value, [](auto a, auto b) { return a + b; });
 }
 
-HEADRACE_INLINE float max_of(Vec value) {
+template <class Vector>
+HEADRACE_INLINE auto max_of(Vector value) {
   return reduce(value, [](auto a, auto b) { return larger(a, b); });
 }
 
