@@ -33,10 +33,9 @@ struct Int8Format {
   template <int Rows, int Slices>
   __attribute__((noinline, flatten)) static void tile(const LinearTask& task, int row, int slice,
                                              Lookahead ahead) {
-    const size_t stride = task.x_stride, y_stride = task.y_stride;
+    const size_t stride = task.x_stride;
     const float* const x = task.x + row * stride;
-    float* const y = task.y + row * y_stride;
-    each_vector<Rows, Slices>(slice, [&](int r, int, int at) { store(y + r * y_stride + at, Vec{}); });
+    Vec totals[Rows][2 * Slices] = {};
     const float* pair = x + kInt8InputHeader;
     for (const char *line = task.panel, *end = line + task.panel_bytes; line != end;) {
       const char* const scale_line = line;
@@ -47,6 +46,7 @@ struct Int8Format {
       _Pragma("GCC unroll 2")
       for (int step = 0; step < kInt8Group / 2; ++step, ++pair, line += kCacheLine) {
         ahead.fetch();
+        fetch_near(line);
         Ints weights[2 * Slices];
         each_vector<1, Slices>(slice, [&](int, int v, int at) { weights[v] = load_widened(line + 2 * at); });
         each_vector<Rows, Slices>(slice, [&](int r, int v, int) {
@@ -55,14 +55,13 @@ struct Int8Format {
       }
       Vec scales[2 * Slices];
       load_scales<Slices>(scale_line, slice, scales);
-      each_vector<Rows, Slices>(slice, [&](int r, int v, int at) {
-        float* out = y + r * y_stride + at;
-        store(out, multiply_add(__builtin_convertvector(sums[r][v], Vec), scales[v], load(out)));
+      each_vector<Rows, Slices>(slice, [&](int r, int v, int) {
+        totals[r][v] = multiply_add(__builtin_convertvector(sums[r][v], Vec), scales[v], totals[r][v]);
       });
     }
-    each_vector<Rows, Slices>(slice, [&](int r, int, int at) {
-      float* out = y + r * y_stride + at;
-      store(out, multiply_add(load(out), splat(x[r * stride]), load(task.bias + at)));
+    each_vector<Rows, Slices>(slice, [&](int r, int v, int at) {
+      store(task.y + (row + r) * task.y_stride + at,
+            multiply_add(totals[r][v], splat(x[r * stride]), load(task.bias + at)));
     });
   }
 };
@@ -73,11 +72,9 @@ struct Int4Format {
   template <int Rows, int Slices>
   __attribute__((noinline, flatten)) static void tile(const LinearTask& task, int row, int slice,
                                              Lookahead ahead) {
-    const size_t stride = task.x_stride, y_stride = task.y_stride;
-    float* const y = task.y + row * y_stride;
-    each_vector<Rows, Slices>(slice, [&](int r, int, int at) {
-      store(y + r * y_stride + at, load(task.bias + at));
-    });
+    const size_t stride = task.x_stride;
+    Vec totals[Rows][2 * Slices];
+    each_vector<Rows, Slices>(slice, [&](int r, int v, int at) { totals[r][v] = load(task.bias + at); });
     const float* group = task.x + row * stride;
     for (const char *line = task.panel, *end = line + task.panel_bytes; line != end;) {
       const auto inputs = [&](int r) { return reinterpret_cast<const Int4Inputs*>(group + r * stride); };
@@ -101,14 +98,15 @@ struct Int4Format {
       }
       Vec scales[2 * Slices];
       load_scales<Slices>(scale_line, slice, scales);
-      each_vector<Rows, Slices>(slice, [&](int r, int v, int at) {
-        const Ints sum = total_of(sums[r][v]);
-        float* out = y + r * y_stride + at;
-        const Vec scale = scales[v] * inputs(r)->scale;
-        store(out, multiply_add(__builtin_convertvector(sum, Vec), scale, load(out)));
+      each_vector<Rows, Slices>(slice, [&](int r, int v, int) {
+        const Vec sum = __builtin_convertvector(total_of(sums[r][v]), Vec);
+        totals[r][v] = multiply_add(sum, scales[v] * inputs(r)->scale, totals[r][v]);
       });
       group += sizeof(Int4Inputs) / sizeof(float);
     }
+    each_vector<Rows, Slices>(slice, [&](int r, int v, int at) {
+      store(task.y + (row + r) * task.y_stride + at, totals[r][v]);
+    });
   }
 };
 

@@ -8,7 +8,8 @@ namespace {
 
 template <WeightType Type>
 struct FloatFormat {
-  static constexpr int kTileRows = kAccumulators / 2;
+  // AVX-512 has registers for 12, but so many streams of long rows outrun the cache.
+  static constexpr int kTileRows = kLanes == 16 ? 8 : kAccumulators / 2;
   static constexpr size_t kLineBytes = kPanelColumns * (Type == WeightType::f32 ? 4 : 2);
 
   static HEADRACE_INLINE void load_slice(const char* line, int slice, Vec& left, Vec& right) {
@@ -39,8 +40,12 @@ struct FloatFormat {
     const size_t stride = task.x_stride;
     const float* x = task.x + row * stride;
     const char* line = task.panel;
+#if defined(__AVX512F__)
+#pragma GCC unroll 2
+#endif
     for (const float* end = x + task.depth; x != end; ++x, line += kLineBytes) {
       for (size_t used = 0; used < kLineBytes; used += kCacheLine) ahead.fetch();
+      fetch_near(line);
       HEADRACE_UNROLL
       for (int s = 0; s < Slices; ++s) {
         Vec left, right;

@@ -30,6 +30,11 @@ struct Lookahead {
   }
 };
 
+// Wide vectors use lines up faster than the processor moves them to its first cache by itself.
+HEADRACE_INLINE void fetch_near(const char* line) {
+  if constexpr (kLanes == 16) __builtin_prefetch((const void*)((uintptr_t)line + 512), 0, 3);
+}
+
 // A Format has `kTileRows`, and `tile<Rows, Slices>(task, row, slice, lookahead)`.
 template <class Format>
 void multiply_panel(const LinearTask& task) {
