@@ -59,7 +59,7 @@ def test_weights_round_as_well_as_plain_rounding_and_alike_on_every_processor(cp
     groups = weight.float().view(-1, to.group)
     step = groups.abs().amax(1, keepdim=True) / (7 if to is INT4 else 127)
     plain = ((groups / step).round() * step - groups).norm()
-    assert (result.dequantized() - weight).norm() < plain * (0.95 if to is INT4 else 1.02)
+    assert (result.dequantized() - weight).norm() < plain * (0.9 if to is INT4 else 1.02)
 
 
 def test_the_largest_weight_of_a_group_is_not_trimmed(cpu, to):
