@@ -16,7 +16,6 @@ HEADRACE_INLINE Ints load_widened(const char* bytes) {
   return (Ints)_mm512_cvtepi8_epi16(load<__m256i>(bytes));
 }
 
-// In assembly, since with the intrinsics GCC copies every sum before it adds to it.
 HEADRACE_INLINE void add_word_products(Ints& sums, Ints a, Ints b) {
   Ints added = sums;
   asm("vpdpwssd %2, %1, %0" : "+v"(added) : "v"(a), "v"(b));
