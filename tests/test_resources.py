@@ -6,6 +6,7 @@ import pytest
 
 from headrace import ModelError
 from headrace.engine.sizing import pool_blocks
+from headrace.ops.reference.backend import ReferenceBackend
 from headrace.resources import free_memory, usable_cores
 
 GB = 2**30
@@ -71,12 +72,21 @@ def test_free_memory_is_within_the_containers_limit(tmp_path, files, free):
     assert free_memory(system(tmp_path, MEMINFO | files)) == free
 
 
-def test_the_default_pool_is_half_the_free_memory_or_all_that_could_be_used():
-    assert pool_blocks(None, useful=[400], block_bytes=[10], free_bytes=1000) == [50]
-    assert pool_blocks(None, useful=[40], block_bytes=[10], free_bytes=1000) == [40]
+@pytest.fixture
+def room(monkeypatch):
+    def with_free(size):
+        monkeypatch.setattr("headrace.resources.free_memory", lambda: size)
+        return ReferenceBackend().cache_room()
+
+    return with_free
+
+
+def test_the_default_pool_is_half_the_free_memory_or_all_that_could_be_used(room):
+    assert pool_blocks(None, useful=[400], block_bytes=[10], room=room(1000)) == [50]
+    assert pool_blocks(None, useful=[40], block_bytes=[10], room=room(1000)) == [40]
     with pytest.raises(ModelError, match="no memory"):
-        pool_blocks(None, useful=[40], block_bytes=[10], free_bytes=5)
+        pool_blocks(None, useful=[40], block_bytes=[10], room=room(5))
 
 
-def test_what_a_windowed_group_cannot_use_goes_to_the_other():
-    assert pool_blocks(None, useful=[400, 4], block_bytes=[10, 50], free_bytes=1000) == [30, 4]
+def test_what_a_windowed_group_cannot_use_goes_to_the_other(room):
+    assert pool_blocks(None, useful=[400, 4], block_bytes=[10, 50], room=room(1000)) == [30, 4]

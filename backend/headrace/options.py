@@ -4,12 +4,13 @@ The command-line flag, the `config.pbtxt` parameter, the `HEADRACE_*` variable, 
 and the table in the docs all come from these fields.
 """
 
+import contextlib
 import dataclasses
 import difflib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from headrace.errors import InvalidOptionError, brief
 
@@ -49,6 +50,9 @@ class Option:
             low, high = self.bounds
             valid = type(value) is int and low <= value <= high
             wanted = f"a whole number from {low} to {high}"
+        elif self.kind is float:
+            valid = type(value) in (int, float) and 0 < cast(float, value) <= 1
+            wanted = "a number above 0 and at most 1"
         elif self.kind is bool:
             valid, wanted = isinstance(value, bool), "true or false"
         elif self.choices:
@@ -64,6 +68,9 @@ class Option:
             value = _TRUTH.get(text.strip().lower(), text)
         elif self.kind is int and text.strip().isdecimal():
             value = int(text)
+        elif self.kind is float:
+            with contextlib.suppress(ValueError):
+                value = float(text)
         self.check(value, source)
         return value
 
@@ -150,6 +157,23 @@ class SourceOptions(Options):
 
 @dataclass(frozen=True)
 class EngineOptions(SourceOptions):
+    device: str = _option(
+        str,
+        "auto",
+        "Where the model runs; auto takes a GPU if torch sees one.",
+        choices=("auto", "cpu", "cuda"),
+    )
+    dtype: str = _option(
+        str,
+        "auto",
+        "Type of the weights, activations and KV cache on a GPU; auto is float16 for a float16"
+        " checkpoint, else bfloat16. A CPU always computes in float32.",
+        choices=("auto", "bfloat16", "float16", "float32"),
+    )
+    gpu_memory_utilization: float = _option(
+        float, 0.9, "Share of a GPU's memory to take; what a step leaves of it is KV cache."
+    )
+    enforce_eager: bool = _option(bool, False, "Launch a GPU's kernels one by one, with no graphs.")
     max_model_len: int | None = _option(
         int,
         None,
@@ -164,20 +188,26 @@ class EngineOptions(SourceOptions):
         " and the newest, and goes on.",
         choices=("error", "roll"),
     )
-    max_num_seqs: int = _option(
-        int, 128, "Most sequences that run at once; others wait.", bounds=(1, 65536)
-    )
-    max_num_batched_tokens: int = _option(
+    max_num_seqs: int | None = _option(
         int,
-        512,
+        None,
+        "Most sequences that run at once; others wait.",
+        automatic="128 on a CPU, 256 on a GPU",
+        bounds=(1, 65536),
+    )
+    max_num_batched_tokens: int | None = _option(
+        int,
+        None,
         "Most tokens in one step. Lower keeps streams smoother while long prompts arrive.",
+        automatic="512 on a CPU, 8192 on a GPU",
         bounds=(1, 2**20),
     )
     kv_cache_tokens: int | None = _option(
         int,
         None,
         "Tokens that the KV cache holds for all sequences, rounded up to blocks of 16.",
-        automatic="half of the free memory, within the container's limit",
+        automatic="half of the free memory, within the container's limit; on a GPU, see"
+        " gpu_memory_utilization",
     )
     enable_prefix_caching: bool = _option(
         bool, True, "Reuse the cached start of a prompt across requests."

@@ -1,8 +1,8 @@
 """The plain data through which scheduling and execution meet."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 BLOCK_TOKENS = 16
 
@@ -17,6 +17,11 @@ def table_entry(index: int, width: int) -> int:
     The row is a ring, so a sequence of any length fits. Block 0 stays put, for the sinks.
     """
     return 1 + (index - 1) % (width - 1) if index else 0
+
+
+def awaited(index: int) -> int:
+    """Stands for a token that the host has not seen yet: the last step's `index`th sample."""
+    return -1 - index
 
 
 class Retention(NamedTuple):
@@ -35,6 +40,15 @@ class Retention(NamedTuple):
 
     def keys_seen(self, position: int) -> int:
         return min(position + 1, self.window + self.sinks) if self.window else position + 1
+
+
+class Constraint(Protocol):
+    """One sequence's way through a grammar."""
+
+    def mask(self) -> bytes:
+        """A bit for each token that may come next, lowest first."""
+
+    def accept(self, token_id: int) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -57,6 +71,7 @@ class SamplingSpec:
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    constraint: Callable[[], Constraint] | None = None
 
 
 class Arrival(NamedTuple):
@@ -82,8 +97,9 @@ class Chunk(NamedTuple):
 
     row: int
     start: int
-    token_ids: list[int]
-    new_blocks: list[NewBlocks]
+    # The last may be `awaited`.
+    token_ids: Sequence[int]
+    new_blocks: Sequence[NewBlocks]
     # True when the chunk reaches the sequence's last token, so that the next one is due.
     samples: bool
     # Prompt tokens whose log probabilities are wanted: those after the chunk's first few tokens.

@@ -8,6 +8,8 @@ import torch
 from headrace import LLM, SamplingParams
 from headrace.execution.logits_processors import BadPhrases
 from headrace.execution.sampler import uniform
+from headrace.ops.edits import Edits
+from headrace.ops.reference.backend import ReferenceBackend
 from tests.support.checkpoints import oracle
 from tests.support.engines import random_prompt
 
@@ -70,9 +72,10 @@ def test_logit_bias(llm, model):
 def test_a_bad_phrase_bans_its_last_token_only_after_the_rest():
     phrases, banned = BadPhrases([(1,), (2, 3), (4, 2, 5)]), []
     for token in (2, 4, 2, 0):
-        logits = torch.zeros(6)
-        phrases.apply(logits)
-        banned.append(logits.isinf().nonzero().flatten().tolist())
+        logits, edits = torch.zeros(1, 6), Edits()
+        phrases.edit(edits, 0)
+        ReferenceBackend().edit(logits, edits)
+        banned.append(logits[0].isinf().nonzero().flatten().tolist())
         phrases.accept(token)
     assert banned == [[1], [1, 3], [1], [1, 3, 5]]
 

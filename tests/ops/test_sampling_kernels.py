@@ -24,7 +24,7 @@ def test_sample_matches_the_reference(cpu, width):
         )
         for _ in logits
     ]
-    assert cpu.sample(logits, draws) == ReferenceBackend().sample(logits, draws)
+    assert cpu.sample(logits, draws).tolist() == ReferenceBackend().sample(logits, draws).tolist()
 
 
 def test_the_distribution_is_that_of_transformers_warpers(cpu):
@@ -39,7 +39,7 @@ def test_the_distribution_is_that_of_transformers_warpers(cpu):
     ):
         scores = warper(None, scores)
     draws = [Draw(1.3, 30, 0.9, 0.1, (i + 0.5) / count) for i in range(count)]
-    chosen = torch.tensor(cpu.sample(logits.expand(count, -1), draws))
+    chosen = cpu.sample(logits.expand(count, -1), draws)
     shares = chosen.bincount(minlength=100) / count
     assert 3 < shares.count_nonzero() < 30
     torch.testing.assert_close(shares, scores[0].softmax(-1), atol=2 / count, rtol=0)
@@ -48,7 +48,7 @@ def test_the_distribution_is_that_of_transformers_warpers(cpu):
 def test_a_tie_goes_to_the_lowest_id(cpu):
     logits = torch.zeros(1, 70)
     logits[0, [37, 38, 69]] = 1
-    assert cpu.sample(logits, [Draw()]) == [37]
+    assert cpu.sample(logits, [Draw()]).tolist() == [37]
 
 
 @pytest.mark.parametrize("draw", [Draw(), Draw(1.0, 5, 0.5, 0.1, 0.5)])
@@ -61,7 +61,7 @@ def test_rows_with_no_usable_token_say_so(cpu, draw):
         -torch.inf,
     )
     logits[4, 9] = 50
-    assert cpu.sample(logits, [draw] * 5) == [-1, -1, -1, -1, 9]
+    assert cpu.sample(logits, [draw] * 5).tolist() == [-1, -1, -1, -1, 9]
 
 
 @pytest.mark.parametrize("width", [1, 17, 49152])

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -24,10 +25,11 @@ ACTIONS = st.one_of(
 )
 
 
-def test_no_block_is_lost_or_wrongly_shared_and_every_request_ends_once():
+@pytest.mark.parametrize("ahead", [False, True])
+def test_no_block_is_lost_or_wrongly_shared_and_every_request_ends_once(ahead):
     seen = Counter()
 
-    @settings(max_examples=600)
+    @settings(max_examples=1500)
     @given(
         st.integers(1, 14),
         st.sampled_from([(0,), (0,), (20,), (0, 7), (0, 33)]),
@@ -38,7 +40,7 @@ def test_no_block_is_lost_or_wrongly_shared_and_every_request_ends_once():
         st.lists(ACTIONS, min_size=5, max_size=30),
     )
     def run(blocks, windows, length, seqs, budget, caching, actions):
-        rig, cancelled = Rig(blocks, seqs, budget, caching, windows, length), set()
+        rig, cancelled = Rig(blocks, seqs, budget, caching, windows, length, ahead=ahead), set()
         limits = rig.intake.limits
         for action, *values in actions:
             if action == "add":
@@ -69,6 +71,8 @@ def test_no_block_is_lost_or_wrongly_shared_and_every_request_ends_once():
         seen["rolled"] += bool(rig.rolled)
         seen["rolled beside a preemption"] += bool(rig.rolled and rig.scheduler.preemptions)
         seen["cancels"] += any(isinstance(event, Abort) for event in rig.events)
+        assert ahead or not rig.runner.awaited
+        seen["awaited tokens, if ahead"] += bool(rig.runner.awaited) == ahead
 
     run()
     assert min(seen.values()) >= 10, seen

@@ -1,7 +1,6 @@
 """An engine whose runner does no arithmetic, but remembers what each slot of the cache holds."""
 
 from collections import Counter
-from concurrent.futures import Future
 
 from headrace import SamplingParams
 from headrace.engine.core import Engine
@@ -9,6 +8,7 @@ from headrace.engine.defaults import GenerationDefaults
 from headrace.engine.intake import Intake
 from headrace.engine.limits import Limits
 from headrace.engine.request import Abort, Token
+from headrace.execution.runner import Pending
 from headrace.scheduling.cache_layout import CacheGroup, CacheLayout
 from headrace.scheduling.kv_manager import KvManager
 from headrace.scheduling.scheduler import Scheduler
@@ -28,6 +28,7 @@ class FakeRunner:
     def __init__(self, table_width):
         self.width = table_width
         self.slots, self.tables, self.arrivals, self.tokens, self.plans = {}, {}, {}, {}, []
+        self.latest, self.awaited = [], 0
 
     def launch(self, plan):
         self.plans.append(plan)
@@ -36,7 +37,7 @@ class FakeRunner:
         writes = [write for chunk in plan.chunks for write in self.writes(chunk)]
         assert len(writes) == len(dict(writes)), "two sequences wrote one slot"
         self.slots.update(writes)
-        result, pending = StepResult(), Future()
+        result = StepResult()
         for chunk in plan.chunks:
             self.check_reads(chunk)
             tokens, index = self.tokens[chunk.row], self.arrivals[chunk.row].sampling.index
@@ -46,15 +47,17 @@ class FakeRunner:
                 assert chunk.start + len(chunk.token_ids) == len(tokens)
                 tokens.append((fingerprint(tokens) + index) % VOCAB)
                 result.samples[chunk.row] = Sample(tokens[-1])
-        pending.set_result(result)
-        return pending
+        self.latest = [sample.token_id for sample in result.samples.values()]
+        return Pending(lambda: result)
 
     def writes(self, chunk):
         for group, blocks in chunk.new_blocks:
             for index, block in blocks:
                 self.tables[group, chunk.row, table_entry(index, self.width)] = block
         positions = range(chunk.start, chunk.start + len(chunk.token_ids))
-        assert chunk.token_ids == self.tokens[chunk.row][positions.start : positions.stop]
+        token_ids = [token if token >= 0 else self.latest[-1 - token] for token in chunk.token_ids]
+        self.awaited += chunk.token_ids[-1] < 0
+        assert token_ids == self.tokens[chunk.row][positions.start : positions.stop]
         for group in range(len(self.arrivals[chunk.row].retentions)):
             yield from (self.slot_and_key(group, chunk.row, at) for at in positions)
 
@@ -75,14 +78,22 @@ class FakeRunner:
 
 class Rig:
     def __init__(
-        self, blocks=100, seqs=8, budget=1000, caching=True, windows=(0,), length=999, key_cost=0
+        self,
+        blocks=100,
+        seqs=8,
+        budget=1000,
+        caching=True,
+        windows=(0,),
+        length=999,
+        key_cost=0,
+        ahead=False,
     ):
         self.seqs, self.budget = seqs, budget
         groups = tuple(CacheGroup(window, blocks, key_cost) for window in windows)
         layout = CacheLayout(groups, length, budget)
         self.scheduler = Scheduler(KvManager(layout), seqs)
         self.runner = FakeRunner(layout.table_width)
-        self.engine = Engine(self.scheduler, self.runner)
+        self.engine = Engine(self.scheduler, self.runner, runs_ahead=ahead)
         self.intake = Intake(VOCAB, Limits(layout, 999), GenerationDefaults(), None, caching)
         self.requests, self.events, self.rolled = [], [], set()
 

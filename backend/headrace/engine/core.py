@@ -2,12 +2,14 @@
 
 import logging
 import time
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from headrace.engine.request import Abort, Choice, Event, Request, Token
 from headrace.engine.speculation.speculator import Speculator
 from headrace.errors import first_line
-from headrace.execution.runner import Runner
+from headrace.execution.runner import Pending, Runner
 from headrace.scheduling.costs import StepCosts
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.sequence import Sequence
@@ -16,7 +18,7 @@ from headrace.step import Sample, StepPlan, StepResult
 _log = logging.getLogger(__name__)
 _NO_TOKEN = (
     "no token could be chosen: the model's logits are not finite,"
-    " or logit_bias, bad_words and min_tokens together ban every token"
+    " or logit_bias, bad_words, min_tokens and the grammar together ban every token"
 )
 
 
@@ -42,6 +44,12 @@ class Latencies:
     between_tokens: list[float] = field(default_factory=list)
 
 
+class _Step(NamedTuple):
+    # By row, as the step was planned. A row may have changed hands by the time it is read.
+    choices: dict[int, Choice]
+    pending: Pending
+
+
 class Engine:
     """Not thread-safe. Each request added gets exactly one event that ends it."""
 
@@ -51,13 +59,22 @@ class Engine:
         runner: Runner,
         costs: StepCosts | None = None,
         speculator: Speculator | None = None,
+        runs_ahead: bool = False,
     ) -> None:
+        """Running ahead, it launches a step before it reads the last, so a device never waits.
+
+        That rules out timing steps for `costs`, and drafting, which needs the latest token.
+        """
+        assert not (runs_ahead and (costs or speculator))
         self._costs = costs
         self._speculator = speculator
         self._scheduler = scheduler
         self._runner = runner
+        self._runs_ahead = runs_ahead
+        self._unread: _Step | None = None
         self.requests: dict[str, Request] = {}
         self._choices: dict[Sequence, Choice] = {}
+        self._by_row: dict[int, Choice] = {}
         self._prompt_tokens = self._generated_tokens = 0
         # Of the latest step.
         self.latencies = Latencies()
@@ -80,33 +97,11 @@ class Engine:
     def step(self) -> list[Event]:
         plan = self._scheduler.schedule()
         self.latencies = Latencies()
-        try:
-            result = self._run(plan)
-        except Exception as error:
-            _log.exception("a step failed")
-            message = f"the engine failed in a step: {first_line(error)}"
-            # Newcomers too, since the runner may not have taken them in.
-            rows = [each.row for each in plan.chunks] + [each.row for each in plan.arrivals]
-            failed = [self._choice_in(row).request for row in rows]
-            return [e for request in failed for e in self.abort(Abort(request, "error", message))]
-
-        self._scheduler.commit(plan, result)
-        for row, scores in result.scores.items():
-            self._choice_in(row).request.prompt_scores += scores
-        events: list[Event] = []
-        now = time.monotonic()
-        for row, choice in [(row, self._choice_in(row)) for row in result.samples]:
-            samples = (result.samples[row], *result.after_drafts.get(row, ()))
-            for drafts, sample in enumerate(samples):
-                if choice.sequence not in self._choices:  # it has just ended, or a sibling failed
-                    break
-                if sample is None:
-                    events += self.abort(Abort(choice.request, "error", _NO_TOKEN))
-                    break
-                if drafts:
-                    self._scheduler.confirm_draft(choice.sequence, sample.token_id)
-                events.append(self._accept(choice, sample, now))
-        return events
+        for arrival in plan.arrivals:
+            choice = self._by_row[arrival.row] = self._choices[self._scheduler.by_row[arrival.row]]
+            if choice.index == 0:
+                choice.request.cached_tokens = choice.sequence.cached
+        return self._step_ahead(plan) if self._runs_ahead else self._step_in_turn(plan)
 
     def stats(self) -> Stats:
         scheduler = self._scheduler
@@ -124,34 +119,91 @@ class Engine:
             accepted_draft_tokens=self._speculator.accepted if self._speculator else 0,
         )
 
-    def _run(self, plan: StepPlan) -> StepResult:
-        if self._speculator:
-            self._speculator.add_drafts(plan)
-        start = time.perf_counter()
-        result = self._runner.launch(plan).result()
-        if self._costs:
-            self._costs.record(plan, self._scheduler.by_row, time.perf_counter() - start)
-        if self._speculator:
-            self._speculator.learn(plan, result)
-        return result
+    def _step_in_turn(self, plan: StepPlan) -> list[Event]:
+        try:
+            if self._speculator:
+                self._speculator.add_drafts(plan)
+            start = time.perf_counter()
+            result = self._runner.launch(plan).result()
+            if self._costs:
+                self._costs.record(plan, self._scheduler.by_row, time.perf_counter() - start)
+            if self._speculator:
+                self._speculator.learn(plan, result)
+        except Exception as error:
+            return self._fail(self._in(plan), error)
+        self._scheduler.commit(plan)
+        return self._deliver(result, self._by_row.copy())
 
-    def _choice_in(self, row: int) -> Choice:
-        return self._choices[self._scheduler.by_row[row]]
+    def _step_ahead(self, plan: StepPlan) -> list[Event]:
+        events: list[Event] = []
+        before, self._unread = self._unread, None
+        try:
+            if plan.chunks:  # there are none if all wait for their last token
+                self._unread = _Step(self._by_row.copy(), self._runner.launch(plan))
+        except Exception as error:
+            events += self._fail(self._in(plan), error)
+        if before:
+            events += self._read(before)
+        if self._unread:
+            self._scheduler.commit(plan)
+            self._scheduler.await_samples(plan)
+        return events
 
-    def _accept(self, choice: Choice, sample: Sample, now: float) -> Token:
+    def _read(self, step: _Step) -> list[Event]:
+        try:
+            result = step.pending.result()
+        except Exception as error:
+            # Its blocks already count as written, and any sequence with a row may share them.
+            self._scheduler.kv.forget_prefixes()
+            return self._fail(self._by_row.values(), error)
+        return self._deliver(result, step.choices)
+
+    def _in(self, plan: StepPlan) -> list[Choice]:
+        """Newcomers too, even with no chunk, since the runner may not have taken them in."""
+        rows = [each.row for each in plan.chunks] + [each.row for each in plan.arrivals]
+        return [self._by_row[row] for row in rows]
+
+    def _fail(self, choices: Iterable[Choice], error: Exception) -> list[Event]:
+        _log.error("a step failed", exc_info=error)
+        message = f"the engine failed in a step: {first_line(error)}"
+        aborts = [Abort(choice.request, "error", message) for choice in choices]
+        return [event for abort in aborts for event in self.abort(abort)]
+
+    def _deliver(self, result: StepResult, choices: Mapping[int, Choice]) -> list[Event]:
+        for row, scores in result.scores.items():
+            choices[row].request.prompt_scores += scores
+        events: list[Event] = []
+        now, after_drafts = time.monotonic(), result.after_drafts
+        for row, sample in result.samples.items():
+            choice = choices[row]
+            if choice.sequence.row is None:  # it has ended since, or a sibling has failed
+                continue
+            events.append(self._accept(choice, sample, now))
+            for later in after_drafts.get(row, ()) if after_drafts else ():
+                if choice.sequence.row is not None:
+                    self._scheduler.confirm_draft(choice.sequence)
+                    events.append(self._accept(choice, later, now))
+        return events
+
+    def _accept(self, choice: Choice, sample: Sample | None, now: float) -> Event:
         request = choice.request
+        if sample is None:
+            return self.abort(Abort(request, "error", _NO_TOKEN))[0]
         self._generated_tokens += 1
         if choice.last_token_at is None:
             self.latencies.first_token.append(now - request.arrived_at)
         else:
             self.latencies.between_tokens.append(now - choice.last_token_at)
         choice.last_token_at = now
+        choice.sequence.receive(sample.token_id)
         finish = choice.finish_after(sample.token_id)
         if finish is not None:
             self._retire(choice)
-        return Token(request, choice.index, sample, finish, ends_request=not request.unfinished)
+        return Token(request, choice.index, sample, finish, not request.unfinished)
 
     def _retire(self, choice: Choice) -> None:
+        if choice.sequence.row is not None:
+            self._by_row.pop(choice.sequence.row, None)
         self._scheduler.remove(choice.sequence)
         if self._speculator:
             self._speculator.forget(choice.sequence)

@@ -1,21 +1,22 @@
 """A loaded model with its cache: what any scheduler drives, ours or a RaggedEngine user's."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from headrace import resources
 from headrace.engine.limits import Limits, why_not_roll
+from headrace.engine.rehearsal import rehearse
 from headrace.engine.sizing import checked_length, plan_cache
 from headrace.errors import InvalidOptionError
 from headrace.execution.runner import ModelRunner
 from headrace.models.blueprint import Blueprint
 from headrace.models.shape import ModelShape
-from headrace.ops.cpu.backend import CpuBackend
 from headrace.ops.interface import Backend
 from headrace.options import EngineOptions
 from headrace.scheduling.budget import EXTRA_LOGITS_A_STEP
+from headrace.scheduling.cache_layout import CacheLayout
 from headrace.scheduling.kv_manager import KvManager
-from headrace.source import Source
 from headrace.step import BLOCK_TOKENS
 
 _log = logging.getLogger(__name__)
@@ -28,41 +29,48 @@ class Machinery:
     limits: Limits
     kv: KvManager
     runner: ModelRunner
-
-
-def backend_for(options: EngineOptions) -> Backend:
-    return CpuBackend(options.num_threads or resources.usable_cores(), options.cpu_isa)
+    max_num_seqs: int
 
 
 def build_machinery(
-    options: EngineOptions, source: Source, blueprint: Blueprint, backend: Backend, sequences: int
+    options: EngineOptions, blueprint: Blueprint, backend: Backend, rows: int | None = None
 ) -> Machinery:
-    """`sequences` is how many may hold blocks at once."""
+    """`rows` is how many sequences may hold blocks at once, if not as many as run at once."""
     shape, rolls = blueprint.shape, options.context_overflow == "roll"
     length = checked_length(options, shape.lengths)
     if rolls and (reason := why_not_roll(shape.obstacle_to_rolling, length)):
         raise InvalidOptionError(reason)
     _log.info("The model runs on %s", blueprint.path)
-    model = blueprint.load(source.weights(verify=True), backend)
+    model = blueprint.load(backend)
 
+    seqs = options.max_num_seqs or (256 if backend.queues_work else 128)
+    chunk = options.max_num_batched_tokens or (8192 if backend.queues_work else 512)
     block_bytes = backend.kv_block_bytes(shape.kv_heads, shape.head_dim)
-    layout, layer_groups = plan_cache(
-        shape, options, sequences, block_bytes, resources.free_memory()
-    )
+    plan = partial(plan_cache, shape, options, rows or seqs, chunk, block_bytes)
+    layout, layer_groups = plan(backend.cache_room())
+
+    def runner_for(layout: CacheLayout, blocks: Sequence[int]) -> ModelRunner:
+        runner = ModelRunner(
+            model,
+            shape,
+            backend,
+            layer_groups=layer_groups,
+            group_blocks=blocks,
+            table_shape=(rows or seqs, layout.table_width),
+            max_tokens=chunk,
+            max_outputs=seqs + EXTRA_LOGITS_A_STEP,
+        )
+        if backend.queues_work:
+            rehearse(runner, layout, min(seqs, rows or seqs), shape.vocab_size)
+        return runner
+
+    # On a GPU, a step takes memory that the cache cannot have. So one runs first, on one block.
+    layout, _ = plan(backend.cache_room(partial(runner_for, layout, [1] * len(layout.groups))))
     limits = Limits(layout, shape.lengths.most, shape.obstacle_to_rolling)
     if rolls and (reason := limits.why_no_room_to_roll()):
         raise InvalidOptionError(reason)
     blocks = [group.blocks for group in layout.groups]
-    runner = ModelRunner(
-        model,
-        shape,
-        backend,
-        layer_groups=layer_groups,
-        group_blocks=blocks,
-        table_shape=(sequences, layout.table_width),
-        max_tokens=options.max_num_batched_tokens,
-        max_outputs=options.max_num_seqs + EXTRA_LOGITS_A_STEP,
-    )
+    runner = runner_for(layout, blocks)
     _log.info(
         "Engine: %s, up to %d tokens a sequence, KV cache of %s tokens (%.2f GB when full)",
         backend.description,
@@ -70,4 +78,4 @@ def build_machinery(
         " and ".join(str(count * BLOCK_TOKENS) for count in blocks),
         sum(blocks[group] for group in layer_groups) * block_bytes / 1e9,
     )
-    return Machinery(shape, backend, limits, KvManager(layout), runner)
+    return Machinery(shape, backend, limits, KvManager(layout), runner, seqs)

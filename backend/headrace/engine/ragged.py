@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headrace.engine.devices import backend_for
 from headrace.engine.export import export_model
 from headrace.engine.intake import checked_token_ids
-from headrace.engine.machinery import backend_for, build_machinery
+from headrace.engine.machinery import build_machinery
 from headrace.errors import HeadraceError, bad_field
 from headrace.models.blueprint import read_blueprint
 from headrace.options import RaggedOptions
@@ -64,9 +65,9 @@ class RaggedEngine:
         self._source = Source.fetch(self._options)
         blueprint = read_blueprint(self._source)
         rows, shape = self._options.max_tracked_sequences, blueprint.shape
-        parts = build_machinery(
-            self._options, self._source, blueprint, backend_for(self._options), rows
-        )
+        backend = backend_for(self._options, self._source.folder)
+        parts = build_machinery(self._options, blueprint, backend, rows)
+        self._max_seqs, self._device = parts.max_num_seqs, backend.device
         self._vocab_size, self._kv, self._runner = shape.vocab_size, parts.kv, parts.runner
         self._stretch = shape.ntk.stretch(self._options.ntk_length or 0) if shape.ntk else 1.0
         self._rolls = self._options.context_overflow == "roll"
@@ -94,7 +95,7 @@ class RaggedEngine:
         if result is not SchedulingResult.Success:
             raise SchedulingError(result)
         if not uids:
-            return torch.empty(0, self._vocab_size, dtype=torch.float32)
+            return torch.empty(0, self._vocab_size, dtype=torch.float32, device=self._device)
 
         plan = StepPlan()
         for uid, token_ids in zip(uids, batch, strict=True):
@@ -105,8 +106,9 @@ class RaggedEngine:
             self._kv.grow(sequence)
             plan.chunks.append(sequence.next_chunk(len(token_ids)))
         try:
+            logits = self._runner.logits(plan)
             # Copied in numpy, since torch would wake threads that compete with the kernels'.
-            return torch.from_numpy(self._runner.logits(plan).numpy().copy())
+            return logits.clone() if logits.is_cuda else torch.from_numpy(logits.numpy().copy())
         finally:
             # A native pass runs to its end even under Ctrl-C, so the tokens are in the cache.
             for uid, token_ids in zip(uids, batch, strict=True):
@@ -133,7 +135,7 @@ class RaggedEngine:
             self.get_remaining_block_capacity(uid) + min(blocks, *self.free_blocks) * BLOCK_TOKENS
         )
         longest = self._max_length - self._length(uid)
-        tokens = min(tokens, room, longest, self._options.max_num_batched_tokens)
+        tokens = min(tokens, room, longest, self._kv.layout.max_chunk)
         return tokens, self._new_blocks(uid, tokens)
 
     def get_remaining_block_capacity(self, uid: Hashable) -> int:
@@ -159,9 +161,9 @@ class RaggedEngine:
         if 0 in lengths:
             raise bad_field(f"{name}[{lengths.index(0)}]", [], "at least one token")
         batch = list(zip(uids, lengths, strict=True))
-        if len(uids) > self._options.max_num_seqs:
+        if len(uids) > self._max_seqs:
             return SchedulingResult.BatchSequenceLimitExceeded
-        if sum(lengths) > self._options.max_num_batched_tokens:
+        if sum(lengths) > self._kv.layout.max_chunk:
             return SchedulingResult.BatchTokenLimitExceeded
         if sum(uid not in self._sequences for uid in uids) > len(self._free_rows):
             return SchedulingResult.EngineSequenceLimitExceeded

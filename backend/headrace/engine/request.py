@@ -31,9 +31,11 @@ class Request:
     unfinished: list["Choice"] = field(default_factory=list)
     # If asked for, of each prompt token but the first. Whole by sequence 0's first token.
     prompt_scores: list[Sample] = field(default_factory=list)
+    # Prompt tokens that sequence 0 found in the cache. Known by its first token.
+    cached_tokens: int = 0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Choice:
     """One of the `n` sequences of a request."""
 
@@ -47,6 +49,10 @@ class Choice:
     text: TextStream | None
     last_token_at: float | None = None
 
+    def __post_init__(self) -> None:
+        wanted = self.max_tokens and len(self.request.prompt) + self.max_tokens
+        self.sequence.limit = min(filter(None, (wanted, self.capacity)), default=None)
+
     def finish_after(self, token_id: int) -> Finish | None:
         """Whether the token just appended ends the sequence."""
         if token_id in self.sequence.sampling.stop_token_ids:
@@ -56,12 +62,13 @@ class Choice:
             if self.text.stopped_by is not None:
                 return Finish("stop", self.text.stopped_by)
         length = len(self.sequence.tokens)
-        if length - len(self.request.prompt) == self.max_tokens:
-            return Finish("length")
-        return Finish("capacity") if length == self.capacity else None
+        if length != self.sequence.limit:
+            return None
+        asked_for = length - len(self.request.prompt) == self.max_tokens
+        return Finish("length" if asked_for else "capacity")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Token:
     """One sequence got a token, and perhaps ended."""
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from headrace.errors import InvalidOptionError, ModelError
 from headrace.models.shape import Lengths, ModelShape
+from headrace.ops.interface import CacheRoom
 from headrace.options import EngineOptions
 from headrace.scheduling.cache_layout import (
     CacheGroup,
@@ -28,10 +29,15 @@ def checked_length(options: EngineOptions, lengths: Lengths) -> int:
 
 
 def plan_cache(
-    shape: ModelShape, options: EngineOptions, sequences: int, block_bytes: int, free_bytes: int
+    shape: ModelShape,
+    options: EngineOptions,
+    sequences: int,
+    chunk: int,
+    block_bytes: int,
+    room: CacheRoom,
 ) -> tuple[CacheLayout, list[int]]:
     """The layout, and each layer's group. `block_bytes` is for one layer."""
-    length, chunk = checked_length(options, shape.lengths), options.max_num_batched_tokens
+    length = checked_length(options, shape.lengths)
     # A window that no sequence can outgrow is no window.
     layer_windows = [window if window < length else 0 for window in shape.windows]
     windows = sorted(set(layer_windows))
@@ -41,7 +47,7 @@ def plan_cache(
     if options.kv_cache_tokens is not None and windows[0] == 0:
         useful[0] = blocks_for(options.kv_cache_tokens)  # the rest serves the prefix cache
     blocks = pool_blocks(
-        options.kv_cache_tokens, useful, [count * block_bytes for count in layers], free_bytes
+        options.kv_cache_tokens, useful, [count * block_bytes for count in layers], room
     )
     groups = tuple(
         CacheGroup(window, size, count * _key_cost(shape, chunk))
@@ -51,23 +57,26 @@ def plan_cache(
 
 
 def pool_blocks(
-    tokens: int | None, useful: Sequence[int], block_bytes: Sequence[int], free_bytes: int
+    tokens: int | None, useful: Sequence[int], block_bytes: Sequence[int], room: CacheRoom
 ) -> list[int]:
     """Every group gets the same number of blocks, except that none gets more than is `useful`."""
 
     def size_of(blocks: int) -> int:
         return sum(min(blocks, most) * size for most, size in zip(useful, block_bytes, strict=True))
 
-    def fitting(room: int) -> int:
-        return bisect.bisect_right(range(1, max(useful) + 1), room, key=size_of)
+    def fitting(size: int) -> int:
+        return bisect.bisect_right(range(1, max(useful) + 1), size, key=size_of)
 
-    blocks = fitting(free_bytes // 2) if tokens is None else blocks_for(tokens)
+    blocks = fitting(room.default) if tokens is None else blocks_for(tokens)
     if blocks == 0:
-        raise ModelError("the weights leave no memory for a KV cache; use a smaller model")
-    if size_of(blocks) > free_bytes:
+        raise ModelError(
+            "the weights and one step leave no memory for a KV cache; use a smaller model, lower"
+            " --max-num-batched-tokens or, on a GPU, raise --gpu-memory-utilization"
+        )
+    if size_of(blocks) > room.most:
         raise InvalidOptionError(
             f"kv_cache_tokens is {tokens}, which takes {size_of(blocks) / 1e9:.1f} GB, but"
-            f" {free_bytes / 1e9:.1f} GB is free; give at most {fitting(free_bytes) * BLOCK_TOKENS}"
+            f" {room.most / 1e9:.1f} GB is free; give at most {fitting(room.most) * BLOCK_TOKENS}"
         )
     return [min(blocks, most) for most in useful]
 

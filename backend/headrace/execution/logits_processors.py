@@ -1,19 +1,19 @@
-"""Changes to one sequence's logits before sampling. Each touches only the tokens it concerns."""
+"""Changes to one sequence's logits before sampling. Each names only the tokens it concerns."""
 
-from collections import Counter, defaultdict, deque
+from array import array
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from headrace.step import SamplingSpec
+from headrace.ops.edits import Edits
+from headrace.step import Constraint, SamplingSpec
 
 
 class LogitsProcessor(Protocol):
-    def apply(self, logits: Tensor) -> None:
-        """Changes a row of logits in place."""
+    def edit(self, edits: Edits, row: int) -> None:
+        """Says what to change in the sequence's row of logits."""
 
     def accept(self, token_id: int) -> None:
         """Learns which token was then chosen."""
@@ -31,23 +31,18 @@ def processors_for(spec: SamplingSpec, prompt: Sequence[int]) -> list[LogitsProc
         processors.append(BadPhrases(spec.bad_phrases))
     if spec.min_tokens and spec.stop_token_ids:
         processors.append(MinTokens(spec.min_tokens, spec.stop_token_ids))
+    if spec.constraint:
+        processors.append(Constrained(spec.constraint()))
     return processors
-
-
-def _ids(values: Iterable[int]) -> Tensor:
-    return torch.from_numpy(np.fromiter(values, np.int64))
-
-
-def _floats(values: Iterable[float]) -> Tensor:
-    return torch.from_numpy(np.fromiter(values, np.float32))
 
 
 class Bias:
     def __init__(self, biases: Mapping[int, float]) -> None:
-        self._ids, self._biases = _ids(biases), _floats(biases.values())
+        self._ids = np.fromiter(biases, np.int64)
+        self._biases = np.fromiter(biases.values(), np.float32)
 
-    def apply(self, logits: Tensor) -> None:
-        logits.index_add_(0, self._ids, self._biases)
+    def edit(self, edits: Edits, row: int) -> None:
+        edits.bias(row, self._ids, self._biases)
 
     def accept(self, token_id: int) -> None:
         pass
@@ -59,14 +54,16 @@ class RepetitionPenalty:
     def __init__(self, penalty: float, prompt: Sequence[int]) -> None:
         self._penalty = penalty
         self._seen = set(prompt)
+        # Kept beside the set, which would take far longer to turn into an array at each step.
+        self._ids = array("q", self._seen)
 
-    def apply(self, logits: Tensor) -> None:
-        ids = _ids(self._seen)
-        seen = logits.index_select(0, ids)
-        logits.index_copy_(0, ids, (seen / self._penalty).where(seen > 0, seen * self._penalty))
+    def edit(self, edits: Edits, row: int) -> None:
+        edits.scale_down(row, self._ids, self._penalty)
 
     def accept(self, token_id: int) -> None:
-        self._seen.add(token_id)
+        if token_id not in self._seen:
+            self._seen.add(token_id)
+            self._ids.append(token_id)
 
 
 class CountPenalty:
@@ -74,14 +71,19 @@ class CountPenalty:
 
     def __init__(self, presence: float, frequency: float) -> None:
         self._presence, self._frequency = presence, frequency
-        self._counts: Counter[int] = Counter()
+        self._places: dict[int, int] = {}
+        self._ids, self._counts = array("q"), array("f")
 
-    def apply(self, logits: Tensor) -> None:
-        penalties = _floats(self._counts.values()) * self._frequency + self._presence
-        logits.index_add_(0, _ids(self._counts), -penalties)
+    def edit(self, edits: Edits, row: int) -> None:
+        counts = np.array(self._counts, np.float32)
+        edits.penalize(row, self._ids, counts * self._frequency + self._presence)
 
     def accept(self, token_id: int) -> None:
-        self._counts[token_id] += 1
+        if token_id not in self._places:
+            self._places[token_id] = len(self._ids)
+            self._ids.append(token_id)
+            self._counts.append(0)
+        self._counts[self._places[token_id]] += 1
 
 
 class BadPhrases:
@@ -94,11 +96,10 @@ class BadPhrases:
         self._lengths = {len(start) for start in self._banned_after}
         self._recent: deque[int] = deque(maxlen=max(self._lengths))
 
-    def apply(self, logits: Tensor) -> None:
+    def edit(self, edits: Edits, row: int) -> None:
         recent = tuple(self._recent)
         endings = (recent[len(recent) - n :] for n in self._lengths if n <= len(recent))
-        banned = (token for ending in endings for token in self._banned_after.get(ending, ()))
-        logits.index_fill_(0, _ids(banned), -torch.inf)
+        edits.ban(row, [token for end in endings for token in self._banned_after.get(end, ())])
 
     def accept(self, token_id: int) -> None:
         self._recent.append(token_id)
@@ -109,11 +110,24 @@ class MinTokens:
 
     def __init__(self, min_tokens: int, stop_token_ids: Iterable[int]) -> None:
         self._missing = min_tokens
-        self._ids = _ids(stop_token_ids)
+        self._ids = np.fromiter(stop_token_ids, np.int64)
 
-    def apply(self, logits: Tensor) -> None:
+    def edit(self, edits: Edits, row: int) -> None:
         if self._missing > 0:
-            logits.index_fill_(0, self._ids, -torch.inf)
+            edits.ban(row, self._ids)
 
     def accept(self, token_id: int) -> None:
         self._missing -= 1
+
+
+class Constrained:
+    """Bans the tokens that a grammar does not allow next."""
+
+    def __init__(self, constraint: Constraint) -> None:
+        self._constraint = constraint
+
+    def edit(self, edits: Edits, row: int) -> None:
+        edits.allow_only(row, self._constraint.mask())
+
+    def accept(self, token_id: int) -> None:
+        self._constraint.accept(token_id)

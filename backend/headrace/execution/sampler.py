@@ -1,25 +1,31 @@
-"""Chooses each sequence's next token from its logits."""
+"""Chooses each sequence's next token from its logits, where the logits are."""
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
-from headrace.execution.logits_processors import processors_for
-from headrace.ops.interface import Backend, Draw
+from headrace.execution.logits_processors import LogitsProcessor, processors_for
+from headrace.ops.edits import Edits
+from headrace.ops.interface import Backend, Draw, Ranking
 from headrace.step import Arrival, RankedToken, Sample, SamplingSpec
 
 _GREEDY = Draw()
 # JSON has no -inf.
 _LOWEST_LOGPROB = -9999.0
+_KEY = struct.Struct("<3Q")
+
+Samples = dict[int, Sample | None]
 
 
 def uniform(seed: int, index: int, position: int) -> float:
     """A random number in [0, 1) that depends on nothing else, so that a seed repeats anywhere."""
-    key = struct.pack("<3Q", seed % 2**64, index, position)
-    bits = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little")
-    return (bits >> 11) / 2**53
+    digest = hashlib.blake2b(_KEY.pack(seed % 2**64, index, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
 def draw_for(spec: SamplingSpec, position: int) -> Draw:
@@ -29,81 +35,105 @@ def draw_for(spec: SamplingSpec, position: int) -> Draw:
     return Draw(spec.temperature, spec.top_k, spec.top_p, spec.min_p, chance)
 
 
-class _SequenceState:
-    def __init__(self, arrival: Arrival) -> None:
-        self.spec = arrival.sampling
-        self.position = len(arrival.prompt)
-        self.processors = processors_for(arrival.sampling, arrival.prompt)
+class Sampling(NamedTuple):
+    """Tokens that are being chosen."""
 
-    def accept(self, token_id: int) -> None:
-        self.position += 1
-        for processor in self.processors:
-            processor.accept(token_id)
+    # Where the back end computes, for the next step to read.
+    token_ids: Tensor
+    # Waits for them, and gives them by row.
+    result: Callable[[], Samples]
 
 
 class Sampler:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._states: dict[int, _SequenceState] = {}
+        self._specs: dict[int, SamplingSpec] = {}
+        self._processors: dict[int, list[LogitsProcessor]] = {}
+        self.latest: Sampling | None = None
+        self._latest_is_read = True
 
     def admit(self, arrival: Arrival) -> None:
-        self._states[arrival.row] = _SequenceState(arrival)
+        self._specs[arrival.row] = arrival.sampling
+        self._processors[arrival.row] = processors_for(arrival.sampling, arrival.prompt)
 
-    def sample(self, logits: Tensor, rows: Sequence[int]) -> dict[int, Sample | None]:
-        """Samples for the sequences in `rows`, one for each row of `logits`, which it alters."""
-        states = [self._states[row] for row in rows]
+    def sample(self, logits: Tensor, rows: Sequence[int], positions: Sequence[int]) -> Sampling:
+        """Starts on a token for each of the sequences in `rows`. It alters their `logits`."""
+        backend, specs = self._backend, [self._specs[row] for row in rows]
+        counts = {i: spec.logprobs for i, spec in enumerate(specs) if spec.logprobs is not None}
         # Taken first: log probabilities are the model's own, before any penalty or filter.
-        wanted = [i for i, state in enumerate(states) if state.spec.logprobs is not None]
-        logprobs = {}
-        if wanted:
-            logprobs = dict(zip(wanted, self._backend.log_softmax(logits, wanted), strict=True))
-        for i, state in enumerate(states):
-            for processor in state.processors:
-                processor.apply(logits[i])
-        token_ids = self._backend.sample(
-            logits, [draw_for(state.spec, state.position) for state in states]
-        )
+        logprobs = backend.log_softmax(logits, list(counts)) if counts else None
+        processors = {i: own for i, row in enumerate(rows) if (own := self._processors[row])}
+        if processors:
+            self._edit(logits, processors)
+        token_ids = backend.sample(logits, list(map(draw_for, specs, positions)))
+        arrived = backend.download(token_ids)
+        rankings: Callable[[], list[Ranking]] = list
+        if logprobs is not None:
+            chosen = token_ids[backend.upload(np.array(list(counts)))]
+            rankings = backend.rank(logprobs, chosen, list(counts.values()))
 
-        result: dict[int, Sample | None] = {}
-        for i, (row, state, token_id) in enumerate(zip(rows, states, token_ids, strict=True)):
-            if token_id < 0:
-                result[row] = None
-                continue
-            state.accept(token_id)
-            count = state.spec.logprobs
-            ranked = () if count is None else _rank(logprobs[i], token_id, count)
-            result[row] = Sample(token_id, ranked)
-        return result
+        @cache
+        def result() -> Samples:
+            self._latest_is_read |= self.latest is sampling
+            ids = arrived().tolist()
+            samples = list(map(_bare, ids))
+            for i, ranking in zip(counts, rankings(), strict=True):
+                samples[i] = samples[i] and _ranked(ids[i], ranking)
+            for i, own in processors.items():
+                for processor in own if samples[i] else ():
+                    processor.accept(ids[i])
+            return dict(zip(rows, samples, strict=True))
+
+        self.latest = sampling = Sampling(token_ids, result)
+        self._latest_is_read = False
+        return sampling
 
     def follow_drafts(
-        self, logits: Tensor, row: int, latest: Sample | None, drafts: Sequence[int]
+        self, logits: Tensor, row: int, position: int, latest: Sample | None, drafts: Sequence[int]
     ) -> list[Sample | None]:
         """Samples on for as long as each draft is the very token that was sampled in its place."""
         samples = []
         for index, draft in enumerate(drafts):
             if latest is None or latest.token_id != draft:
                 break
-            latest = self.sample(logits[index : index + 1], [row])[row]
+            own = logits[index : index + 1]
+            latest = self.sample(own, [row], [position + 1 + index]).result()[row]
             samples.append(latest)
         return samples
 
-    def score(self, logits: Tensor, row: int, token_ids: Sequence[int]) -> list[Sample]:
-        """The log probability of each given token, under the row of `logits` before it."""
-        count = self._states[row].spec.prompt_logprobs or 0
-        return [
-            Sample(token, _rank(self._backend.log_softmax(logits, [i])[0], token, count))
-            for i, token in enumerate(token_ids)
-        ]
+    def score(
+        self, logits: Tensor, row: int, token_ids: Sequence[int]
+    ) -> Callable[[], list[Sample]]:
+        """Starts on the log probability of each given token, under the row of logits before it."""
+        backend, count = self._backend, self._specs[row].prompt_logprobs or 0
+        logprobs = backend.log_softmax(logits, range(len(token_ids)))
+        ids = backend.upload(np.array(token_ids))
+        rankings = backend.rank(logprobs, ids, [count] * len(token_ids))
+        return lambda: list(map(_ranked, token_ids, rankings()))
+
+    def _edit(self, logits: Tensor, processors: dict[int, list[LogitsProcessor]]) -> None:
+        # Processors must know the tokens before. A device has this step's layers to work on while
+        # the host waits for those and thinks.
+        if self.latest and not self._latest_is_read:
+            self.latest.result()
+        edits = Edits()
+        for i, own in processors.items():
+            for processor in own:
+                processor.edit(edits, i)
+        self._backend.edit(logits, edits)
 
 
-def _rank(logprobs: Tensor, chosen: int, count: int) -> tuple[RankedToken, ...]:
-    # In numpy, since torch would wake its own threads for a row of this length.
-    row = logprobs.numpy()
-    ranks = {chosen: int((row > row[chosen]).sum()) + 1}
-    if count:
-        for rank, token_id in enumerate(logprobs.topk(min(count, len(row))).indices.tolist(), 1):
-            ranks.setdefault(token_id, rank)
-    return tuple(
-        RankedToken(token_id, max(_LOWEST_LOGPROB, float(row[token_id])), rank)
-        for token_id, rank in ranks.items()
+@cache
+def _bare(token_id: int) -> Sample | None:
+    return Sample(token_id) if token_id >= 0 else None
+
+
+def _ranked(token_id: int, ranking: Ranking) -> Sample:
+    entries = {token_id: (ranking.logprob, ranking.rank)}
+    for rank, (other, logprob) in enumerate(zip(ranking.top, ranking.top_logprobs, strict=True), 1):
+        entries.setdefault(other, (logprob, rank))
+    ranked = (
+        RankedToken(token, max(_LOWEST_LOGPROB, logprob), rank)
+        for token, (logprob, rank) in entries.items()
     )
+    return Sample(token_id, tuple(ranked))

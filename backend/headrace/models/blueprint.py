@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Protocol
 
 from torch import Tensor
@@ -30,12 +29,13 @@ class Blueprint:
     shape: ModelShape
     # For the log.
     path: str
-    load: Callable[[Sequence[Path], Backend], Model]
+    load: Callable[[Backend], Model]
 
 
 def read_blueprint(source: Source) -> Blueprint:
     folder, trusted = source.folder, source.options.trust_remote_code
     quantization = source.options.quantization
+    files = partial(source.weights, verify=True)
     try:
         architecture = read_architecture(folder)
     except NotTunedError as reason:
@@ -46,6 +46,11 @@ def read_blueprint(source: Source) -> Blueprint:
         check_not_quantizing(quantization, reason)
         shape = survey(folder, trusted)
         path = f"transformers' modules over paged attention, since {reason}"
-        return Blueprint(shape, path, partial(load_borrowed, folder, trusted, shape))
-    load = partial(load_decoder, architecture, quantization)
-    return Blueprint(architecture.shape, "the tuned decoder", load)
+        return Blueprint(
+            shape, path, lambda backend: load_borrowed(folder, trusted, shape, files(), backend)
+        )
+    return Blueprint(
+        architecture.shape,
+        "the tuned decoder",
+        lambda backend: load_decoder(architecture, quantization, files(), backend),
+    )

@@ -7,9 +7,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
+import torch
 from torch import Tensor
 
 from headrace.errors import InvalidOptionError
+from headrace.ops.edits import Edits
 from headrace.ops.quantized import Format, Quantized
 from headrace.step import Retention
 
@@ -44,6 +46,20 @@ class Batch:
     block_tables: npt.NDArray[np.int32]
     # Indices of the tokens whose logits someone will read.
     outputs: list[int]
+    # The flat indices at which the tables differ from the last batch's. None if unknown.
+    changed: list[int] | None = None
+    # The last step's samples, which the `step.awaited` ones among the token ids stand for.
+    awaited: Tensor | None = None
+
+
+class LentBatch(NamedTuple):
+    """A batch for a model that does all but attention by itself."""
+
+    token_ids: Tensor
+    positions: Tensor
+    outputs: Tensor
+    # Stores and attends at once. It takes rotated qkv rows, a cache and a scale.
+    attend: Callable[[Tensor, KvCache, float], Tensor]
 
 
 class Draw(NamedTuple):
@@ -55,6 +71,22 @@ class Draw(NamedTuple):
     min_p: float = 0.0
     # In [0, 1): where to land in the cumulative probabilities, taken in token order.
     uniform: float = 0.0
+
+
+class Ranking(NamedTuple):
+    """Where a token stands in a row of log probabilities, and the likeliest tokens there."""
+
+    logprob: float
+    rank: int
+    top: list[int]
+    top_logprobs: list[float]
+
+
+class CacheRoom(NamedTuple):
+    """Bytes for the KV cache."""
+
+    default: int
+    most: int
 
 
 class Ops(ABC):
@@ -102,6 +134,10 @@ class Ops(ABC):
 class Backend(ABC):
     description: str
     threads: int = 1
+    device = torch.device("cpu")
+    dtype = torch.float32
+    # Whether calls only queue work on a device. Only then may a batch have awaited tokens.
+    queues_work = False
 
     @abstractmethod
     def pack_matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Matrix:
@@ -136,12 +172,35 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def attend(self, batch: Batch, qkv: Tensor, cache: KvCache, scale: float) -> Tensor:
-        """Stores and attends at once, for rows that were worked out and rotated elsewhere."""
+    def lend(self) -> Callable[[Batch], LentBatch]:
+        """Instead of `compile`, for one model that is not written in our ops."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+    def cache_room(self, rehearse: Callable[[], object] | None = None) -> CacheRoom:
+        """What the weights leave, and a step too if `rehearse` runs the largest one.
+
+        Whatever that gives back is kept until the memory has been measured.
+        """
+
+    @abstractmethod
+    def upload(self, array: npt.NDArray[Any]) -> Tensor: ...
+
+    @abstractmethod
+    def download(self, tensor: Tensor) -> Callable[[], npt.NDArray[Any]]:
+        """Starts a copy to the host. The function waits for it."""
+
+    @abstractmethod
+    def edit(self, logits: Tensor, edits: Edits) -> None: ...
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         """A token for each row, or -1 if the row has a NaN or no finite maximum."""
 
     @abstractmethod
     def log_softmax(self, logits: Tensor, rows: Sequence[int]) -> Tensor: ...
+
+    @abstractmethod
+    def rank(
+        self, logprobs: Tensor, token_ids: Tensor, counts: Sequence[int]
+    ) -> Callable[[], list[Ranking]]:
+        """Starts to rank a token in each row, with so many of the likeliest. The function waits."""

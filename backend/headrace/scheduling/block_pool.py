@@ -38,6 +38,11 @@ class BlockPool:
         if self._block_by_hash.setdefault(block_hash, block) == block:
             self._hash_by_block[block] = block_hash
 
+    def unpublish_all(self) -> None:
+        self._empty += self._evictable
+        for index in (self._evictable, self._block_by_hash, self._hash_by_block):
+            index.clear()
+
     def share(self, found: Iterable[int]) -> None:
         for block in found:
             self._evictable.pop(block, None)

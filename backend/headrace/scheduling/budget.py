@@ -24,13 +24,15 @@ class StepBudget:
         Streams come first, so that they keep flowing. Then the oldest prompt, so that it cannot
         starve; but if this step cannot finish it, it leaves half for others, shortest first.
         """
-        prompts = []
+        streams, prompts = [], []
         for sequence in running:
-            if sequence.gap > 1:
+            gap = len(sequence.tokens) - sequence.computed
+            if gap == 1:
+                streams.append(sequence)
+            elif gap:
                 prompts.append(sequence)
-            elif self._tokens:
-                self._granted[sequence] = 1
-                self._tokens -= 1
+        self._granted = dict.fromkeys(streams[: self._tokens], 1)
+        self._tokens -= len(self._granted)
         if prompts:
             oldest, *others = prompts
             affordable = self._affordable(oldest)

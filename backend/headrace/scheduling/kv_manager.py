@@ -12,6 +12,7 @@ class KvManager:
     def __init__(self, layout: CacheLayout) -> None:
         self.layout = layout
         self.pools = [BlockPool(group.blocks) for group in layout.groups]
+        self._has_windows = any(group.window for group in layout.groups)
         self._rolling: set[Sequence] = set()
         # Each rolling sequence reserves the most it can hold, so that all can go on together.
         shares = zip(self.pools, layout.most_blocks(rolls=True), strict=True)
@@ -59,6 +60,7 @@ class KvManager:
             return False
         for holding, count in lacking:
             holding.grow(count)
+        sequence.room, sequence.grown = min(holding.end for holding in sequence.holdings), True
         return True
 
     def lend(self, sequence: Sequence, drafts: int) -> bool:
@@ -66,14 +68,17 @@ class KvManager:
         end = len(sequence.tokens) + drafts
         if not sequence.rolls and end >= self.layout.max_model_len:
             return False
-        return self.grow(sequence, drafts) and all(end <= each.end for each in sequence.holdings)
+        return self.grow(sequence, drafts) and end <= sequence.room
 
     def advance(self, sequence: Sequence, tokens: int) -> None:
         """Records tokens as written. Only now can others find the blocks that they filled."""
         first = sequence.computed // BLOCK_TOKENS
         sequence.computed += tokens
+        last = sequence.computed // BLOCK_TOKENS
+        if first == last and not (self._has_windows or sequence.rolls):
+            return
         for holding in sequence.holdings:
-            for index in range(first, sequence.computed // BLOCK_TOKENS):
+            for index in range(first, last):
                 if written := block_hash(sequence, index):
                     holding.pool.publish(holding.blocks[index], written)
             if holding.retention.window:
@@ -82,8 +87,12 @@ class KvManager:
     def release(self, sequence: Sequence) -> None:
         for holding in sequence.holdings:
             holding.release()
-        sequence.holdings, sequence.computed = [], 0
+        sequence.holdings, sequence.computed, sequence.room = [], 0, 0
         self._rolling.discard(sequence)
+
+    def forget_prefixes(self) -> None:
+        for pool in self.pools:
+            pool.unpublish_all()
 
     def has_rolled(self, sequence: Sequence) -> bool:
         return sequence.rolls and sequence.computed >= self.layout.max_model_len

@@ -10,8 +10,9 @@ from headrace.step import BLOCK_TOKENS
 
 
 def block_hash(sequence: Sequence, index: int) -> bytes | None:
-    """Covers every token up to the block's end. None if the block is not full or not shared."""
-    if sequence.cache_salt is None or (index + 1) * BLOCK_TOKENS > len(sequence.tokens):
+    """Covers every token up to the block's end. None if not shared, or not yet known to there."""
+    end = (index + 1) * BLOCK_TOKENS
+    if sequence.cache_salt is None or end > len(sequence.tokens) or sequence.tokens[end - 1] < 0:
         return None
     hashes = sequence.block_hashes
     while len(hashes) <= index:

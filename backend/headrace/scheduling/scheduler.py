@@ -13,7 +13,7 @@ from headrace.scheduling.kv_manager import KvManager
 from headrace.scheduling.prefix_index import about_to_hit
 from headrace.scheduling.sequence import Sequence
 from headrace.scheduling.waiting import WaitingQueue
-from headrace.step import Arrival, StepPlan, StepResult
+from headrace.step import Arrival, StepPlan, awaited
 
 
 class Scheduler:
@@ -36,7 +36,10 @@ class Scheduler:
         self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Ends a sequence in any state. No launched step may still be using it."""
+        """Ends a sequence in any state.
+
+        A launched step may still use its blocks and its row: their next user runs after that.
+        """
         if sequence.holdings:
             self.running.remove(sequence)
             self.kv.release(sequence)
@@ -47,25 +50,31 @@ class Scheduler:
             sequence.row = None
 
     def schedule(self) -> StepPlan:
-        for sequence in self.running[:]:
+        for sequence in [each for each in self.running if len(each.tokens) > each.room]:
             self._make_room(sequence)
         arrivals = self._admit()
         shares = self._budget(self.kv.layout).share_out(self.running)
         return StepPlan(arrivals, [each.next_chunk(tokens) for each, tokens in shares.items()])
 
-    def commit(self, plan: StepPlan, result: StepResult) -> None:
-        """Records a finished step. The caller must remove any sequence whose sample is None."""
+    def commit(self, plan: StepPlan) -> None:
+        """Counts a launched step as computed. The samples of the one before must be received."""
+        by_row, advance = self.by_row, self.kv.advance
         for chunk in plan.chunks:
-            sequence = self.by_row[chunk.row]
-            self.kv.advance(sequence, len(chunk.token_ids))
-            sequence.unscored = sequence.unscored[len(chunk.scores) :]
-            if (sample := result.samples.get(chunk.row)) is not None:
-                sequence.tokens.append(sample.token_id)
+            if sequence := by_row.get(chunk.row):
+                advance(sequence, len(chunk.token_ids))
+                if chunk.scores:
+                    sequence.unscored = sequence.unscored[len(chunk.scores) :]
 
-    def confirm_draft(self, sequence: Sequence, next_token_id: int) -> None:
+    def await_samples(self, plan: StepPlan) -> None:
+        """Lets the next step be planned before the samples of this committed one are known."""
+        by_row = self.by_row
+        for index, row in enumerate([chunk.row for chunk in plan.chunks if chunk.samples]):
+            if (sequence := by_row.get(row)) and len(sequence.tokens) + 1 != sequence.limit:
+                sequence.tokens.append(awaited(index))
+
+    def confirm_draft(self, sequence: Sequence) -> None:
         """The sequence's last token was also a draft of the step just committed, so is computed."""
         self.kv.advance(sequence, 1)
-        sequence.tokens.append(next_token_id)
 
     def _make_room(self, sequence: Sequence) -> None:
         """Preempts the youngest until the sequence has its blocks, or has itself been preempted."""
@@ -95,7 +104,8 @@ class Scheduler:
             if is_new:
                 sequence.row = row = self._free_rows.pop()
                 self.by_row[row] = sequence
-                self.prefix_hit_tokens += sequence.computed
+                sequence.cached = sequence.computed
+                self.prefix_hit_tokens += sequence.cached
                 arrivals.append(sequence.arrival())
         for sequence in self.running[already_running:]:
             self.waiting.discard(sequence)

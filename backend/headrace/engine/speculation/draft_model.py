@@ -25,14 +25,14 @@ class _Shadow:
 
 class ModelDrafter:
     def __init__(
-        self, parts: Machinery, rows: int, target: ModelShape, costs: StepCosts, seconds: float
+        self, parts: Machinery, target: ModelShape, costs: StepCosts, seconds: float
     ) -> None:
         """A pass gets about so many `seconds`, going by the target's `costs` and its size."""
         self._costs = costs
         self._target_seconds = seconds * target.token_work / parts.shape.token_work
         self._parts = parts
         self._shared_vocab_size = min(parts.shape.vocab_size, target.vocab_size)
-        self._free_rows = list(range(rows))
+        self._free_rows = list(range(parts.max_num_seqs))
         self._shadows: dict[Sequence, _Shadow] = {}
 
     def guess(self, drafts: Mapping[Sequence, list[int]]) -> dict[Sequence, Guess]:
@@ -48,12 +48,14 @@ class ModelDrafter:
         logits, backend = self._parts.runner.logits(plan), self._parts.backend
         # With the target's own random numbers, a sampled guess has a chance too.
         draws = [draw_for(each.sampling, len(each.tokens) + len(drafts[each])) for each in guessing]
+        if not guessing:
+            return {}
         logprobs = backend.log_softmax(logits, range(len(guessing)))
+        token_ids = backend.sample(logits, draws)
+        rankings = backend.rank(logprobs, token_ids, [0] * len(guessing))()
         return {
-            target: Guess(token, _confidence(float(row[token])))
-            for target, token, row in zip(
-                guessing, backend.sample(logits, draws), logprobs, strict=True
-            )
+            target: Guess(token, _confidence(ranking.logprob))
+            for target, token, ranking in zip(guessing, token_ids.tolist(), rankings, strict=True)
             if 0 <= token < self._shared_vocab_size
         }
 

@@ -64,7 +64,7 @@ class Speculator:
         drafts = self._draft(streams)
         for index, (chunk, sequence) in enumerate(zip(plan.chunks, streams, strict=True)):
             if drafts[sequence]:
-                blocks = chunk.new_blocks + sequence.take_new_blocks()
+                blocks = [*chunk.new_blocks, *sequence.take_new_blocks()]
                 plan.chunks[index] = chunk._replace(drafts=drafts[sequence], new_blocks=blocks)
 
     def learn(self, plan: StepPlan, result: StepResult) -> None:

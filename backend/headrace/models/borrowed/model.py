@@ -1,4 +1,4 @@
-"""Runs transformers' modules in float32 on one flat batch, with our attention and KV cache."""
+"""Runs transformers' modules on one flat batch, with our attention and KV cache."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -32,26 +32,26 @@ class BorrowedModel:
         self, backend: Backend, caches: Sequence[KvCache], max_tokens: int, max_outputs: int
     ) -> Callable[[Batch], Tensor]:
         selects_rows = "logits_to_keep" in inspect.signature(self.modules.forward).parameters
+        lend = backend.lend()
 
         def forward(batch: Batch) -> Tensor:
-            remaining = iter(caches)
+            lent, remaining = lend(batch), iter(caches)
 
             def attend(call: AttentionCall) -> Tensor:
                 qkv = torch.cat([call.queries, call.keys, call.values], 1).flatten(1)
-                attended = backend.attend(batch, qkv, next(remaining), call.scale)
-                return attended.view(call.queries.shape)
+                attended = lent.attend(qkv.to(backend.dtype), next(remaining), call.scale)
+                return attended.view(call.queries.shape).to(call.values.dtype)
 
-            ids, outputs = torch.tensor([batch.token_ids]), torch.tensor(batch.outputs).long()
-            positions = [torch.arange(s.start, s.start + s.length) for s in batch.spans]
+            ids, outputs = lent.token_ids[None], lent.outputs
             with torch.no_grad(), _threads(backend.threads), attending(attend):
                 logits: Tensor = self.modules(
                     input_ids=ids,
                     attention_mask=torch.ones_like(ids),
-                    position_ids=torch.cat(positions)[None],
+                    position_ids=lent.positions[None],
                     use_cache=False,
                     **({"logits_to_keep": outputs} if selects_rows else {}),
                 ).logits[0]
-            return (logits if selects_rows else logits[outputs]).contiguous()
+            return (logits if selects_rows else logits[outputs]).float().contiguous()
 
         return forward
 
@@ -75,7 +75,7 @@ def load_borrowed(
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
             config=config,
-            dtype=torch.float32,
+            dtype=backend.dtype,
             trust_remote_code=trust_remote_code,
             weights_only=True,
             output_loading_info=True,
@@ -91,8 +91,8 @@ def load_borrowed(
     report_tensors(report["missing_keys"], report["unexpected_keys"])
     # A weight left mapped lies wherever its file has it, and alignment changes a product's bits.
     for weight in modules.parameters():
-        weight.data = weight.data.clone()
-    model = BorrowedModel(modules.eval())
+        weight.data = weight.data.to(backend.device, copy=True)
+    model = BorrowedModel(modules.to(backend.device).eval())
     _switch_attention(model, shape, backend)
     return model
 
@@ -105,7 +105,7 @@ def _switch_attention(model: BorrowedModel, shape: ModelShape, backend: Backend)
     count, cut = _CHECK_TOKENS, _CHECK_TOKENS // 3
     ids = torch.randint(shape.vocab_size, (2, count), generator=torch.Generator().manual_seed(0))
     with torch.no_grad(), _threads(backend.threads):
-        expected = model.modules(input_ids=ids, use_cache=False).logits[:, -1]
+        expected = model.modules(input_ids=ids.to(backend.device), use_cache=False).logits[:, -1]
     model.modules.set_attn_implementation(IMPLEMENTATION)
 
     layers = range(len(shape.windows))
@@ -117,7 +117,10 @@ def _switch_attention(model: BorrowedModel, shape: ModelShape, backend: Backend)
         spans = [Span(row, start, end - start, keeps) for row in (0, 1)]
         last = [end - start - 1, 2 * (end - start) - 1]
         logits = forward(Batch(ids[:, start:end].flatten().tolist(), spans, tables, last))
-    if not (logits.log_softmax(-1) - expected.log_softmax(-1)).abs().max() < 0.02:
+    gaps = (logits.log_softmax(-1) - expected.float().log_softmax(-1)).abs()
+    # Sixteen bits round single logits far apart, so there the typical gap is what counts.
+    exact = backend.dtype == torch.float32
+    if not (gaps.max() < 0.02 if exact else gaps.mean() < 0.25 * expected.float().std()):
         raise ModelError(
             f"the model ({brief(model.modules.config.model_type)}) gives other logits over paged"
             " attention than in transformers, so Headrace cannot run it right"

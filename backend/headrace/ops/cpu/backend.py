@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from headrace.errors import InvalidOptionError
+from headrace.ops.host import HostBackend
 from headrace.ops.interface import (
     Activation,
-    Backend,
     Batch,
     Draw,
     KvCache,
@@ -72,7 +72,7 @@ class RecordingOps(Ops):
         return self._program.select_outputs(x)
 
 
-class CpuBackend(Backend):
+class CpuBackend(HostBackend):
     def __init__(self, threads: int, instruction_set: str = "auto") -> None:
         available = instruction_sets()
         if instruction_set == "auto":
@@ -131,8 +131,8 @@ class CpuBackend(Backend):
         program.run(batch.token_ids, batch.spans, batch.block_tables, [])
         return torch.from_numpy(attended.copy())
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return list(self._processor.sample(logits.numpy(), draws))
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        return torch.tensor(self._processor.sample(logits.numpy(), draws), dtype=torch.int64)
 
     def log_softmax(self, logits: Tensor, rows: Sequence[int]) -> Tensor:
         result = torch.empty(len(rows), logits.shape[1], dtype=torch.float32)

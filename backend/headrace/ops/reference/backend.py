@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.ops.interface import Activation, Backend, Batch, Draw, Ops, Span
+from headrace.ops.host import HostBackend
+from headrace.ops.interface import Activation, Batch, Draw, Ops, Span
 from headrace.ops.quantized import INT4, INT8, Format, Quantized
 from headrace.step import BLOCK_TOKENS, table_entry
 
@@ -112,7 +113,7 @@ class ReferenceOps(Ops):
         return x[self._batch.outputs]
 
 
-class ReferenceBackend(Backend):
+class ReferenceBackend(HostBackend):
     description = "torch reference"
 
     def pack_matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> _Matrix:
@@ -140,8 +141,8 @@ class ReferenceBackend(Backend):
         ops.rotate_and_store(qkv, None, cache)
         return ops.attention(qkv, None, cache, scale)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return [_sample(row.double(), draw) for row, draw in zip(logits, draws, strict=True)]
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        return torch.tensor(list(map(_sample, logits.double(), draws)), dtype=torch.int64)
 
     def log_softmax(self, logits: Tensor, rows: Sequence[int]) -> Tensor:
         return logits[list(rows)].log_softmax(-1)

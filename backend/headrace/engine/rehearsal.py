@@ -1,0 +1,37 @@
+"""The largest step, run before any request: it compiles the kernels and shows a step's memory."""
+
+from headrace.execution.runner import Runner
+from headrace.sampling_params import MAX_LOGPROBS
+from headrace.scheduling.budget import EXTRA_LOGITS_A_STEP
+from headrace.scheduling.cache_layout import CacheLayout
+from headrace.step import BLOCK_TOKENS, Arrival, Chunk, SamplingSpec, StepPlan
+
+
+class _FirstTokenOnly:
+    def mask(self) -> bytes:
+        return b"\1"
+
+    def accept(self, token_id: int) -> None:
+        pass
+
+
+def rehearse(runner: Runner, layout: CacheLayout, sequences: int, vocab_size: int) -> None:
+    """Fresh block tables point at block 0 throughout, so no other block is touched."""
+    dearest = SamplingSpec(
+        temperature=1.0,
+        top_p=0.5,
+        repetition_penalty=2.0,
+        logprobs=MAX_LOGPROBS,
+        prompt_logprobs=MAX_LOGPROBS,
+        constraint=_FirstTokenOnly,
+    )
+    longest = min(layout.max_model_len, (layout.table_width - 1) * BLOCK_TOKENS)
+    sequences, left = min(sequences, layout.max_chunk), layout.max_chunk
+    plan = StepPlan()
+    for row in range(sequences):
+        length = min(longest, left - (sequences - 1 - row))
+        token_ids, left = [token % vocab_size for token in range(length)], left - length
+        scores = token_ids[1 : 1 + EXTRA_LOGITS_A_STEP] if row == 0 else []
+        plan.arrivals.append(Arrival(row, token_ids, dearest, layout.retentions(rolls=False)))
+        plan.chunks.append(Chunk(row, 0, token_ids, [], True, scores))
+    runner.launch(plan).result()
