@@ -11,7 +11,7 @@ from headrace.errors import (
     InvalidRequestError,
     ModelError,
 )
-from headrace.sampling_params import SamplingParams
+from headrace.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from headrace.engine.llm import LLM
@@ -33,6 +33,7 @@ __all__ = [
     "SamplingParams",
     "SchedulingError",
     "SchedulingResult",
+    "StructuredOutputsParams",
 ]
 
 # Imported on first use, so that the launcher and the tokenizer's process stay free of torch.

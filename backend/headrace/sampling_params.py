@@ -1,12 +1,13 @@
 """What a request may ask of the engine."""
 
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
-from headrace.errors import bad_field
+from headrace.errors import InvalidRequestError, bad_field, first_line
 
 MAX_SEQUENCES = 1024
 MAX_LOGPROBS = 100
@@ -92,6 +93,59 @@ def _optional(check: _Check) -> _Check:
     return lambda name, value: None if value is None else check(name, value)
 
 
+def _schema(name: str, value: Any) -> Any:
+    try:
+        schema = json.loads(value) if isinstance(value, str) else value
+        json.dumps(schema, allow_nan=False, ensure_ascii=False).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise bad_field(name, value, f"valid JSON ({first_line(error)})") from None
+    if not isinstance(schema, dict):
+        raise bad_field(name, value, 'a JSON schema, such as {"type": "object"}')
+    return schema
+
+
+def _choices(name: str, value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple) or not value:
+        raise bad_field(name, value, "a list of at least one text")
+    return tuple(checked_text(f"an item of {name}", item) for item in value)
+
+
+_STRUCTURE_CHECKS: dict[str, _Check] = {
+    "json": _optional(_schema),
+    "json_object": lambda name, value: value is not None and _flag(name, value),
+    "regex": _optional(checked_text),
+    "choice": _optional(_choices),
+    "grammar": _optional(checked_text),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """The form that the answer must have. Set exactly one; see docs/structured-output.md."""
+
+    json: dict[str, Any] | str | None = None
+    json_object: bool = False
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, check in _STRUCTURE_CHECKS.items():
+            object.__setattr__(self, name, check(name, getattr(self, name)))
+        given = [name for name, value in vars(self).items() if value not in (None, False)]
+        if len(given) != 1:
+            raise InvalidRequestError(
+                f"structured output needs exactly one of {', '.join(_STRUCTURE_CHECKS)},"
+                f" and got {' and '.join(given) or 'none'}"
+            )
+
+
+def _structure(name: str, value: Any) -> StructuredOutputsParams:
+    if not isinstance(value, StructuredOutputsParams):
+        raise bad_field(name, value, "a StructuredOutputsParams")
+    return value
+
+
 _CHECKS: dict[str, _Check] = {
     "n": _whole(1, MAX_SEQUENCES),
     "max_tokens": _optional(_whole(1)),
@@ -114,6 +168,7 @@ _CHECKS: dict[str, _Check] = {
     "logprobs": _optional(_whole(0, MAX_LOGPROBS)),
     "prompt_logprobs": _optional(_whole(0, MAX_LOGPROBS)),
     "context_overflow": _optional(_overflow),
+    "structured_outputs": _optional(_structure),
 }
 
 
@@ -150,6 +205,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     # None follows the engine's option of this name.
     context_overflow: str | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         for name in _CHECKS:

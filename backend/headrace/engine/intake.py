@@ -1,20 +1,29 @@
 """Checks a request against the model and turns it into sequences, before the loop sees it."""
 
+import math
 import secrets
 from array import array
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import chain
+from typing import TYPE_CHECKING
 
 from headrace.engine.defaults import GenerationDefaults
 from headrace.engine.limits import Limits
 from headrace.engine.request import Choice, Request
 from headrace.errors import InvalidRequestError, bad_field
 from headrace.models.shape import DynamicNtk
-from headrace.sampling_params import SamplingParams, whole_number
+from headrace.sampling_params import SamplingParams, StructuredOutputsParams, whole_number
 from headrace.scheduling import sequence
 from headrace.step import SamplingSpec
 from headrace.text.stream import TextStream
 from headrace.text.tokenizer import Tokenizer
+
+# llguidance is imported on first use, so that the engine runs without it.
+if TYPE_CHECKING:
+    from headrace.text.grammars import Grammars
 
 # Below this, dividing by the temperature is greedy decoding with a risk of overflow.
 _GREEDY_TEMPERATURE = 1e-5
@@ -31,7 +40,7 @@ def checked_token_ids(where: str, token_ids: Iterable[int], vocab_size: int) -> 
 
 @dataclass(frozen=True)
 class Intake:
-    """Holds no state that changes, so any thread may use it."""
+    """Any thread may use it. With structured output, `prepare` compiles, and so may take long."""
 
     vocab_size: int
     limits: Limits
@@ -53,6 +62,8 @@ class Intake:
             self.limits.check_prompt(len(prompt))
         token_ids = checked_token_ids("the prompt", prompt, self.vocab_size)
         spec = self._sampling_spec(params)
+        if params.structured_outputs is not None:
+            spec = self._constrained(spec, params.structured_outputs)
         # With the prefix cache off, a request's own sequences still share their prompt.
         private_salt = secrets.token_bytes(16) if params.n > 1 else None
         salt = b"" if self.prefix_caching else private_salt
@@ -78,6 +89,38 @@ class Intake:
                 f"{purpose} needs a tokenizer, and this model has none; use token ids"
             )
         return self.tokenizer
+
+    def warm_up(self) -> None:
+        """Indexes the vocabulary for grammars now. That holds the GIL, and would stall streams."""
+        with suppress(InvalidRequestError):  # a request that needs it will hear why
+            _ = self._grammars
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from headrace.text.grammars import Grammars
+
+        return Grammars(self.text_for("structured output"), self.vocab_size)
+
+    def _constrained(self, spec: SamplingSpec, structure: StructuredOutputsParams) -> SamplingSpec:
+        from headrace.text.constraint import GrammarConstraint
+
+        grammar = self._grammars.compile(structure)
+        end_ids, min_tokens = spec.stop_token_ids, float(spec.min_tokens)
+        if not end_ids:
+            # Nothing was to end this sequence, but something must once the grammar has run out.
+            end_ids, min_tokens = frozenset({self._last_resort_end()}), math.inf
+        constraint = partial(GrammarConstraint, grammar, end_ids, min_tokens)
+        return replace(spec, constraint=constraint, stop_token_ids=end_ids, min_tokens=0)
+
+    def _last_resort_end(self) -> int:
+        tokenizer = self.text_for("structured output")
+        blank = (token for token in range(self.vocab_size) if not tokenizer.has_text(token))
+        for token in chain(sorted(self.defaults.eos_token_ids), blank):
+            if token < self.vocab_size:
+                return token
+        raise InvalidRequestError(
+            "structured output needs an end token, and this model has none; send stop_token_ids"
+        )
 
     def _sampling_spec(self, params: SamplingParams) -> SamplingSpec:
         pick = self.defaults.pick

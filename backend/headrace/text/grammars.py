@@ -1,0 +1,100 @@
+"""Compiles what a request says about its answer's form, with llguidance."""
+
+import json
+from copy import copy
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from llguidance import (
+    GrammarFormat,
+    LLMatcher,
+    LLParserLimits,
+    LLTokenizer,
+    grammar_from,
+    regex_to_lark,
+)
+
+from headrace.errors import InvalidRequestError, brief, first_line
+from headrace.sampling_params import StructuredOutputsParams
+from headrace.text.grammar_trial import tried
+from headrace.text.json_schemas import schema_grammar
+from headrace.text.tokenizer import Tokenizer
+
+_END_MARK = "<|headrace: end of text|>"
+_CACHED_GRAMMARS = 32
+_HARMLESS_LENGTH = 4096
+_LONGEST_REASON = 400
+
+
+@dataclass(frozen=True)
+class Grammar:
+    # At the start of the text. It is only ever copied, so requests may share it.
+    matcher: LLMatcher
+    first_mask: bytes
+    # What the matcher takes for the end of the text: an id beyond the tokenizer's.
+    end_mark: int
+    vocab_size: int
+
+
+class Grammars:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        # Which tokens end a text differs by request, so the matchers get one of their own.
+        marked = copy(tokenizer.backend)
+        marked.add_special_tokens([_END_MARK])
+        self._end_mark = marked.token_to_id(_END_MARK)
+        self._vocab_size = vocab_size
+        try:
+            size = max(vocab_size, self._end_mark + 1)
+            self._tokens = LLTokenizer(marked.to_str(), n_vocab=size, eos_token=self._end_mark)
+        except ValueError as error:
+            raise InvalidRequestError(
+                f"structured output cannot work with this model's tokenizer: {first_line(error)}"
+            ) from error
+        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
+
+    def compile(self, structure: StructuredOutputsParams) -> Grammar:
+        """Other threads run meanwhile."""
+        name, value = next(f for f in vars(structure).items() if f[1] not in (None, False))
+        try:
+            return self._compiled(*_source(name, value))
+        except (ValueError, RecursionError) as error:
+            what = "JSON schema" if name == "json" else name
+            raise InvalidRequestError(
+                f"the {what} {brief(value)} cannot be used: {reason(str(error))}"
+            ) from None
+
+    def _compile(self, form: GrammarFormat, text: str) -> Grammar:
+        definition = (tried if len(text) > _HARMLESS_LENGTH else grammar_from)(form, text)
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokens, definition, log_level=0, limits=limits)
+        # Some faults show only in the first mask, which is also the slowest.
+        first_mask = matcher.compute_bitmask()
+        if matcher.is_error():
+            raise ValueError(matcher.get_error())
+        return Grammar(matcher, first_mask, self._end_mark, self._vocab_size)
+
+
+def _source(name: str, value: Any) -> tuple[GrammarFormat, str]:
+    if name == "choice":
+        return "choice", json.dumps(value)
+    if name == "regex":
+        return "regex", regex_to_lark(value, "d")  # or \d would be a digit of any script
+    if name == "grammar":
+        return "grammar", value
+    return "llguidance", schema_grammar(value if name == "json" else {"type": "object"})
+
+
+def reason(message: str) -> str:
+    """One short line from an error of llguidance's, which may quote the whole grammar."""
+    if message.startswith("NoExtension"):
+        return "no text fits it"
+    lines = (line.strip() for line in message.removesuffix("<non-verbose/>").splitlines())
+    # Left out: the numbered lines of source, and the marks under them.
+    text = " ".join(line for line in lines if line.strip("^") and not _is_source(line))
+    half = _LONGEST_REASON // 2
+    return text if len(text) <= _LONGEST_REASON else f"{text[:half]} ... {text[-half:]}"
+
+
+def _is_source(line: str) -> bool:
+    return line.partition(" |")[0].isdigit()
