@@ -2,6 +2,7 @@ import os
 import tempfile
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 # transformers copies a model's own code here, and reads the name when it is imported.
@@ -22,6 +23,10 @@ settings.load_profile("seeded")
 # A developer's own options must not reach the engines under test.
 for name in [name for name in os.environ if name.startswith("HEADRACE_")]:
     del os.environ[name]
+# Tests of the GPU path ask for it, and get the interpreter unless there is a GPU.
+os.environ["HEADRACE_DEVICE"] = "cpu"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session")

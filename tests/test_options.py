@@ -5,6 +5,7 @@ from headrace.options import EngineOptions
 
 
 def test_a_parameter_outranks_a_variable_which_outranks_the_default(monkeypatch):
+    monkeypatch.delenv("HEADRACE_DEVICE")
     monkeypatch.setenv("HEADRACE_MAX_NUM_SEQS", "3")
     monkeypatch.setenv("HEADRACE_MAX_MODEL_LEN", "100")
     monkeypatch.setenv("HEADRACE_ENABLE_PREFIX_CACHING", "False")
@@ -13,7 +14,9 @@ def test_a_parameter_outranks_a_variable_which_outranks_the_default(monkeypatch)
 
 
 def test_options_survive_the_trip_through_parameters():
-    options = EngineOptions(model="a b", enable_prefix_caching=False, stream_delay_ms=0)
+    options = EngineOptions(
+        model="a b", gpu_memory_utilization=0.5, enable_prefix_caching=False, stream_delay_ms=0
+    )
     assert EngineOptions.from_parameters(options.to_parameters()) == options
 
 
@@ -24,6 +27,7 @@ def test_options_survive_the_trip_through_parameters():
         ({"max_num_seqs": 0}, "max_num_seqs is 0; it must be a whole number from 1"),
         ({"kv_cache_tokens": 1.5}, "kv_cache_tokens is 1.5"),
         ({"enable_prefix_caching": "no"}, "true or false"),
+        ({"gpu_memory_utilization": 90}, "is 90; it must be a number above 0 and at most 1"),
         ({"cpu_isa": "neon"}, "one of auto, avx512_vnni, avx512, avx2, portable"),
     ],
 )

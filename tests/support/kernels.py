@@ -39,7 +39,7 @@ def run(backend, batch, x, op):
     def forward(ops):
         return ops.select_outputs(op(backend, ops, ops.embed(backend.pack_matrix(x), None)))
 
-    return backend.compile(forward, len(batch.token_ids), len(batch.outputs))(batch).clone()
+    return backend.compile(forward, len(batch.token_ids), len(batch.outputs))(batch).cpu().clone()
 
 
 def assert_matches(backend, batch, x, op, tolerance=2e-5):

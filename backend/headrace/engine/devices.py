@@ -1,14 +1,50 @@
-"""Chooses the back end that the options ask for. Each is imported only when it is chosen."""
+"""Chooses the back end that the options ask for."""
 
+import os
 from pathlib import Path
 
+import torch
+
 from headrace import resources
+from headrace.errors import InvalidOptionError
+from headrace.hub import read_json
+from headrace.ops.cuda.backend import CudaBackend, no_quantization
+from headrace.ops.cuda.card import Card, StandIn
 from headrace.ops.interface import Backend
 from headrace.options import EngineOptions
 
 
 def backend_for(options: EngineOptions, folder: Path, gpu: int | None = None) -> Backend:
-    """`gpu` is the device's number, if not the current one."""
-    from headrace.ops.cpu.backend import CpuBackend
+    """`gpu` is the device's number, if it is not to be the current one."""
+    wants_gpu = gpu is not None or torch.cuda.is_available()
+    if options.device == "cpu" or (options.device == "auto" and not wants_gpu):
+        # Late, so that the GPU path runs from a tree in which nothing was compiled.
+        from headrace.ops.cpu.backend import CpuBackend
 
-    return CpuBackend(options.num_threads or resources.usable_cores(), options.cpu_isa)
+        return CpuBackend(options.num_threads or resources.usable_cores(), options.cpu_isa)
+    if options.quantization != "none":
+        raise no_quantization(options.quantization)
+    card = find_card(gpu)
+    dtype = _usual_dtype(card, folder) if options.dtype == "auto" else options.dtype
+    graphs = not options.enforce_eager
+    return CudaBackend(card, getattr(torch, dtype), options.gpu_memory_utilization, graphs)
+
+
+def find_card(gpu: int | None = None) -> StandIn:
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return StandIn()
+    if not torch.cuda.is_available():
+        cause = "sees no GPU" if torch.version.cuda else "was built without CUDA"
+        raise InvalidOptionError(
+            f"device is 'cuda', but this torch ({torch.__version__}) {cause}; install a CUDA build"
+            " on a machine with an NVIDIA driver, or pass --device cpu"
+        )
+    return Card(torch.cuda.current_device() if gpu is None else gpu)
+
+
+def _usual_dtype(card: StandIn, folder: Path) -> str:
+    if not isinstance(card, Card):
+        return "float32"  # the interpreter cannot multiply bfloat16
+    config = read_json(folder / "config.json")
+    stored = config.get("dtype") or config.get("torch_dtype")
+    return "float16" if stored == "float16" or card.capability < (8, 0) else "bfloat16"

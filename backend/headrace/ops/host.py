@@ -17,6 +17,11 @@ from headrace.ops.edits import Edits
 from headrace.ops.interface import Backend, Batch, CacheRoom, KvCache, LentBatch, Ranking
 
 
+def host_cache_room() -> CacheRoom:
+    free = resources.free_memory()
+    return CacheRoom(default=free // 2, most=free)
+
+
 class HostBackend(Backend):
     @abstractmethod
     def attend(self, batch: Batch, qkv: Tensor, cache: KvCache, scale: float) -> Tensor: ...
@@ -30,8 +35,7 @@ class HostBackend(Backend):
         return lent
 
     def cache_room(self, rehearse: Callable[[], object] | None = None) -> CacheRoom:
-        free = resources.free_memory()
-        return CacheRoom(default=free // 2, most=free)
+        return host_cache_room()
 
     def upload(self, array: Any) -> Tensor:
         return torch.from_numpy(array)

@@ -1,0 +1,1 @@
+"""The GPU back end. "Triton" here is the kernel language, not the server."""

@@ -1,0 +1,110 @@
+"""Cuts a batch's attention into pieces of about the same length, one for each program."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+Integers = npt.NDArray[np.int64]
+
+# A piece is a tile of queries and one of so many splits of their keys. The last column is a list
+# of its own: the first piece of each tile that is split, and then -1.
+FIRST_TOKEN, TOKENS, SPLIT, SPLITS, TO_MERGE = range(5)
+PIECE_FIELDS = 5
+MOST_SPLITS = 64
+# A span up to this long is bound by memory, as a stream is, even with its drafts.
+SHORT_SPAN = 24
+
+
+class Tile(NamedTuple):
+    """A program's shape. Its rows are all the query heads of one KV head, token after token."""
+
+    for_short_spans: bool
+    tokens: int
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    # About as many pieces as fill the device a few times over.
+    enough_pieces: int
+
+
+def padded(size: int) -> int:
+    """Tiles come in powers of two, and a product needs 16 on each side."""
+    return max(16, 1 << (size - 1).bit_length())
+
+
+def shared_memory(capability: tuple[int, int]) -> int:
+    """Bytes for one program."""
+    if capability[0] in (9, 10):
+        return 227 * 1024
+    return (163 if capability in ((8, 0), (8, 7)) else 99) * 1024
+
+
+@cache
+def tiles_for(
+    group: int, kv_heads: int, head_dim: int, itemsize: int, capability: tuple[int, int], cores: int
+) -> tuple[Tile, Tile]:
+    """For short spans and for long ones. `group` is the query heads of a KV head."""
+    row_bytes, enough = padded(head_dim) * itemsize, -(-4 * cores // kv_heads)
+    has_wgmma = capability[0] == 9 and itemsize == 2
+
+    def tile(short: bool, rows: int, most_keys: int) -> Tile:
+        rows = max(rows, padded(group))
+        for keys in (keys for keys in (128, 64, 32, 16) if keys <= most_keys):
+            # A key is found through the block table, and the two loads share the stages.
+            for stages in (5, 3):
+                buffers = stages // 2 + (capability[0] in (9, 10) and rows >= 64)
+                tiles = (rows + 2 * buffers * keys) * row_bytes
+                odds = 0 if has_wgmma and rows >= 64 else rows * keys * 4
+                if tiles + odds + 2048 <= shared_memory(capability):
+                    warps = 8 if rows >= 128 or itemsize == 4 else 4
+                    return Tile(short, rows // group, rows, keys, warps, stages, enough)
+        raise ValueError(f"{group} query heads of size {head_dim} do not fit in shared memory")
+
+    if itemsize == 4:  # with no tensor cores, the registers hold less
+        return tile(True, 16, 16), tile(False, 32 if row_bytes <= 512 else 16, 16)
+    if row_bytes <= 256:
+        return tile(True, 16, 64), tile(False, 128, 128 if has_wgmma else 64)
+    return tile(True, 16, 32), tile(False, *((128, 64) if has_wgmma else (64, 32)))
+
+
+class SpanColumns(NamedTuple):
+    first_tokens: Integers
+    starts: Integers
+    lengths: Integers
+    # The most keys that a query sees in any cache group.
+    reaches: Integers
+
+
+def pieces_of(spans: SpanColumns, tile: Tile) -> Integers:
+    """Those of the spans that the tile is for, longest first so that they all end together.
+
+    There are at most `enough_pieces` more than tiles, and the split ones lead and are at most
+    twice `enough_pieces`.
+    """
+    chosen = np.flatnonzero((spans.lengths <= SHORT_SPAN) == tile.for_short_spans)
+    owner, offset = _counted_out(-(-spans.lengths[chosen] // tile.tokens))
+    span, offset = chosen[owner], offset * tile.tokens
+    tokens = np.minimum(spans.lengths[span] - offset, tile.tokens)
+    keys = np.minimum(spans.starts[span] + offset + tokens, spans.reaches[span] + tokens)
+    order = np.argsort(-keys, kind="stable")
+    # A piece must be long enough to pay for writing its result out and merging it.
+    longest = max(-(-int(keys.sum()) // tile.enough_pieces), 8 * tile.rows)
+    splits = np.minimum(-(-keys[order] // longest), MOST_SPLITS)
+    owner, split = _counted_out(splits)
+
+    pieces = np.empty((len(owner), PIECE_FIELDS), np.int64)
+    pieces[:, FIRST_TOKEN] = (spans.first_tokens[span] + offset)[order][owner]
+    pieces[:, TOKENS] = tokens[order][owner]
+    pieces[:, SPLIT], pieces[:, SPLITS], pieces[:, TO_MERGE] = split, splits[owner], -1
+    to_merge = np.flatnonzero(split == 1) - 1
+    pieces[: len(to_merge), TO_MERGE] = to_merge
+    return pieces
+
+
+def _counted_out(counts: Integers) -> tuple[Integers, Integers]:
+    """For [2, 1]: the owners [0, 0, 1] and the numbers [0, 1, 0]."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]

@@ -1,0 +1,95 @@
+"""Compiles, with no GPU, whatever the ops launch for some models, and prints a JSON line for each.
+
+It is a program of its own, since a process that interprets kernels cannot also compile them.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from headrace.ops.cuda.backend import CudaBackend
+from headrace.ops.cuda.card import StandIn
+from headrace.ops.interface import Batch, Draw, Span
+from tests.support.cuda import Unchecked
+
+
+class AbsentDriver:
+    def __init__(self, architecture):
+        self.get_current_target = lambda: GPUTarget("cuda", architecture, 32)
+        self.get_current_device = lambda: architecture  # each has a cache of its own
+        self.get_current_stream = lambda device: 0
+
+
+def launch_everything(backend, heads, kv_heads, head_dim, llama):
+    """One layer of a Llama or of a GPT-2, on streams and prompts that are long enough to split."""
+    width, cache = heads * head_dim, backend.kv_cache(0, 1, kv_heads, head_dim)
+
+    def norm(size):
+        return backend.pack_norm(
+            torch.ones(size), None if llama else torch.ones(size), 1, not llama
+        )
+
+    def forward(ops):
+        x = ops.embed(backend.pack_matrix(torch.ones(1, width)), None)
+        qkv = x.new_empty(len(x), width + 2 * kv_heads * head_dim)
+        rotation = ops.rotation([1.0] * (head_dim // 2)) if llama else None
+        ops.add_norm(ops.add_norm(None, x, norm(width)), x, norm(width))
+        if llama:
+            ops.norm_heads(qkv, norm(head_dim), norm(head_dim), cache)
+        ops.rotate_and_store(qkv, rotation, cache)
+        ops.activate(x, "gelu_tanh", gated=llama)
+        ops.activate(x, "silu", gated=llama)
+        return ops.attention(qkv, rotation, cache, 1.0)
+
+    spans = [Span(0, 9000, 1), Span(1, 9000, 25)]
+    backend.compile(forward, 26, 26)(Batch([0] * 26, spans, np.zeros((1, 2, 600), np.int32), []))
+    backend.sample(torch.ones(1, 128256 if llama else 50257), [Draw()])
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-sass", file.name]
+        code = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+    return {
+        "shared": kernel.metadata.shared,
+        # ptxas may fall back to waiting after each product, with no error.
+        "waits": code.count("WARPGROUP.DEPBAR"),
+        "products": code.count("HGMMA"),
+        "wgmma": "wgmma" in kernel.asm["ptx"],
+        "async_loads": "cp.async" in kernel.asm["ptx"],
+    }
+
+
+def main(cases):
+    run, seen = JITFunction.run, set()
+
+    def compile_only(function, *arguments, grid, warmup, **options):
+        kernel = run(function, *arguments, grid=grid, warmup=True, **options)
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            rows = dict(zip(function.arg_names, arguments, strict=False)).get("ROWS", 0)
+            about = {"case": case, "kernel": kernel.name, "rows": rows}
+            print(json.dumps(about | describe(kernel)), flush=True)
+
+    JITFunction.run = compile_only
+    for case in cases:
+        architecture, dtype, *model = case
+        triton.runtime.driver.set_active(AbsentDriver(architecture))
+        card = StandIn()
+        card.capability = divmod(architecture, 10)
+        backend = CudaBackend(card, getattr(torch, dtype), graphs=False)
+        backend.kernels = Unchecked("triton")
+        launch_everything(backend, *model)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

@@ -1,0 +1,62 @@
+"""The kernels compile for real GPUs, with none at hand."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from headrace.ops.cuda.tiling import padded
+
+pytestmark = pytest.mark.triton_kernels
+# Bytes that a thread block may have, from the CUDA programming guide.
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+KERNELS = {"_norm", "_activate", "_rotate_and_store", "_attention", "_merge", "_sample"}
+
+
+def assert_compiles(cases, folder):
+    """A case is an architecture, a dtype, heads, KV heads, their size, and whether it rotates."""
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder)}
+    command = [sys.executable, "-m", "tests.cuda.compiling", json.dumps(cases)]
+    output = subprocess.check_output(command, env=environment, text=True)
+    compiled = [json.loads(line) for line in output.splitlines()]
+    assert {each["kernel"] for each in compiled} == KERNELS
+    assert {tuple(each["case"]) for each in compiled if each["rows"]} == set(cases)
+    for each in compiled:
+        architecture, dtype, _, _, head_dim, _ = each["case"]
+        assert each["shared"] <= SHARED_MEMORY[architecture], each
+        if each["kernel"] == "_attention" and head_dim % 8 == 0:
+            assert each["async_loads"], each
+        if architecture == 90 and dtype != "float32" and each["rows"] >= 64:
+            assert each["wgmma"], each
+            assert padded(head_dim) < 64 or each["waits"] < each["products"] / 2, each
+    return compiled
+
+
+def test_llamas_kernels_compile_for_sm_80_and_sm_90(tmp_path):
+    compiled = assert_compiles(
+        [(each, "bfloat16", 32, 8, 128, True) for each in (80, 90)], tmp_path
+    )
+    assert sum(each["wgmma"] for each in compiled) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_every_configuration_compiles(tmp_path, architecture, dtype):
+    """Attention's code depends on the tile, the head size and the rotation, and on no count."""
+    # Each padded head size, whole and in part; then each tile that many query heads widen.
+    sizes = itertools.product([16, 32, 64, 80, 128, 256], [True, False])
+    models = [(8, 2, size, rotates) for size, rotates in sizes]
+    models += [(sharers, 1, 128, True) for sharers in (32, 48, 71)]
+    if dtype == "float32":
+        del models[-2:]  # only a few models have so many, and they are too large for float32
+    assert_compiles([(architecture, dtype, *model) for model in models], tmp_path)
+
+
+@pytest.mark.slow
+def test_tiles_shrink_for_a_card_with_less_shared_memory(tmp_path):
+    assert_compiles([(89, "bfloat16", 8, 2, size, True) for size in (128, 256)], tmp_path)
