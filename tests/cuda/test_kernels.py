@@ -185,7 +185,6 @@ def test_head_norms(kind, head_dim):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.filterwarnings("ignore:overflow")
 def test_activation(kind, dtype, activation, gated):
     batch = random_batch(seeded(gated), longest=3)
     x = (torch.randn(len(batch.token_ids), 2 * 1100) * 4).to(dtype)

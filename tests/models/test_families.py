@@ -16,6 +16,7 @@ from headrace.ops.interface import Batch, Span
 from headrace.ops.reference.backend import ReferenceBackend
 from headrace.step import Retention
 from tests.support.checkpoints import (
+    as_internlm2,
     edit_json,
     edit_tensors,
     oracle,
@@ -127,41 +128,10 @@ def test_gemma3_with_a_vision_tower_runs_as_text(tmp_path, caplog):
     assert "runs on the tuned decoder" in caplog.text and "Warning" not in caplog.text
 
 
-INTERNLM2_NAMES = {
-    "embed_tokens": "tok_embeddings",
-    "lm_head": "output",
-    "input_layernorm": "attention_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn.q_proj": "attention.wqkv",
-    "self_attn.o_proj": "attention.wo",
-    "mlp.gate_proj": "feed_forward.w1",
-    "mlp.down_proj": "feed_forward.w2",
-    "mlp.up_proj": "feed_forward.w3",
-}
-
-
 @pytest.mark.parametrize("bias", [False, True])
 def test_internlm2_is_a_llama_rearranged(tmp_path, bias):
     llama = tiny_llama(tmp_path / "llama", head_dim=12, attention_bias=bias)
 
-    def as_internlm2(interleave):
-        def rearranged(tensors):
-            for name in [name for name in tensors if "q_proj" in name]:
-                parts = [tensors.pop(name.replace("q_proj", f"{p}_proj")) for p in "qkv"]
-                by_kv_head = [part.chunk(2)[head] for head in (0, 1) for part in parts]
-                tensors[name] = torch.cat(by_kv_head if interleave else parts)
-            for old, new in INTERNLM2_NAMES.items():
-                tensors = {name.replace(old, new): each for name, each in tensors.items()}
-            return tensors
-
-        folder = edit_tensors(shutil.copytree(llama, tmp_path / str(interleave)), rearranged)
-        config = {"model_type": "internlm2", "bias": bias, "vocab_size": 333, "hidden_size": 72}
-        config |= {"intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 6}
-        config |= {"num_key_value_heads": 2, "max_position_embeddings": 512, "rope_theta": 10000}
-        config |= {"rope_scaling": {"type": "dynamic", "factor": 2.0}, "rms_norm_eps": 1e-6}
-        config["auto_map"] = {"AutoConfig": "configuration_internlm2.InternLM2Config"}
-        (folder / "config.json").write_text(json.dumps(config))
-        return folder
-
-    assert distance(as_internlm2(interleave=True), oracle(llama)) < 1e-3
-    assert distance(as_internlm2(interleave=False), oracle(llama)) > 1e-2
+    right, wrong = (as_internlm2(llama, tmp_path / str(i), bias, i) for i in (True, False))
+    assert distance(right, oracle(llama)) < 1e-3
+    assert distance(wrong, oracle(llama)) > 1e-2

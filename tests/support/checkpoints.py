@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 
 import torch
 import transformers
@@ -78,6 +79,41 @@ def edit_tensors(folder, change):
     """`change` gets the dict of tensors, and may alter it or return another."""
     tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
     save_file(change(tensors) or tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+INTERNLM2_NAMES = {
+    "embed_tokens": "tok_embeddings",
+    "lm_head": "output",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.q_proj": "attention.wqkv",
+    "self_attn.o_proj": "attention.wo",
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.down_proj": "feed_forward.w2",
+    "mlp.up_proj": "feed_forward.w3",
+}
+
+
+def as_internlm2(llama, folder, bias=False, interleave=True):
+    """A tiny Llama with heads of 12, stored as InternLM2 stores its weights."""
+
+    def rearranged(tensors):
+        for name in [name for name in tensors if "q_proj" in name]:
+            parts = [tensors.pop(name.replace("q_proj", f"{p}_proj")) for p in "qkv"]
+            by_kv_head = [part.chunk(2)[head] for head in (0, 1) for part in parts]
+            tensors[name] = torch.cat(by_kv_head if interleave else parts)
+        for old, new in INTERNLM2_NAMES.items():
+            tensors = {name.replace(old, new): each for name, each in tensors.items()}
+        return tensors
+
+    edit_tensors(shutil.copytree(llama, folder), rearranged)
+    config = {"model_type": "internlm2", "bias": bias, "vocab_size": 333, "hidden_size": 72}
+    config |= {"intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 6}
+    config |= {"num_key_value_heads": 2, "max_position_embeddings": 512, "rope_theta": 10000}
+    config |= {"rope_scaling": {"type": "dynamic", "factor": 2.0}, "rms_norm_eps": 1e-6}
+    config["auto_map"] = {"AutoConfig": "configuration_internlm2.InternLM2Config"}
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 

@@ -2,8 +2,10 @@
 
 from importlib import import_module
 
+import pytest
 import torch
 
+from headrace import LLM
 from headrace.engine.devices import find_card
 from headrace.ops.cuda import plain
 from headrace.ops.cuda.backend import CudaBackend
@@ -31,3 +33,28 @@ def cuda_backend(kind="triton", dtype=torch.float32, graphs=False):
     backend = CudaBackend(find_card(), dtype, graphs=graphs)
     backend.kernels = Unchecked(kind)
     return backend
+
+
+def cuda_llm(folder, **options):
+    """With small steps, since start-up rehearses the largest."""
+    settings = {"dtype": "float32", "max_num_batched_tokens": 4, "max_num_seqs": 4}
+    return LLM(folder, device="cuda", **settings | {"kv_cache_tokens": 1024} | options)
+
+
+def graph_replays(llm):
+    return llm._engine._runner._forward.replays
+
+
+def assert_same_answers(results, expected):
+    """Tokens and ranks are equal. Log probabilities are as close as float32 leaves them."""
+
+    def parts(results):
+        outputs = [each for result in results for each in result.outputs]
+        scored = [each.logprobs for each in outputs] + [each.prompt_logprobs for each in results]
+        entries = [e for each in scored for token in each or () for e in (token or {}).items()]
+        exact = [(each.token_ids, each.text, each.finish_reason) for each in outputs]
+        return exact, [(token, e.rank) for token, e in entries], [e.logprob for _, e in entries]
+
+    ours, theirs = parts(results), parts(expected)
+    assert ours[:2] == theirs[:2]
+    assert ours[2] == pytest.approx(theirs[2], abs=1e-3)

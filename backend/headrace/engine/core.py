@@ -155,6 +155,7 @@ class Engine:
         except Exception as error:
             # Its blocks already count as written, and any sequence with a row may share them.
             self._scheduler.kv.forget_prefixes()
+            self._unread = None
             return self._fail(self._by_row.values(), error)
         return self._deliver(result, step.choices)
 

@@ -1,0 +1,44 @@
+"""The host's time for one step of 256 streams on the GPU path: plan, inputs and results."""
+
+import random
+import time
+from statistics import mean, quantiles
+
+from benchmarks.idle import FIRST_ID, VOCAB_SIZE, idle_engine
+from headrace import SamplingParams
+from headrace.options import EngineOptions
+
+STREAMS, _STEPS = 256, 3000
+_CASES = {
+    "greedy": SamplingParams(),
+    "sampled": SamplingParams(temperature=0.8, top_p=0.9),
+}
+
+
+def step_seconds(params: SamplingParams, steps: int) -> list[float]:
+    intake, engine = idle_engine(EngineOptions(max_num_seqs=STREAMS), step_seconds=0)
+    rng = random.Random(0)
+    # Prompts differ in length, so that some streams need a new block in every step.
+    for _ in range(STREAMS):
+        prompt = rng.choices(range(FIRST_ID, VOCAB_SIZE), k=rng.randint(256, 768))
+        engine.add(intake.prepare(prompt, params))
+    while len(engine.step()) < STREAMS:
+        pass
+    seconds = []
+    for _ in range(steps):
+        start = time.perf_counter()
+        events, stats = engine.step(), engine.stats()
+        seconds.append(time.perf_counter() - start)
+        assert len(events) == stats.requests_running == STREAMS
+    return seconds
+
+
+def main() -> None:
+    for name, params in _CASES.items():
+        taken = [1e3 * each for each in step_seconds(params, _STEPS)]
+        cuts = quantiles(taken, n=100)
+        print(f"{name}: mean {mean(taken):.2f} ms, median {cuts[49]:.2f}, P99 {cuts[98]:.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""The GPU path with no arithmetic: all that the host does for a step, and nothing else.
+
+Each token is followed by the next id, so whoever receives them can tell that none is out of place.
+"""
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from headrace.engine.assembly import assemble_on
+from headrace.engine.core import Engine
+from headrace.engine.defaults import GenerationDefaults
+from headrace.engine.intake import Intake
+from headrace.models.blueprint import Blueprint
+from headrace.models.shape import Lengths, ModelShape
+from headrace.ops.cuda.backend import CudaBackend
+from headrace.ops.cuda.card import StandIn
+from headrace.ops.cuda.feed import Feed
+from headrace.ops.cuda.kernel_set import KernelSet
+from headrace.ops.cuda.tiling import tiles_for
+from headrace.ops.edits import Edits
+from headrace.ops.interface import Backend, Batch, KvCache, Ops, Ranking
+from headrace.options import EngineOptions
+from headrace.text.tokenizer import Tokenizer
+
+FIRST_ID, VOCAB_SIZE = 1000, 49152
+# The cache is as small as can be, since nothing reads it.
+_SHAPE = ModelShape(
+    vocab_size=VOCAB_SIZE,
+    heads=4,
+    kv_heads=1,
+    head_dim=1,
+    windows=(0,),
+    token_work=7 * 10**9,
+    lengths=Lengths(8192, 8192),
+)
+
+
+def successors(token_id: int, count: int) -> list[int]:
+    span = VOCAB_SIZE - FIRST_ID
+    return [FIRST_ID + (token_id - FIRST_ID + 1 + ahead) % span for ahead in range(count)]
+
+
+class _IdleCard(StandIn):
+    """Like an H100 whose steps each take the same time, during which the host may sleep."""
+
+    multiprocessors = 132
+
+    def __init__(self, step_seconds: float) -> None:
+        self._step_seconds, self._busy_until = step_seconds, 0.0
+
+    def download(self, tensor: Tensor) -> Callable[[], npt.NDArray[Any]]:
+        done = self._busy_until = max(self._busy_until, time.monotonic()) + self._step_seconds
+        copy = super().download(tensor)
+
+        def wait() -> npt.NDArray[Any]:
+            if (left := done - time.monotonic()) > 0:
+                time.sleep(left)
+            return copy()
+
+        return wait
+
+
+class _IdleKernels(KernelSet):
+    def get(self, name: str, *shape: Hashable) -> Callable[..., Tensor]:
+        return self._attention if name == "attention" else lambda logits, draws: logits[:, 0].long()
+
+    def _attention(self, feed: Feed, *_: object) -> Tensor:
+        """Asks for the work lists that Llama-3.1-8B's heads need."""
+        for tile in tiles_for(4, 8, 128, 2, (9, 0), _IdleCard.multiprocessors):
+            feed.work(tile)
+        return FIRST_ID + (feed.token_ids()[:, None] + 1 - FIRST_ID) % (VOCAB_SIZE - FIRST_ID)
+
+
+class _IdleBackend(CudaBackend):
+    """A row of logits is one number, the next id. So there is nothing to edit or to rank."""
+
+    def edit(self, logits: Tensor, edits: Edits) -> None:
+        pass
+
+    def rank(
+        self, logprobs: Tensor, token_ids: Tensor, counts: Sequence[int]
+    ) -> Callable[[], list[Ranking]]:
+        return lambda: [Ranking(0.0, 1, [], [])] * len(counts)
+
+
+class _IdleModel:
+    def compile(
+        self, backend: Backend, caches: Sequence[KvCache], max_tokens: int, max_outputs: int
+    ) -> Callable[[Batch], Tensor]:
+        qkv = torch.empty(0, 6)
+
+        def forward(ops: Ops) -> Any:
+            return ops.select_outputs(ops.attention(qkv, None, caches[0], 1.0))
+
+        return backend.compile(forward, max_tokens, max_outputs)
+
+
+def idle_engine(
+    options: EngineOptions, step_seconds: float, tokenizer: Tokenizer | None = None
+) -> tuple[Intake, Engine]:
+    torch.set_num_threads(1)
+    backend = _IdleBackend(_IdleCard(step_seconds), torch.float32)
+    backend.kernels = _IdleKernels(backend.card, backend.dtype)
+    blueprint = Blueprint(_SHAPE, "no arithmetic", lambda _: _IdleModel())
+    return assemble_on(backend, blueprint, options, GenerationDefaults(), tokenizer)

@@ -1,0 +1,90 @@
+"""Choosing the device, checking the kernels, and sizing the cache."""
+
+import sys
+
+import pytest
+import torch
+
+from headrace import LLM, InvalidOptionError, ModelError, SamplingParams
+from headrace.engine.export import export_model
+from headrace.ops.cuda.card import StandIn
+from headrace.ops.interface import CacheRoom
+from headrace.options import SourceOptions
+from headrace.source import Source
+from tests.support.cuda import assert_same_answers, cuda_llm, graph_replays
+from tests.support.engines import stats
+
+pytestmark = pytest.mark.triton_kernels
+without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+PARAMS = SamplingParams(max_tokens=3, logprobs=0, temperature=0.5, top_p=0.9, seed=0)
+
+
+def kernels_of(llm):
+    return llm._engine._runner._sampler._backend.kernels
+
+
+def assert_serves_right(llm, folder):
+    assert_same_answers(llm.generate([[5, 6]], PARAMS), LLM(folder).generate([[5, 6]], PARAMS))
+
+
+def test_sound_kernels_are_all_checked_at_start_up_and_pass(tiny, caplog):
+    llm = cuda_llm(tiny)
+    checked = dict(kernels_of(llm)._chosen)
+    assert_serves_right(llm, tiny)
+    assert kernels_of(llm)._chosen == checked and len({name for name, _ in checked}) == 5
+    assert all(".kernels." in kernel.__module__ for kernel in checked.values())
+    assert "WARNING" not in caplog.text and graph_replays(llm) > 0
+
+
+def test_a_kernel_that_is_a_little_wrong_is_replaced_loudly(tiny, caplog, monkeypatch):
+    from headrace.ops.cuda.kernels import attention
+
+    right = attention.attention
+    monkeypatch.setattr(attention, "attention", lambda *given: right(*given[:-1], given[-1] * 1.01))
+    llm = cuda_llm(tiny)
+    assert "kernel attention FAILED its check (ArithmeticError" in caplog.text
+    assert list(kernels_of(llm).failures) == ["attention"]
+    assert_serves_right(llm, tiny)
+    assert graph_replays(llm) == 0
+
+
+def test_with_no_kernel_language_it_serves_on_torch(tiny, caplog, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("headrace.ops.cuda.kernels.")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    llm = cuda_llm(tiny)
+    assert len(kernels_of(llm).failures) == 5 and "import of triton halted" in caplog.text
+    assert_serves_right(llm, tiny)
+
+
+@without_a_gpu
+def test_auto_takes_the_cpu_and_cuda_is_refused_with_the_remedy(tiny, monkeypatch):
+    assert not LLM(tiny, device="auto")._engine._runs_ahead
+    monkeypatch.delenv("TRITON_INTERPRET")
+    with pytest.raises(InvalidOptionError, match=r"device is 'cuda', but .* pass --device cpu"):
+        LLM(tiny, device="cuda")
+
+
+def test_quantization_is_refused_by_name(tiny, tmp_path):
+    export_model(Source.fetch(SourceOptions(model=str(tiny), quantization="int8")), tmp_path)
+    for folder, options in ((tiny, {"quantization": "int8"}), (tmp_path, {})):
+        with pytest.raises(InvalidOptionError, match=r"quantization is 'int8'.*--device cpu"):
+            cuda_llm(folder, **options)
+
+
+@without_a_gpu
+@pytest.mark.usefixtures("on_twins")
+def test_the_cache_takes_what_the_largest_step_leaves(tiny, monkeypatch):
+    block = 2 * 2 * 2 * 16 * 24 * 4  # layers, keys and values, heads, tokens, size, bytes
+    rehearsed = []
+
+    def cache_room(card, utilization, rehearse):
+        rehearsed.append(rehearse and rehearse())
+        left = int(utilization * 100 * block) - (30 * block if rehearse else 0)
+        return CacheRoom(left, 100 * block)
+
+    monkeypatch.setattr(StandIn, "cache_room", cache_room)
+    assert stats(cuda_llm(tiny, kv_cache_tokens=None, gpu_memory_utilization=0.5)).kv_blocks == 20
+    assert len(rehearsed[-1]._sampler.latest.token_ids) == 4
+    with pytest.raises(ModelError, match="raise --gpu-memory-utilization"):
+        cuda_llm(tiny, kv_cache_tokens=None, gpu_memory_utilization=0.3)
