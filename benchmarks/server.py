@@ -20,15 +20,16 @@ class Ports(NamedTuple):
     http: int
     grpc: int
     metrics: int
+    openai: int
 
     @classmethod
     def free(cls) -> "Ports":
         with ExitStack() as held:
-            sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
+            sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(4)]
             return cls(*(each.getsockname()[1] for each in sockets))
 
-    def flags(self) -> list[str]:
-        return [f"--{service}-port={port}" for service, port in self._asdict().items()]
+    def flags(self, services: Sequence[str] = ()) -> list[str]:
+        return [f"--{name}-port={getattr(self, name)}" for name in services or self._fields]
 
 
 @dataclass
@@ -43,11 +44,16 @@ class Launched:
 
 
 @contextmanager
-def launched(command: Sequence[str | Path], **popen: Any) -> Iterator[Launched]:
-    """Gives a server that has said it is ready. `command` is all but the ports."""
+def launched(
+    command: Sequence[str | Path], services: Sequence[str] = (), **popen: Any
+) -> Iterator[Launched]:
+    """Gives a server that has said it is ready. `command` is all but the ports.
+
+    `services` are those that it has ports for, if not all.
+    """
     ports = Ports.free()
     with subprocess.Popen(
-        [*command, *ports.flags()],
+        [*command, *ports.flags(services)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -22,14 +22,6 @@ def generated_files() -> dict[Path, str]:
 
 
 def _tables() -> dict[str, str]:
-    inputs = [
-        (f"`{spec.name}`", spec.datatype + " list" * (spec.dims != (1,)), spec.help)
-        for spec in (*contract.PROMPT_INPUTS, *contract.GENERATION_INPUTS)
-    ]
-    outputs = [
-        (f"`{spec.name}`", spec.datatype, spec.help)
-        for spec in (contract.TEXT_OUTPUT, *contract.TOKEN_OUTPUTS)
-    ]
     kinds = {
         "gauge": metric_names.GAUGES,
         "counter": metric_names.COUNTERS,
@@ -40,10 +32,22 @@ def _tables() -> dict[str, str]:
         "engine_options": _options_table(EngineOptions),
         "ragged_options": _options_table(RaggedOptions, without=EngineOptions),
         "server_options": _options_table(ServerOptions),
-        "inputs": _table(("Input", "Type", "Meaning"), inputs),
-        "outputs": _table(("Output", "Type", "Shape and meaning"), outputs),
+        "inputs": _inputs_table((*contract.PROMPT_INPUTS, *contract.GENERATION_INPUTS)),
+        "outputs": _outputs_table(contract.OUTPUTS),
+        "vllm_inputs": _inputs_table(contract.VLLM_INPUTS),
+        "vllm_outputs": _outputs_table(contract.VLLM_OUTPUTS),
         "metrics": _table(("Metric", "Kind", "Meaning"), metrics),
     }
+
+
+def _inputs_table(specs: Iterable[contract.TensorSpec]) -> str:
+    rows = [(f"`{s.name}`", s.datatype + " list" * (s.dims != (1,)), s.help) for s in specs]
+    return _table(("Input", "Type", "Meaning"), rows)
+
+
+def _outputs_table(specs: Iterable[contract.TensorSpec]) -> str:
+    rows = [(f"`{spec.name}`", spec.datatype, spec.help) for spec in specs]
+    return _table(("Output", "Type", "Shape and meaning"), rows)
 
 
 def _options_table(options: type[Options], without: type[Options] = Options) -> str:

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -245,6 +246,11 @@ class EngineOptions(SourceOptions):
         " The first and the last never wait.",
         bounds=(0, 1000),
     )
+    echo_prompt: bool = _option(
+        bool,
+        False,
+        "Start the ensemble's text with the prompt, as TensorRT-LLM does, unless a request says.",
+    )
 
     def of_draft_model(self) -> "EngineOptions | None":
         if self.speculative is None or self.speculative == "ngram":
@@ -274,4 +280,19 @@ class ServerOptions(Options):
     http_port: int = _option(int, 8000, "Port for HTTP.", bounds=(1, 65535))
     grpc_port: int = _option(int, 8001, "Port for gRPC.", bounds=(1, 65535))
     metrics_port: int = _option(int, 8002, "Port for Prometheus metrics.", bounds=(1, 65535))
+    openai_port: int | None = _option(
+        int, None, "Port for the OpenAI API; 0 is off.", automatic="9000", bounds=(0, 65535)
+    )
+    served_model_name: str | None = _option(
+        str, None, "The model's name in the OpenAI API.", automatic="the model, as it was given"
+    )
+    api_key: str | None = _option(
+        str, None, "A key that every request must bring, on every port.", automatic="none"
+    )
     verbose: bool = _option(bool, False, "Show Triton's own log.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # It travels in headers. The message leaves it out, since it is a secret.
+        if self.api_key and not re.fullmatch(r"[!-~]+", self.api_key):
+            raise InvalidOptionError("api_key must be printable ASCII, with no spaces")

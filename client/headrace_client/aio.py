@@ -8,7 +8,7 @@ import grpc
 from tritonclient.grpc import service_pb2_grpc
 
 from headrace_client import wire
-from headrace_client.wire import Completion, Messages
+from headrace_client.wire import Completion, Messages, Prompts
 
 
 class AsyncStream:
@@ -54,8 +54,14 @@ class AsyncStream:
 class AsyncClient:
     """Like `Client`. Make it inside the event loop that will use it."""
 
-    def __init__(self, url: str = wire.DEFAULT_URL, model: str = wire.DEFAULT_MODEL) -> None:
+    def __init__(
+        self,
+        url: str = wire.DEFAULT_URL,
+        model: str = wire.DEFAULT_MODEL,
+        api_key: str | None = None,
+    ) -> None:
         self._url, self._model = url, model
+        self._credentials = wire.credentials(api_key)
         self._channel = grpc.aio.insecure_channel(url, wire.CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._metadata: Any = None
@@ -64,28 +70,40 @@ class AsyncClient:
         """Checks that the server has the model. The first request does so by itself."""
         if self._metadata is None:
             call = self._stub.ModelMetadata(
-                wire.metadata_request(self._model), timeout=wire.CONNECT_SECONDS
+                wire.metadata_request(self._model),
+                timeout=wire.CONNECT_SECONDS,
+                metadata=self._credentials,
             )
             try:
                 self._metadata = await call
             except grpc.RpcError as error:
                 raise wire.failure(error, self._url) from None
 
+    async def is_ready(self) -> bool:
+        request = wire.ready_request(self._model)
+        call = self._stub.ModelReady(
+            request, timeout=wire.CONNECT_SECONDS, metadata=self._credentials
+        )
+        try:
+            return bool((await call).ready)
+        except grpc.RpcError:
+            return False
+
     async def generate(
         self, prompt: str | None = None, *, messages: Messages | None = None, **fields: Any
     ) -> Completion:
-        wire.check_single(fields)
+        wire.check_single(prompt, fields)
         return (await self.generate_all(prompt, messages=messages, **fields))[0]
 
     async def generate_all(
-        self, prompt: str | None = None, *, messages: Messages | None = None, **fields: Any
+        self, prompt: Prompts = None, *, messages: Messages | None = None, **fields: Any
     ) -> list[Completion]:
-        """One completion for each of `num_return_sequences`."""
+        """One completion for each prompt and each of its `num_return_sequences`."""
         async with self._open(prompt, {**fields, "messages": messages, "stream": False}) as stream:
-            return [completion async for completion in stream]
+            return wire.in_order([completion async for completion in stream])
 
     def stream(
-        self, prompt: str | None = None, *, messages: Messages | None = None, **fields: Any
+        self, prompt: Prompts = None, *, messages: Messages | None = None, **fields: Any
     ) -> AsyncStream:
         return self._open(prompt, {**fields, "messages": messages, "stream": True})
 
@@ -98,10 +116,10 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _open(self, prompt: str | None, fields: dict[str, Any]) -> AsyncStream:
+    def _open(self, prompt: Prompts, fields: dict[str, Any]) -> AsyncStream:
         async def start() -> Any:
             await self.connect()
             request = wire.infer_request(self._metadata, prompt, fields)
-            return self._stub.ModelStreamInfer(iter([request]))
+            return self._stub.ModelStreamInfer(iter([request]), metadata=self._credentials)
 
         return AsyncStream(start, self._url)

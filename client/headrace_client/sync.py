@@ -7,7 +7,7 @@ import grpc
 from tritonclient.grpc import service_pb2_grpc
 
 from headrace_client import wire
-from headrace_client.wire import Completion, Messages
+from headrace_client.wire import Completion, Messages, Prompts
 
 
 class Stream:
@@ -39,8 +39,14 @@ class Stream:
 class Client:
     """`fields` are the ensemble's inputs by name, such as `max_tokens=50`."""
 
-    def __init__(self, url: str = wire.DEFAULT_URL, model: str = wire.DEFAULT_MODEL) -> None:
+    def __init__(
+        self,
+        url: str = wire.DEFAULT_URL,
+        model: str = wire.DEFAULT_MODEL,
+        api_key: str | None = None,
+    ) -> None:
         self._url, self._model = url, model
+        self._credentials = wire.credentials(api_key)
         self._channel = grpc.insecure_channel(url, wire.CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._metadata: Any = None
@@ -50,25 +56,38 @@ class Client:
         if self._metadata is None:
             request = wire.metadata_request(self._model)
             try:
-                self._metadata = self._stub.ModelMetadata(request, timeout=wire.CONNECT_SECONDS)
+                self._metadata = self._stub.ModelMetadata(
+                    request, timeout=wire.CONNECT_SECONDS, metadata=self._credentials
+                )
             except grpc.RpcError as error:
                 raise wire.failure(error, self._url) from None
+
+    def is_ready(self) -> bool:
+        request = wire.ready_request(self._model)
+        try:
+            return bool(
+                self._stub.ModelReady(
+                    request, timeout=wire.CONNECT_SECONDS, metadata=self._credentials
+                ).ready
+            )
+        except grpc.RpcError:
+            return False
 
     def generate(
         self, prompt: str | None = None, *, messages: Messages | None = None, **fields: Any
     ) -> Completion:
-        wire.check_single(fields)
+        wire.check_single(prompt, fields)
         return self.generate_all(prompt, messages=messages, **fields)[0]
 
     def generate_all(
-        self, prompt: str | None = None, *, messages: Messages | None = None, **fields: Any
+        self, prompt: Prompts = None, *, messages: Messages | None = None, **fields: Any
     ) -> list[Completion]:
-        """One completion for each of `num_return_sequences`."""
+        """One completion for each prompt and each of its `num_return_sequences`."""
         with self._start(prompt, {**fields, "messages": messages, "stream": False}) as stream:
-            return list(stream)
+            return wire.in_order(stream)
 
     def stream(
-        self, prompt: str | None = None, *, messages: Messages | None = None, **fields: Any
+        self, prompt: Prompts = None, *, messages: Messages | None = None, **fields: Any
     ) -> Stream:
         return self._start(prompt, {**fields, "messages": messages, "stream": True})
 
@@ -81,9 +100,9 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self, prompt: str | None, fields: dict[str, Any]) -> Stream:
+    def _start(self, prompt: Prompts, fields: dict[str, Any]) -> Stream:
         self.connect()
         request = wire.infer_request(self._metadata, prompt, fields)
         # A gRPC stream for each request, since a cancel ends all requests on a stream.
-        call = self._stub.ModelStreamInfer(iter([request]))
+        call = self._stub.ModelStreamInfer(iter([request]), metadata=self._credentials)
         return Stream(call, self._url)

@@ -4,8 +4,8 @@ import difflib
 import json
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
@@ -16,14 +16,21 @@ from tritonclient.utils import deserialize_bytes_tensor, serialize_byte_tensor, 
 
 DEFAULT_URL = "127.0.0.1:8001"
 DEFAULT_MODEL = "ensemble"
-CHANNEL_OPTIONS = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1)]
+CHANNEL_OPTIONS = [
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    # By default, a server that has restarted could go unnoticed for two minutes.
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
 CONNECT_SECONDS = 10
 
+Prompts = str | Sequence[str] | None
 Messages = Sequence[Mapping[str, Any]]
 # A stream carries only an error's text, so the server puts the status there. The header
 # `triton_grpc_error` would give the real one, but it can crash Triton 2.51.
 _STATUS = re.compile(r"(?:in ensemble '[^']*', )?([A-Z_]+): (.*)", re.DOTALL)
-_SENT_AS_JSON = ("messages", "logit_bias")
+_SENT_AS_JSON = ("messages", "tools", "chat_template_kwargs", "logit_bias", "guided_decoding_guide")
+_PADDING = -1
 
 
 class ClientError(Exception):
@@ -48,10 +55,26 @@ class Completion:
     num_input_tokens: int
     # With `return_prompt_log_probs`, on the first piece of sequence 0.
     prompt_logprobs: list[float]
+    # Which of several prompts.
+    batch_index: int = 0
+    # With `num_top_log_probs`, for each token: itself, then the likeliest others.
+    top_logprobs: list[list[dict[str, Any]]] = field(default_factory=list)
+    prompt_top_logprobs: list[list[dict[str, Any]]] = field(default_factory=list)
+    # With `return_num_cached_tokens`, on the last piece of sequence 0.
+    num_cached_tokens: int = 0
+
+
+def credentials(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    if api_key and not re.fullmatch(r"[!-~]+", api_key):
+        raise ClientError("the API key must be printable ASCII, with no spaces")
+    return (("triton-grpc-protocol-authorization", f"Bearer {api_key}"),) if api_key else ()
 
 
 def failure(error: Any, url: str) -> ClientError:
     message, code = error.details(), error.code()
+    if "protocol is restricted" in message:
+        message = f"the server at {url} wants its API key; pass --api-key, or api_key in Python"
+        return ClientError(message, "UNAUTHENTICATED")
     if code == grpc.StatusCode.UNAVAILABLE and "connect" in message:
         message = f"no gRPC server answers at {url}; start one with `headrace serve`,"
         message += " and give its gRPC port, not its HTTP port"
@@ -62,11 +85,18 @@ def metadata_request(model: str) -> Any:
     return service_pb2.ModelMetadataRequest(name=model)
 
 
-def infer_request(metadata: Any, prompt: str | None, fields: Mapping[str, Any]) -> Any:
+def ready_request(model: str) -> Any:
+    return service_pb2.ModelReadyRequest(name=model)
+
+
+def infer_request(metadata: Any, prompt: Prompts, fields: Mapping[str, Any]) -> Any:
     """Names and types come from the server's own metadata, so the client declares none."""
     declared = {tensor.name: tensor for tensor in metadata.inputs}
     request = service_pb2.ModelInferRequest(model_name=metadata.name)
-    for name, value in {"text_input": prompt, **fields}.items():
+    inputs = {"text_input": prompt, **fields}
+    batch = _batch(inputs)
+    size = max(map(len, batch.values()), default=1)
+    for name, value in inputs.items():
         if value is None:
             continue
         if name not in declared:
@@ -77,8 +107,9 @@ def infer_request(metadata: Any, prompt: str | None, fields: Mapping[str, Any]) 
         if name in _SENT_AS_JSON and not isinstance(value, str):
             value = _json(name, value)
         values = list(value) if takes_list and isinstance(value, list | tuple) else [value]
+        values = [item for row in batch[name] for item in row] if name in batch else values * size
         if values:
-            request.inputs.add(name=name, datatype=datatype, shape=[1, len(values)])
+            request.inputs.add(name=name, datatype=datatype, shape=[size, len(values) // size])
             request.raw_input_contents.append(_serialized(name, datatype, values))
     # Each output costs the server time on every response, so only those of use are asked for.
     outputs = ["text_output", "output_ids", "finish_reason", "num_input_tokens"]
@@ -88,9 +119,28 @@ def infer_request(metadata: Any, prompt: str | None, fields: Mapping[str, Any]) 
         outputs.append("prompt_log_probs")
     if fields.get("num_return_sequences") not in (None, 1):
         outputs.append("sequence_index")
+    if fields.get("num_top_log_probs") is not None:
+        outputs += ["top_log_probs", "prompt_top_log_probs"]
+    if fields.get("return_num_cached_tokens"):
+        outputs.append("num_cached_tokens")
+    if size > 1:
+        outputs.append("batch_index")
     for name in outputs:
         request.outputs.add(name=name)
     return request
+
+
+def _batch(inputs: Mapping[str, Any]) -> dict[str, list[list[Any]]]:
+    """If several prompts are given, their input's name and its rows."""
+    texts, ids = inputs.get("text_input"), inputs.get("input_ids")
+    if isinstance(texts, list | tuple):
+        if not texts:
+            raise ClientError("the list of prompts is empty")
+        return {"text_input": [[text] for text in texts]}
+    if isinstance(ids, list | tuple) and ids and all(isinstance(row, list | tuple) for row in ids):
+        width = max(map(len, ids))
+        return {"input_ids": [[*row, *[_PADDING] * (width - len(row))] for row in ids]}
+    return {}
 
 
 def completions(response: Any) -> list[Completion]:
@@ -109,6 +159,15 @@ def completions(response: Any) -> list[Completion]:
     logprobs = rows("output_log_probs", np.float32)
     prompt_logprobs = np.frombuffer(raw.get("prompt_log_probs", b""), np.float32).tolist()
     indices = rows("sequence_index", np.int32, absent=bytes(4))
+
+    top_logprobs, prompt_top_logprobs = (
+        [json.loads(text) for text in deserialize_bytes_tensor(raw[name])] if name in raw else []
+        for name in ("top_log_probs", "prompt_top_log_probs")
+    )
+
+    def number(name: str) -> int:
+        return int.from_bytes(raw.get(name, b"")[:4], "little")
+
     return [
         Completion(
             index=indices[row][0],
@@ -116,14 +175,24 @@ def completions(response: Any) -> list[Completion]:
             token_ids=ids,
             logprobs=logprobs[row][: len(ids)],
             finish_reason=reasons[row].decode() or None,
-            num_input_tokens=int.from_bytes(raw["num_input_tokens"], "little"),
+            num_input_tokens=number("num_input_tokens"),
             prompt_logprobs=prompt_logprobs if row == 0 else [],
+            batch_index=number("batch_index"),
+            top_logprobs=top_logprobs[row] if top_logprobs else [],
+            prompt_top_logprobs=prompt_top_logprobs[0] if prompt_top_logprobs and not row else [],
+            num_cached_tokens=number("num_cached_tokens") if row == 0 else 0,
         )
         for row, ids in enumerate(token_ids)
     ]
 
 
-def check_single(fields: Mapping[str, Any]) -> None:
+def in_order(results: Iterable[Completion]) -> list[Completion]:
+    return sorted(results, key=lambda each: (each.batch_index, each.index))
+
+
+def check_single(prompt: Prompts, fields: Mapping[str, Any]) -> None:
+    if _batch({"text_input": prompt, **fields}):
+        raise ClientError("the prompt is a list of prompts; use generate_all for those")
     count = fields.get("num_return_sequences")
     if count not in (None, 1):
         raise ClientError(f"num_return_sequences is {count!r}; use generate_all to get several")

@@ -6,14 +6,18 @@ import pytest
 
 from benchmarks.server import HEADRACE, launched
 from tests.support.checkpoints import SMOLLM
+from tests.support.tool_calls import calling_llama
 from tests.support.triton import Triton
+
+API_KEY = "s3cret=:,key"
 
 
 @contextmanager
-def served(*arguments):
-    with launched([HEADRACE, "serve", *arguments]) as server:
-        triton = Triton(server.ports)
-        with triton.client:
+def served(*arguments, api_key=None):
+    guard = [f"--api-key={api_key}"] if api_key else []
+    with launched([HEADRACE, "serve", *arguments, *guard]) as server:
+        triton = Triton(server.ports, api_key)
+        with triton.client, triton.openai:
             yield triton
         assert server.process.poll() is None, "".join(server.output)
 
@@ -31,6 +35,21 @@ def scripted_server(scripted):
     # One token a step and no pause between responses, so that text is cut wherever it can be.
     with served(scripted, "--stream-delay-ms=0", "--max-num-batched-tokens=1") as triton:
         yield triton
+
+
+@pytest.fixture(scope="session")
+def guarded_server(tmp_path_factory):
+    """Has the server options that the others lack, and a model that calls tools."""
+    model = calling_llama(tmp_path_factory.mktemp("calling"))
+    flags = ["--echo-prompt", "--served-model-name=acme/caller", "--stream-delay-ms=0"]
+    with served(model, *flags, "--max-num-batched-tokens=16", api_key=API_KEY) as triton:
+        yield triton
+
+
+@pytest.fixture
+def guarded(guarded_server):
+    yield guarded_server
+    guarded_server.assert_healthy()
 
 
 @pytest.fixture

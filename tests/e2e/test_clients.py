@@ -7,7 +7,6 @@ import pytest
 
 from benchmarks.server import HEADRACE, Ports
 from headrace_client import AsyncClient, Client, ClientError
-from scripts.generate import ROOT
 from tests.support.triton import wait_for
 
 ENDLESS = {"max_tokens": 700, "ignore_eos": True}
@@ -111,16 +110,3 @@ def test_with_no_server_a_command_says_how_to_start_one(arguments):
     done = command(*arguments, "--url", f"127.0.0.1:{Ports.free().grpc}", stdin="")
     [line] = done.stderr.splitlines()
     assert done.returncode == 1 and "headrace serve" in line
-
-
-@pytest.mark.slow
-def test_perf_analyzer_runs_against_the_ensemble(smollm):
-    before = smollm.metric("generated_tokens_total")
-    arguments = ["-m", "ensemble", "-i", "grpc", "-u", smollm.url, "--async", "--streaming"]
-    arguments += ["--input-data", "client/perf_analyzer_input.json"]
-    arguments += ["--concurrency-range", "4", "--request-count", "16"]
-    done = subprocess.run(
-        ["scripts/perf_analyzer.sh", *arguments], cwd=ROOT, capture_output=True, text=True
-    )
-    assert done.returncode == 0 and "Request count: 16" in done.stdout, done.stdout + done.stderr
-    assert smollm.metric("generated_tokens_total") == before + 16 * 32

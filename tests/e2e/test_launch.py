@@ -62,7 +62,7 @@ def test_from_start_to_ctrl_c(tmp_path):
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(30) == 0
         triton.client.close()
-    assert len(processes) == 5 and all(gone(process) for process in processes)
+    assert len(processes) == 6 and all(gone(process) for process in processes)
     assert regions and not any(Path(region).exists() for region in regions)
     assert not list(tmp_path.glob("headrace-*"))
 
@@ -71,7 +71,7 @@ def test_ctrl_c_while_loading_leaves_no_process(scripted):
     command = [HEADRACE, "serve", scripted, *Ports.free().flags()]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
         launcher = psutil.Process(process.pid)
-        wait_for(lambda: len(launcher.children(recursive=True)) == 4)
+        wait_for(lambda: len(launcher.children(recursive=True)) == 5)
         children = launcher.children(recursive=True)
         process.send_signal(signal.SIGINT)
         assert (process.wait(30), process.stderr.read()) == (0, b"")
@@ -86,7 +86,7 @@ def test_a_wrong_model_name_is_one_line(tmp_path):
     assert "has no config.json" in failure(tmp_path)
 
 
-@pytest.mark.parametrize("service", ["http", "grpc", "metrics"])
+@pytest.mark.parametrize("service", ["http", "grpc", "metrics", "openai"])
 def test_a_busy_port_is_one_line(scripted, service):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -131,8 +131,9 @@ def test_the_checked_in_repository_loads_in_a_stock_tritonserver(scripted, tmp_p
                 )
         variables = {"HEADRACE_MODEL": str(tmp_path), "HEADRACE_MAX_MODEL_LEN": "100"}
     command, ports, log = embedded_triton(tmp_path), Ports.free(), tmp_path / "log"
-    arguments = [*command.arguments, f"--model-repository={repository}", *ports.flags()]
-    arguments += [f"--{service}-address=127.0.0.1" for service in ports._fields]
+    services = ["http", "grpc", "metrics"]
+    arguments = [*command.arguments, f"--model-repository={repository}", *ports.flags(services)]
+    arguments += [f"--{service}-address=127.0.0.1" for service in services]
     with (
         log.open("w") as output,
         subprocess.Popen(

@@ -8,6 +8,7 @@ import time
 from contextlib import closing, contextmanager
 
 import numpy as np
+import openai
 import tritonclient.grpc as grpcclient
 from tritonclient.utils import np_to_triton_dtype
 
@@ -34,18 +35,27 @@ def wait_for(condition, seconds=60):
 
 
 class Triton:
-    def __init__(self, ports):
+    def __init__(self, ports, api_key=None):
         self.ports = ports
+        self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.url = f"127.0.0.1:{ports.grpc}"
-        self.client = Client(self.url)
+        self.client = Client(self.url, api_key=api_key)
+        self.openai_url = f"http://127.0.0.1:{ports.openai}/v1"
+        self.openai = openai.OpenAI(base_url=self.openai_url, api_key=api_key or "-", max_retries=0)
 
     @contextmanager
-    def open(self, route, body, model="ensemble"):
-        with closing(http.client.HTTPConnection("127.0.0.1", self.ports.http, timeout=120)) as link:
-            payload = body if isinstance(body, bytes) else json.dumps(body)
-            link.request("POST", f"/v2/models/{model}/{route}", payload)
+    def http(self, service, path, body=None, headers=None):
+        """A GET, or with a body a POST."""
+        port = getattr(self.ports, service)
+        with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120)) as link:
+            payload = body if isinstance(body, bytes | None) else json.dumps(body)
+            method, headers = "GET" if body is None else "POST", self.headers | (headers or {})
+            link.request(method, path, payload, headers)
             with link.getresponse() as response:
                 yield response
+
+    def open(self, route, body, model="ensemble"):
+        return self.http("http", f"/v2/models/{model}/{route}", body)
 
     def generate(self, model="ensemble", **body):
         with self.open("generate", body, model) as response:
@@ -66,10 +76,7 @@ class Triton:
     @contextmanager
     def grpc_stream(self, model="ensemble", outputs=None, **arrays):
         """Sends one request with tritonclient. Gives the client and a queue of what comes back."""
-        inputs = []
-        for name, array in arrays.items():
-            inputs.append(grpcclient.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)))
-            inputs[-1].set_data_from_numpy(array)
+        inputs = infer_inputs(grpcclient, arrays)
         wanted = outputs and [grpcclient.InferRequestedOutput(name) for name in outputs]
         received = queue.Queue()
         with grpcclient.InferenceServerClient(self.url) as client:
@@ -83,9 +90,8 @@ class Triton:
         return list(received.queue)
 
     def metrics_text(self):
-        with closing(http.client.HTTPConnection("127.0.0.1", self.ports.metrics)) as link:
-            link.request("GET", "/metrics")
-            return link.getresponse().read().decode()
+        with self.http("metrics", "/metrics") as response:
+            return response.read().decode()
 
     def metric(self, name):
         return float(re.search(rf"^headrace_{name}{{.*}} (\S+)$", self.metrics_text(), re.M)[1])
@@ -98,6 +104,20 @@ class Triton:
         """Every block is back, and a plain request still works."""
         wait_for(self.is_idle)
         assert self.generate(text_input="count", max_tokens=1)["num_output_tokens"] == 1
+
+
+def infer_inputs(protocol, arrays):
+    """`protocol` is one of tritonclient's modules."""
+    inputs = []
+    for name, array in arrays.items():
+        inputs.append(protocol.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)))
+        inputs[-1].set_data_from_numpy(array)
+    return inputs
+
+
+def column(values, dtype):
+    """One value for each prompt of a batch."""
+    return np.array([[value] for value in values], dtype)
 
 
 def scalar(value, dtype):

@@ -4,12 +4,13 @@ from typing import Annotated, Any
 
 import typer
 
-from headrace.cli.talking import MaxTokens, Seed, Temperature, TopP, Url, show_stream
+from headrace.cli.talking import ApiKey, MaxTokens, Seed, Temperature, TopP, Url, show_stream
 from headrace_client import DEFAULT_URL, Client, ClientError
 
 
 def chat(
     url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
     system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
     max_tokens: MaxTokens = 1024,
     temperature: Temperature = None,
@@ -28,8 +29,9 @@ def chat(
         "temperature": temperature,
         "top_p": top_p,
         "seed": seed,
+        "exclude_input_in_output": True,
     }
-    with Client(url) as client:
+    with Client(url, api_key=api_key) as client:
         client.connect()
         if interactive:
             print("Ctrl-C stops an answer, /clear starts anew, Ctrl-D leaves.")

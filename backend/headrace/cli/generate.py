@@ -3,13 +3,14 @@ from typing import Annotated
 
 import typer
 
-from headrace.cli.talking import MaxTokens, Seed, Temperature, TopP, Url, show_stream
+from headrace.cli.talking import ApiKey, MaxTokens, Seed, Temperature, TopP, Url, show_stream
 from headrace_client import DEFAULT_URL, Client
 
 
 def generate(
     prompt: Annotated[str, typer.Argument(help="The text to continue; - reads standard input.")],
     url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
     max_tokens: MaxTokens = 256,
     temperature: Temperature = None,
     top_p: TopP = None,
@@ -19,7 +20,7 @@ def generate(
     """Continue a prompt on a running server, printing the text as it comes."""
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
-    with Client(url) as client:
+    with Client(url, api_key=api_key) as client:
         stream = client.stream(
             prompt,
             max_tokens=max_tokens,
@@ -27,5 +28,6 @@ def generate(
             top_p=top_p,
             seed=seed,
             stop_words=stop,
+            exclude_input_in_output=True,
         )
         show_stream(stream, [])

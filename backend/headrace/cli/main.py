@@ -5,6 +5,7 @@ import typer
 
 from headrace.cli.chat import chat
 from headrace.cli.export import export
+from headrace.cli.gateway import gateway
 from headrace.cli.generate import generate
 from headrace.cli.serve import serve
 from headrace.errors import HeadraceError
@@ -16,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, chat, export):
+for command in (serve, gateway, generate, chat, export):
     app.command()(command)
 
 

@@ -1,44 +1,69 @@
 import contextlib
 import json
-import signal
-import sys
 from pathlib import Path
 from typing import Any
 
 from headrace.cli.flags import give_flags
+from headrace.cli.running import curl, interrupt_on_signals, show, warn_if_exposed
+from headrace.errors import LaunchError
+from headrace.launch.addresses import DEFAULT_OPENAI_PORT, Addresses, from_here, listen
+from headrace.launch.repository import ENSEMBLE
 from headrace.options import EngineOptions, ServerOptions
 from headrace.text.torchless import keep_torch_out
 
 
 def serve(**given: Any) -> None:
-    """Start Triton with a model, and serve until Ctrl-C."""
+    """Start Triton with a model, and an OpenAI-compatible gateway; serve until Ctrl-C."""
     engine = EngineOptions.resolve({o.name: given[o.name] for o in EngineOptions.declared()})
     options = ServerOptions.resolve({o.name: given[o.name] for o in ServerOptions.declared()})
+    warn_if_exposed(options)
     keep_torch_out()
     # Imported late, so that the other commands start quickly.
-    from headrace.launch.repository import ENSEMBLE
     from headrace.launch.server import serving
 
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.default_int_handler)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-        signal.signal(signal.SIGHUP, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt), serving(engine, options, _show) as server:
+    interrupt_on_signals()
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as running:
+        server = running.enter_context(serving(engine, options, show))
+        openai = _start_gateway(running, options, engine.model, server.addresses)
         http = f"http://{server.addresses.local('http')}"
         body = json.dumps({"text_input": "The capital of France is", "max_tokens": 20})
-        _show(
+        show(
             f"\nReady: {Path(engine.model).name or engine.model}\n"
             f"  HTTP     {http}\n"
             f"  gRPC     {server.addresses.local('grpc')}\n"
+            f"  OpenAI   {openai}\n"
             f"  Metrics  http://{server.addresses.local('metrics')}/metrics\n\n"
-            f"curl {http}/v2/models/{ENSEMBLE}/generate -d '{body}'\n"
+            f"{curl(options, f'{http}/v2/models/{ENSEMBLE}/generate', body)}\n"
         )
         server.wait()
 
 
-def _show(text: str) -> None:
-    sys.stdout.write(text + "\n")
-    sys.stdout.flush()
+def _start_gateway(
+    running: contextlib.ExitStack, options: ServerOptions, model: str, triton: Addresses
+) -> str:
+    """Returns its URL, or why there is none."""
+    if options.openai_port == 0:
+        return "off"
+    ip, port = triton.services["http"][0], options.openai_port or DEFAULT_OPENAI_PORT
+    try:
+        listener = listen(ip, port, "openai")
+    except LaunchError as error:
+        if options.openai_port:
+            raise
+        # Nobody asked for this port, so it must not stop a second server on the machine.
+        return f"off, since {error}"
+    from headrace.gateway.app import Settings
+    from headrace.gateway.server import in_background
+
+    settings = Settings(
+        triton_url=triton.local("grpc"),
+        triton_model=ENSEMBLE,
+        model_name=options.served_model_name or model,
+        api_key=options.api_key,
+        metrics_address=triton.local("metrics"),
+    )
+    running.enter_context(in_background(settings, listener))
+    return f"http://{from_here(ip, port)}/v1"
 
 
 give_flags(serve, (*ServerOptions.declared(), *EngineOptions.declared()))

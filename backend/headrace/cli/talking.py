@@ -9,6 +9,9 @@ import typer
 from headrace_client import Stream
 
 Url = Annotated[str, typer.Option(envvar="HEADRACE_URL", help="The server's gRPC address.")]
+ApiKey = Annotated[
+    str | None, typer.Option(envvar="HEADRACE_API_KEY", help="The server's key, if it has one.")
+]
 MaxTokens = Annotated[int | None, typer.Option(help="Most tokens to generate.")]
 Temperature = Annotated[float | None, typer.Option(help="0 is greedy; above 0 samples.")]
 TopP = Annotated[float | None, typer.Option(help="Sample from this much probability.")]

@@ -1,6 +1,7 @@
 """Where the server listens."""
 
 import errno
+import ipaddress
 import socket
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -8,61 +9,89 @@ from dataclasses import dataclass
 from headrace.errors import LaunchError, brief
 from headrace.options import ServerOptions
 
+DEFAULT_OPENAI_PORT = 9000
+
 
 @dataclass(frozen=True)
 class Addresses:
-    ip: str
     # By Triton's name for the service.
-    ports: dict[str, int]
+    services: dict[str, tuple[str, int]]
 
     @classmethod
     def claim(cls, options: ServerOptions) -> "Addresses":
         """Checks that the ports are free. Triton would find out only after loading the model."""
-        ports = {"http": options.http_port, "grpc": options.grpc_port}
-        ports["metrics"] = options.metrics_port
-        if len(set(ports.values())) < len(ports):
-            given = ", ".join(f"--{service}-port {port}" for service, port in ports.items())
-            raise LaunchError(f"the three ports must differ, but are {given}")
-        try:
-            found = socket.getaddrinfo(options.host.strip("[]"), None, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError):
-            raise _bad_host(options) from None
-        family, *_, address = min(found)  # IPv4 first
-        ip = str(address[0])
+        ip = resolve(options.host)
+        # Triton cannot ask for a key there, so the gateway passes the metrics on.
+        hides_metrics = options.api_key and is_public(ip)
+        services = {
+            "http": (ip, options.http_port),
+            "grpc": (ip, options.grpc_port),
+            "metrics": ("127.0.0.1" if hides_metrics else ip, options.metrics_port),
+        }
+        every = services | ({"openai": (ip, options.openai_port)} if options.openai_port else {})
+        if len({port for _, port in every.values()}) < len(every):
+            given = ", ".join(f"--{service}-port {port}" for service, (_, port) in every.items())
+            raise LaunchError(f"the ports must differ, but are {given}")
         with ExitStack() as held:
-            for service, port in ports.items():
-                try:
-                    held.enter_context(socket.create_server((ip, port), family=family))
-                except OSError as error:
-                    if error.errno not in (errno.EADDRINUSE, errno.EACCES):
-                        raise _bad_host(options) from None
-                    problem = "is in use" if error.errno == errno.EADDRINUSE else "needs privileges"
-                    raise LaunchError(
-                        f"port {port} on {ip} {problem}; choose another with --{service}-port"
-                    ) from None
-        return cls(ip, ports)
+            for service, address in every.items():
+                held.enter_context(listen(*address, service))
+        return cls(services)
 
     def triton_arguments(self) -> list[str]:
         # Without an address Triton binds every interface.
-        bound = f"[{self.ip}]" if ":" in self.ip else self.ip
-        hosts = {"http": f"ipv6:{self.ip}" if ":" in self.ip else self.ip, "grpc": bound}
-        return [
-            argument
-            for service, port in self.ports.items()
-            for argument in (
-                f"--{service}-address={hosts.get(service, hosts['http'])}",
-                f"--{service}-port={port}",
-            )
-        ]
+        arguments = []
+        for service, (ip, port) in self.services.items():
+            v6 = f"[{ip}]" if service == "grpc" else f"ipv6:{ip}"
+            arguments += [f"--{service}-address={v6 if ':' in ip else ip}"]
+            arguments += [f"--{service}-port={port}"]
+        return arguments
 
     def local(self, service: str) -> str:
-        """`host:port`, as a client on this machine reaches it."""
-        ip = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.ip, self.ip)
-        return f"[{ip}]:{self.ports[service]}" if ":" in ip else f"{ip}:{self.ports[service]}"
+        return from_here(*self.services[service])
 
 
-def _bad_host(options: ServerOptions) -> LaunchError:
+def from_here(ip: str, port: int) -> str:
+    """`host:port`, as a client on this machine reaches it."""
+    ip = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(ip, ip)
+    return f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
+
+
+def resolve(host: str) -> str:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise _bad_host(host) from None
+    return str(min(found)[-1][0])  # IPv4 first
+
+
+def is_public(ip: str) -> bool:
+    return not ipaddress.ip_address(ip).is_loopback
+
+
+def exposure_warning(options: ServerOptions) -> str | None:
+    if options.api_key or not is_public(resolve(options.host)):
+        return None
+    return (
+        f"Warning: --host is {options.host} and there is no --api-key, so anyone who can reach this"
+        " machine can use the server"
+    )
+
+
+def listen(ip: str, port: int, service: str) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+        return socket.create_server((ip, port), family=family)
+    except OSError as error:
+        if error.errno not in (errno.EADDRINUSE, errno.EACCES):
+            raise _bad_host(ip) from None
+        problem = "is in use" if error.errno == errno.EADDRINUSE else "needs privileges"
+        raise LaunchError(
+            f"port {port} on {ip} {problem}; choose another with --{service}-port"
+        ) from None
+
+
+def _bad_host(host: str) -> LaunchError:
     return LaunchError(
-        f"--host is {brief(options.host)}, which is not an address of this machine;"
+        f"--host is {brief(host)}, which is not an address of this machine;"
         " use 127.0.0.1, or 0.0.0.0 for all"
     )

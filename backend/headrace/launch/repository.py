@@ -8,14 +8,11 @@ from headrace.options import SourceOptions
 from headrace.triton_models import contract
 from headrace.triton_models.contract import TensorSpec
 
-ENSEMBLE, _TOKENIZER, _ENGINE, _DETOKENIZER = "ensemble", "tokenizer", "engine", "detokenizer"
-_OUTPUTS = (contract.TEXT_OUTPUT, *contract.TOKEN_OUTPUTS)
-# Triton answers a step that gets no input with a riddle. With the inputs that nearly every request
-# has, the tokenizer gets to say that the prompt is missing.
-_TOKENIZER_INPUTS = (
-    *contract.PROMPT_INPUTS,
-    *(spec for spec in contract.GENERATION_INPUTS if spec.name in ("max_tokens", "stream")),
-)
+ENSEMBLE, _UNARY, _VLLM = "ensemble", "ensemble_unary", "vllm_model"
+_TOKENIZER, _ENGINE, _DETOKENIZER = "tokenizer", "engine", "detokenizer"
+_INPUTS = (*contract.PROMPT_INPUTS, *contract.GENERATION_INPUTS)
+# The tokenizer's output. An ensemble has one set of names, and `input_ids` is taken by an input.
+_TOKENIZED = {contract.INPUT_IDS.name: "tokenized"}
 _DECOUPLED = "model_transaction_policy { decoupled: true }"
 _OPTIONS_NOTE = """\
 # Options go here, or in HEADRACE_* variables, which these outrank. For example:
@@ -28,15 +25,14 @@ def repository_files(options: Mapping[str, str]) -> dict[str, str]:
     text_options = {contract.ENGINE_PARAMETER: _ENGINE}
     text_options |= {o.name: options[o.name] for o in SourceOptions.declared() if o.name in options}
     tokenizer = [
-        _tensors("input", _TOKENIZER_INPUTS, optional=True),
+        _tensors("input", contract.TOKENIZER_INPUTS, optional=True),
         _tensors("output", [contract.INPUT_IDS]),
         _one_instance("KIND_CPU"),
         _parameters(text_options),
     ]
-    engine_inputs = (contract.INPUT_IDS, *contract.GENERATION_INPUTS, contract.CANCEL_KEY)
     engine = [
         _DECOUPLED,
-        _tensors("input", engine_inputs, optional=True),
+        _tensors("input", contract.ENGINE_INPUTS, optional=True),
         _tensors("output", (*contract.TOKEN_OUTPUTS, contract.RELAY)),
         "# One instance batches all requests, and places itself.\n" + _one_instance("KIND_MODEL"),
         _parameters(options) or _OPTIONS_NOTE,
@@ -44,18 +40,29 @@ def repository_files(options: Mapping[str, str]) -> dict[str, str]:
     detokenizer = [
         _DECOUPLED,
         _tensors("input", [contract.RELAY]),
-        _tensors("output", _OUTPUTS),
+        _tensors("output", (*contract.OUTPUTS, *map(contract.inside, contract.VLLM_OUTPUTS))),
         "# A second instance or a batcher would shuffle tokens and hide cancels.\n"
         + _one_instance("KIND_CPU"),
         _parameters(text_options),
+    ]
+    steps = {
+        contract.TOKENIZER_PARAMETER: _TOKENIZER,
+        contract.ENGINE_PARAMETER: _ENGINE,
+        contract.DETOKENIZER_PARAMETER: _DETOKENIZER,
+    }
+    unary = [
+        _tensors("input", _INPUTS, optional=True),
+        _tensors("output", contract.OUTPUTS),
+        _one_instance("KIND_CPU"),
+        _parameters(steps),
     ]
     return {
         **_python_model(_TOKENIZER, "tokenizer", tokenizer),
         **_python_model(_ENGINE, "engine", engine),
         **_python_model(_DETOKENIZER, "detokenizer", detokenizer),
-        f"{ENSEMBLE}/config.pbtxt": _config('platform: "ensemble"', _ensemble()),
-        # Triton wants a version folder, and git keeps no empty one.
-        f"{ENSEMBLE}/1/.gitkeep": "",
+        **_python_model(_UNARY, "unary", unary),
+        **_ensemble_model(ENSEMBLE, contract.MAX_BATCH, _ensemble()),
+        **_ensemble_model(_VLLM, 0, _vllm_ensemble()),
     }
 
 
@@ -68,41 +75,80 @@ def write_repository(folder: Path, options: Mapping[str, str]) -> None:
 def _python_model(name: str, module: str, sections: list[str]) -> dict[str, str]:
     model = f"{module.capitalize()}Model"
     return {
-        f"{name}/config.pbtxt": _config('backend: "python"', sections),
+        f"{name}/config.pbtxt": _config('backend: "python"', contract.MAX_BATCH, sections),
         f"{name}/1/model.py": (
             f"from headrace.triton_models.{module} import {model}\n\nTritonPythonModel = {model}\n"
         ),
     }
 
 
-def _config(kind: str, sections: list[str]) -> str:
-    return "\n\n".join([f"{kind}\nmax_batch_size: 1", *sections]) + "\n"
+def _ensemble_model(name: str, max_batch: int, sections: list[str]) -> dict[str, str]:
+    return {
+        f"{name}/config.pbtxt": _config('platform: "ensemble"', max_batch, sections),
+        # Triton wants a version folder, and git keeps no empty one.
+        f"{name}/1/.gitkeep": "",
+    }
+
+
+def _config(kind: str, max_batch: int, sections: list[str]) -> str:
+    return "\n\n".join([f"{kind}\nmax_batch_size: {max_batch}", *sections]) + "\n"
 
 
 def _ensemble() -> list[str]:
-    steps = [
-        _step(_TOKENIZER, _TOKENIZER_INPUTS, [contract.INPUT_IDS]),
-        _step(_ENGINE, (contract.INPUT_IDS, *contract.GENERATION_INPUTS), [contract.RELAY]),
-        _step(_DETOKENIZER, [contract.RELAY], _OUTPUTS),
-    ]
     return [
-        _tensors("input", (*contract.PROMPT_INPUTS, *contract.GENERATION_INPUTS), optional=True),
-        _tensors("output", _OUTPUTS),
-        "ensemble_scheduling {\n" + "".join(steps) + "}",
+        _tensors("input", _INPUTS, optional=True),
+        _tensors("output", contract.OUTPUTS),
+        _steps(
+            _same(contract.TOKENIZER_INPUTS),
+            _same(contract.GENERATION_INPUTS),
+            _same(contract.OUTPUTS),
+        ),
     ]
 
 
-def _step(model: str, inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec]) -> str:
+def _vllm_ensemble() -> list[str]:
+    def renamed(specs: Iterable[TensorSpec]) -> dict[str, str]:
+        return {contract.inside(spec).name: spec.name for spec in specs}
+
+    return [
+        _tensors("input", contract.VLLM_INPUTS, optional=True, but=contract.VLLM_PROMPT),
+        _tensors("output", contract.VLLM_OUTPUTS),
+        _steps(
+            _same([contract.VLLM_PROMPT]),
+            renamed(contract.VLLM_INPUTS),
+            renamed(contract.VLLM_OUTPUTS),
+        ),
+    ]
+
+
+def _same(specs: Iterable[TensorSpec]) -> dict[str, str]:
+    return {spec.name: spec.name for spec in specs}
+
+
+def _steps(prompt: dict[str, str], generation: dict[str, str], outputs: dict[str, str]) -> str:
+    """Each map goes from a step's name for a tensor to the ensemble's."""
+    relay = _same([contract.RELAY])
+    steps = [
+        _step(_TOKENIZER, prompt, _TOKENIZED),
+        _step(_ENGINE, _TOKENIZED | generation, relay),
+        _step(_DETOKENIZER, relay, outputs),
+    ]
+    return "ensemble_scheduling {\n" + "".join(steps) + "}"
+
+
+def _step(model: str, inputs: dict[str, str], outputs: dict[str, str]) -> str:
     lines = [f'model_name: "{model}"', "model_version: -1"]
-    for side, specs in (("input_map", inputs), ("output_map", outputs)):
-        lines += [f'{side} {{ key: "{spec.name}" value: "{spec.name}" }}' for spec in specs]
+    for side, names in (("input_map", inputs), ("output_map", outputs)):
+        lines += [f'{side} {{ key: "{key}" value: "{value}" }}' for key, value in names.items()]
     return "  step {\n" + "".join(f"    {line}\n" for line in lines) + "  }\n"
 
 
-def _tensors(side: str, specs: Iterable[TensorSpec], optional: bool = False) -> str:
-    flag = " optional: true" if optional else ""
+def _tensors(
+    side: str, specs: Iterable[TensorSpec], optional: bool = False, but: TensorSpec | None = None
+) -> str:
     lines = [
-        f'  {{ name: "{spec.name}" data_type: TYPE_{spec.datatype} dims: {list(spec.dims)}{flag} }}'
+        f'  {{ name: "{spec.name}" data_type: TYPE_{spec.datatype} dims: {list(spec.dims)}'
+        + (" optional: true }" if optional and spec is not but else " }")
         for spec in specs
     ]
     return f"{side} [\n" + ",\n".join(lines) + "\n]"

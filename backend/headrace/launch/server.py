@@ -24,6 +24,8 @@ from headrace.options import EngineOptions, ServerOptions
 _POLL_SECONDS = 0.1
 _STOP_SECONDS = 2
 _PR_SET_PDEATHSIG = 1
+# All of Triton's API but `health`, which probes must reach without a key.
+_GUARDED = "metadata,inference,shared-memory,model-config,model-repository,statistics,trace,logging"
 
 
 class Server:
@@ -114,6 +116,11 @@ class Server:
                     self._log.read(line.rstrip("\n"))
 
 
+def _guards(api_key: str | None) -> list[str]:
+    flags = ("--http-restricted-api", "--grpc-restricted-protocol")
+    return [f"{flag}={_GUARDED}:authorization=Bearer {api_key}" for flag in flags if api_key]
+
+
 @contextlib.contextmanager
 def serving(
     engine: EngineOptions, options: ServerOptions, show: Callable[[str], None]
@@ -126,6 +133,7 @@ def serving(
         parameters = fetch_checked(engine, show).to_parameters()
         write_repository(scratch / "models", parameters)
         command.arguments.append(f"--model-repository={scratch / 'models'}")
+        command.arguments.extend(_guards(options.api_key))
         show(f"Starting {command.description}")
         server = Server(command, addresses, TritonLog(show, options.verbose))
         try:

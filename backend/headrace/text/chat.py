@@ -1,5 +1,6 @@
 """Turns chat messages into token ids with the model's template."""
 
+import inspect
 import json
 import re
 import secrets
@@ -10,9 +11,8 @@ import tokenizers
 
 from headrace.errors import InvalidRequestError, bad_field, brief, first_line
 from headrace.sampling_params import checked_text
+from headrace.text.messages import parse_messages, parse_tools, parse_variables, spell_out_tools
 from headrace.text.tokenizer import Tokenizer
-
-_EXAMPLE = '[{"role": "user", "content": "Hello"}]'
 
 
 class ChatTemplate:
@@ -32,27 +32,45 @@ class ChatTemplate:
         longest_first = sorted(self._swaps, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
-    def encode(self, messages_json: str) -> list[int]:
-        messages = _parse(messages_json)
-        if not self._tokenizer.pretrained.chat_template:
+    def encode(
+        self, messages_json: str, tools_json: str = "", variables_json: str = ""
+    ) -> list[int]:
+        pretrained = self._tokenizer.pretrained
+        messages, tools = parse_messages(messages_json), parse_tools(tools_json)
+        variables = parse_variables(variables_json, self._reserved_names)
+        if not pretrained.chat_template:
             raise InvalidRequestError(
                 "messages needs a chat template, and this model has none; send text_input,"
                 " or supply one with --chat-template"
             )
         try:
-            hidden = self._swap(messages)
+            if not re.search(r"\btools\b", str(pretrained.chat_template)):
+                messages, tools = spell_out_tools(messages, tools), []
+            given = [messages, tools, variables]
+            hidden = self._swap(given)
         except RecursionError:
             raise bad_field("messages", messages_json, "nested less deeply") from None
         try:
-            text = self._tokenizer.pretrained.apply_chat_template(
-                hidden, add_generation_prompt=True, tokenize=False
+            text = pretrained.apply_chat_template(
+                hidden[0],
+                hidden[1] or None,
+                add_generation_prompt=True,
+                tokenize=False,
+                **hidden[2],
             )
         except Exception as error:  # a template may raise anything
             reason = brief(self._swap(first_line(error)))
             raise InvalidRequestError(f"the chat template refused messages: {reason}") from error
-        if hidden == messages:
+        if hidden == given:
             return self._tokenizer.encode(text, add_special_tokens=False)
         return list(self._aliased_tokenizer.encode(self._swap(text), add_special_tokens=False).ids)
+
+    @cached_property
+    def _reserved_names(self) -> set[str]:
+        """These steer transformers, not the template: `chat_template` would replace it."""
+        pretrained = self._tokenizer.pretrained
+        own = inspect.signature(pretrained.apply_chat_template).parameters
+        return {*own, *pretrained.special_tokens_map, "messages", "conversations"}
 
     def _swap(self, value: Any) -> Any:
         """Exchanges special tokens and their aliases, in all strings of a JSON value."""
@@ -83,18 +101,3 @@ class ChatTemplate:
                 pair for pair in model["merges"] if swaps.keys().isdisjoint([*pair, "".join(pair)])
             ]
         return tokenizers.Tokenizer.from_str(json.dumps(definition))
-
-
-def _parse(messages_json: str) -> list[dict[str, Any]]:
-    try:
-        messages = json.loads(messages_json)
-    except (ValueError, RecursionError):
-        raise bad_field("messages", messages_json, f"JSON such as {_EXAMPLE}") from None
-    if not isinstance(messages, list) or not messages:
-        raise bad_field("messages", messages, f"a list that is not empty, such as {_EXAMPLE}")
-    for index, message in enumerate(messages):
-        if not isinstance(message, dict):
-            raise bad_field(f"messages[{index}]", message, "an object with a role and a content")
-        for key in ("role", "content"):
-            checked_text(f"messages[{index}].{key}", message.get(key))
-    return messages

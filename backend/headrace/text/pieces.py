@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from sentencepiece import SentencePieceProcessor
 from tokenizers import AddedToken, decoders, models, normalizers, processors
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
@@ -13,6 +12,8 @@ _PROBE = "The mill's  wheel turns\n12 times a minute: 水車 🌊"
 
 def disagrees(file: Path, backend: Any) -> bool:
     """Whether a converted tokenizer differs from SentencePiece itself on an ordinary text."""
+    from sentencepiece import SentencePieceProcessor
+
     try:
         expected = SentencePieceProcessor(model_file=str(file)).encode(_PROBE)
     except RuntimeError:  # other formats use this file name too

@@ -1,6 +1,7 @@
 """A model's tokenizer, as transformers configures it."""
 
 import logging
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,11 @@ from headrace.source import Source
 from headrace.text.loading import has_tokenizer, load_pretrained
 
 _log = logging.getLogger(__name__)
+_ONE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+# A byte-level vocabulary spells a printable byte as itself, and the others from U+0100 upward.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_BYTE_LEVEL = {chr(byte): bytes([byte]) for byte in range(256)}
+_BYTE_LEVEL |= {chr(0x100 + place): bytes([byte]) for place, byte in enumerate(_UNPRINTABLE)}
 
 
 class Tokenizer:
@@ -20,6 +26,8 @@ class Tokenizer:
         self.backend.no_padding()
         added = self.backend.get_added_tokens_decoder()
         self.special_tokens: dict[int, str] = {i: t.content for i, t in added.items() if t.special}
+        self._added = set(added)
+        self._is_byte_level = "ByteLevel" in repr(self.backend.decoder)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The batch call skips offsets and releases the GIL.
@@ -32,6 +40,17 @@ class Tokenizer:
     def piece(self, token_id: int) -> str:
         """One token's text, even if it is special."""
         return str(self.backend.decode([token_id], skip_special_tokens=False))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token stands for in the middle of a text, which may be part of a character."""
+        piece: str = self.backend.id_to_token(token_id) or ""
+        if token_id in self._added and not _ONE_BYTE.fullmatch(piece):
+            return piece.encode()
+        if self._is_byte_level:
+            return b"".join(_BYTE_LEVEL.get(letter) or letter.encode() for letter in piece)
+        if byte := _ONE_BYTE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("▁", " ").encode()
 
     def has_text(self, token_id: int) -> bool:
         """False for special tokens, and for ids that only pad the model's vocabulary."""

@@ -1,9 +1,13 @@
 """Every tensor, declared once. The `config.pbtxt` files and the docs' tables come from here.
 
-Names are those of NVIDIA's TensorRT-LLM back end, with a few additions.
+Names are those of NVIDIA's TensorRT-LLM and vLLM back ends, with a few additions.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
+
+# numpy arrays, by their tensors' names.
+Arrays = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -22,15 +26,22 @@ def _sampling(name: str, datatype: str, help: str, dims: tuple[int, ...] = (1,))
 
 
 _LIST = (-1,)
+MAX_BATCH = 256
+# Fills the shorter rows of token ids.
+PADDING = -1
 
+INPUT_IDS = TensorSpec("input_ids", "INT32", "Instead of `text_input`: token ids.", _LIST)
 PROMPT_INPUTS = (
     TensorSpec("text_input", "STRING", "The prompt, used as it is, with no chat template."),
     TensorSpec("messages", "STRING", "Instead of `text_input`: chat messages, as one JSON string."),
+    TensorSpec("tools", "STRING", "With `messages`: JSON list of the functions on offer."),
+    TensorSpec("chat_template_kwargs", "STRING", "With `messages`: JSON of template variables."),
+    INPUT_IDS,
 )
 
 GENERATION_INPUTS = (
     TensorSpec("stream", "BOOL", "Send tokens as they come. Default false: one response."),
-    _sampling("max_tokens", "INT32", "Most tokens to generate."),
+    _sampling("max_tokens", "INT32", "Most tokens to generate. 0 only reads the prompt."),
     _sampling("min_tokens", "INT32", "Fewest tokens to generate."),
     TensorSpec("min_length", "INT32", "Old name of `min_tokens`.", field="min_tokens"),
     _sampling("temperature", "FP32", "0 is greedy; above 0 samples."),
@@ -48,13 +59,28 @@ GENERATION_INPUTS = (
     TensorSpec("embedding_bias_words", "STRING", "Words whose tokens get a bias.", _LIST),
     TensorSpec("embedding_bias_weights", "FP32", "One bias for each of those words.", _LIST),
     TensorSpec("end_id", "INT32", "Replaces the model's end-of-sequence tokens; -1 is none."),
-    _sampling("ignore_eos", "BOOL", "No token ends the sequence."),
+    _sampling("stop_token_ids", "INT32", "More tokens that end the sequence.", _LIST),
+    _sampling("ignore_eos", "BOOL", "The model's end-of-sequence tokens do not end it."),
     TensorSpec("num_return_sequences", "INT32", "Sequences for the one prompt.", field="n"),
     TensorSpec("return_log_probs", "BOOL", "Fill `output_log_probs` and `cum_log_probs`."),
     TensorSpec("return_prompt_log_probs", "BOOL", "Fill `prompt_log_probs`."),
+    TensorSpec(
+        "num_top_log_probs",
+        "INT32",
+        "Send `top_log_probs`, with this many of the likeliest tokens; from 0 to 100.",
+    ),
+    TensorSpec("return_num_cached_tokens", "BOOL", "Send `num_cached_tokens`."),
+    TensorSpec(
+        "guided_decoding_guide_type",
+        "STRING",
+        "`json`, `json_schema`, `regex`, `choice` or `ebnf_grammar`.",
+    ),
+    TensorSpec("guided_decoding_guide", "STRING", "The schema, pattern, JSON list or grammar."),
     _sampling("context_overflow", "STRING", "`error` or `roll`. Default: the server's option."),
     TensorSpec(
-        "exclude_input_in_output", "BOOL", "Default true. False puts the prompt before the text."
+        "exclude_input_in_output",
+        "BOOL",
+        "False puts the prompt before the text. Default true, unless the server has `echo_prompt`.",
     ),
     TensorSpec("beam_width", "INT32", "Must be 1: there is no beam search."),
     TensorSpec("length_penalty", "FP32", "No effect: it belongs to beam search."),
@@ -81,18 +107,86 @@ TOKEN_OUTPUTS = (
         "`[1,P]`. If asked for, of each prompt token but the first, with sequence 0's first token.",
         _LIST,
     ),
-    TensorSpec("num_input_tokens", "INT32", "`[1,1]`. The prompt's length, on every response."),
+    TensorSpec(
+        "num_input_tokens", "INT32", "`[1,1]`. The prompt's length, on every response.", _LIST
+    ),
     TensorSpec("num_output_tokens", "INT32", "`[1,S]`. Tokens in this response.", _LIST),
-    TensorSpec("sequence_index", "INT32", "`[1,S]`. Which of the request's sequences.", _LIST),
+    TensorSpec("sequence_index", "INT32", "`[1,S]`. Which of the prompt's sequences.", _LIST),
+    TensorSpec("batch_index", "INT32", "`[1,S]`. Which prompt; only if there are several.", _LIST),
+    TensorSpec(
+        "num_cached_tokens",
+        "INT32",
+        "`[1,1]`. Prompt tokens found in the prefix cache; only if asked for, as sequence 0 ends.",
+        _LIST,
+    ),
+)
+OUTPUTS = (
+    TEXT_OUTPUT,
+    *TOKEN_OUTPUTS,
+    TensorSpec(
+        "top_log_probs", "STRING", "`[S]`. JSON; only with `num_top_log_probs`. See below.", _LIST
+    ),
+    TensorSpec(
+        "prompt_top_log_probs",
+        "STRING",
+        "`[1]`. The same for the prompt; only if `return_prompt_log_probs` is set too.",
+        _LIST,
+    ),
 )
 
-INPUT_IDS = TensorSpec("input_ids", "INT32", "The prompt's token ids.", _LIST)
+# The vLLM contract, which has no batch dimension.
+VLLM_PROMPT = TensorSpec("text_input", "STRING", "The prompt, used as it is. Required.")
+VLLM_INPUTS = (
+    VLLM_PROMPT,
+    TensorSpec(
+        "sampling_parameters", "STRING", "A JSON object. Default: the request's parameters."
+    ),
+    TensorSpec("stream", "BOOL", "Send tokens as they come. Default false: one response."),
+    TensorSpec("exclude_input_in_output", "BOOL", "Default: true in a stream, else false."),
+    TensorSpec("return_finish_reason", "BOOL", "Send `finish_reason`."),
+    TensorSpec("return_cumulative_logprob", "BOOL", "Send `cumulative_logprob`."),
+    TensorSpec("return_logprobs", "BOOL", "Send `logprobs`."),
+    TensorSpec("return_num_input_tokens", "BOOL", "Send `num_input_tokens`."),
+    TensorSpec("return_num_output_tokens", "BOOL", "Send `num_output_tokens`."),
+)
+VLLM_OUTPUTS = (
+    TensorSpec("text_output", "STRING", "`[n]`. The text; in a stream, only what is new.", _LIST),
+    TensorSpec("finish_reason", "STRING", "`[n]`. `stop` or `length`; `None` until then.", _LIST),
+    TensorSpec("cumulative_logprob", "FP32", "`[n]`. The sum so far.", _LIST),
+    TensorSpec(
+        "logprobs",
+        "STRING",
+        "`[n]`. A JSON list: for each new token, `{id: {logprob, rank, decoded_token}}`.",
+        _LIST,
+    ),
+    TensorSpec("num_input_tokens", "UINT32", "`[1]`. The prompt's length."),
+    TensorSpec("num_output_tokens", "UINT32", "`[n]`. Tokens in this response.", _LIST),
+)
+# Both contracts run on the same three models, where this keeps their tensors apart.
+VLLM_PREFIX = "vllm_"
 
-# These two pass between the engine and the detokenizer only; relay.py says why.
+
+def inside(spec: TensorSpec) -> TensorSpec:
+    """A tensor of the vLLM contract, as the engine and the detokenizer know it."""
+    return replace(spec, name=VLLM_PREFIX + spec.name)
+
+
+# These pass between our own models only; relay.py says why.
 RELAY = TensorSpec("relay", "STRING", "Internal.")
 CANCEL_KEY = TensorSpec("cancel_key", "STRING", "Internal.")
+ACKNOWLEDGE = TensorSpec("acknowledge", "BOOL", "Internal: send the first heartbeat at once.")
 
-# The parameter that tells the tokenizer and the detokenizer which model is their engine.
+# Triton answers a step that gets no input with a riddle. With the inputs that nearly every request
+# has, the tokenizer gets to say that the prompt is missing.
+TOKENIZER_INPUTS = (
+    *PROMPT_INPUTS,
+    *(spec for spec in GENERATION_INPUTS if spec.name in ("max_tokens", "stream")),
+)
+ENGINE_INPUTS = (INPUT_IDS, *GENERATION_INPUTS, *map(inside, VLLM_INPUTS), CANCEL_KEY, ACKNOWLEDGE)
+
+# The parameters that tell a model the names of the others.
+TOKENIZER_PARAMETER = "tokenizer_model"
 ENGINE_PARAMETER = "engine_model"
+DETOKENIZER_PARAMETER = "detokenizer_model"
 # Marks our own lines in Triton's log.
 LOG_PREFIX = "[headrace] "

@@ -3,100 +3,118 @@
 import logging
 import time
 from collections import OrderedDict
-from dataclasses import dataclass, field
 from typing import Any
 
-import triton_python_backend_utils as pb_utils
-
-from headrace.errors import InvalidOptionError, first_line
+from headrace.errors import first_line
 from headrace.text.stream import TextStream
-from headrace.triton_models.contract import CANCEL_KEY, ENGINE_PARAMETER, RELAY
+from headrace.text.tokenizer import Tokenizer
+from headrace.triton_models import outputs
+from headrace.triton_models.asking import ask_to_cancel
+from headrace.triton_models.contract import ENGINE_PARAMETER, Arrays
 from headrace.triton_models.relay import Opening, Part, Relay
-from headrace.triton_models.startup import load_tokenizer, loading
-from headrace.triton_models.tensors import read_inputs, send_parts, string_tensor
+from headrace.triton_models.shared_tokenizer import load_tokenizer
+from headrace.triton_models.startup import loading, other_model
+from headrace.triton_models.tensors import response, send
 
 _log = logging.getLogger(__name__)
 # A live request sends heartbeats, so one this silent has ended without our hearing of it.
 _FORGET_SECONDS = 3600
 
 
-@dataclass
 class _Decoding:
-    opening: Opening
-    heard_at: float = 0.0
-    streams: dict[int, TextStream] = field(default_factory=dict)
+    """The sequences of one prompt."""
+
+    def __init__(self, opening: Opening, tokenizer: Tokenizer) -> None:
+        self.heard_at = 0.0
+        self._opening = opening
+        self._tokenizer = tokenizer
+        self._streams: dict[int, TextStream] = {}
+        # For the vLLM contract: how each sequence stands when it has no new token.
+        self._standing = [Part(index) for index in range(opening.sequences * opening.speaks_vllm)]
+
+    def arrays(self, parts: list[Part]) -> list[Arrays]:
+        """One entry for each response."""
+        opening, tokenizer = self._opening, self._tokenizer
+        texts = {part.index: self._text(part) for part in parts}
+        if opening.speaks_vllm and parts:
+            return [outputs.vllm_arrays(opening, self._with_all_others(parts), texts, tokenizer)]
+        return [
+            outputs.text_arrays(opening, group, texts, tokenizer)
+            | outputs.token_arrays(opening, group)
+            for group in outputs.grouped(opening, parts)
+        ]
+
+    def _text(self, part: Part) -> str:
+        opening, echo = self._opening, ""
+        if part.index not in self._streams:
+            self._streams[part.index] = TextStream(
+                self._tokenizer, opening.prompt_end, opening.stop, opening.min_tokens
+            )
+            echo = opening.echo
+        stream = self._streams[part.index]
+        if part.finish_reason:
+            return echo + stream.finish(part.token_ids, part.stopped_by)
+        return echo + stream.extend(part.token_ids)
+
+    def _with_all_others(self, parts: list[Part]) -> list[Part]:
+        every = self._standing[:]
+        for part in parts:
+            every[part.index] = part
+            self._standing[part.index] = Part(
+                part.index,
+                cumulative_logprob=part.cumulative_logprob,
+                finish_reason=part.finish_reason,
+            )
+        return every
 
 
 class DetokenizerModel:
     def initialize(self, args: dict[str, str]) -> None:
         with loading(args) as parameters:
-            self._engine = parameters.get(ENGINE_PARAMETER)
-            if not self._engine:
-                raise InvalidOptionError(
-                    f"{args['model_name']} has no parameter {ENGINE_PARAMETER};"
-                    " set it to the name of the engine's Triton model"
-                )
+            self._engine = other_model(args, parameters, ENGINE_PARAMETER)
             self._tokenizer = load_tokenizer(args, parameters)
         # By the engine's key, longest silent first.
         self._decodings: OrderedDict[str, _Decoding] = OrderedDict()
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            opening, texts = None, list[str]()
+            arrays = []
             try:
-                relay = Relay.decode(read_inputs(request, [RELAY])[RELAY.name])
-            except (ValueError, TypeError, KeyError):
+                relay = Relay.decode(request.inputs()[0].as_numpy().item())
+            except (ValueError, TypeError, RecursionError):
                 message = "relay must come from the engine; send requests to the ensemble"
                 relay = Relay("", error=("INVALID_ARG", message), last=True)
             if request.is_cancelled():
                 relay = self._abandon(relay, Relay(relay.key, last=True))
             try:
-                opening, texts = self._decode(relay)
+                arrays = self._decode(relay)
             except Exception as error:
                 _log.exception("tokens could not be decoded")
                 failure = Relay(relay.key, error=("INTERNAL", first_line(error)), last=True)
                 relay = self._abandon(relay, failure)
             if relay.last:
                 self._decodings.pop(relay.key, None)
-            sender, wanted = request.get_response_sender(), request.requested_output_names()
-            send_parts(sender, relay, wanted, opening, texts, closes=True)
+            wanted = request.requested_output_names()
+            responses = [response(each, wanted) for each in arrays]
+            send(request.get_response_sender(), responses, relay.error, closes=True)
 
     def _abandon(self, relay: Relay, instead: Relay) -> Relay:
         """Stops the engine's work on a request, unless that is over."""
         if not relay.last:
-            cancel = pb_utils.InferenceRequest(
-                model_name=self._engine,
-                inputs=[string_tensor(CANCEL_KEY.name, relay.key.encode())],
-                requested_output_names=[RELAY.name],
-            )
-            for response in cancel.exec(decoupled=True):
-                if response.has_error():
-                    _log.error("a cancel did not reach the engine: %s", response.error().message())
+            ask_to_cancel(self._engine, relay.key)
         return instead
 
-    def _decode(self, relay: Relay) -> tuple[Opening | None, list[str]]:
+    def _decode(self, relay: Relay) -> list[Arrays]:
         now = time.monotonic()
         if relay.opening is not None:
             self._forget_silent(now)
-            self._decodings[relay.key] = _Decoding(relay.opening)
+            self._decodings[relay.key] = _Decoding(relay.opening, self._tokenizer)
         decoding = self._decodings.get(relay.key)
         if decoding is None:  # no tokens yet, or abandoned
-            return None, []
+            return []
         decoding.heard_at = now
         self._decodings.move_to_end(relay.key)
-        return decoding.opening, [self._text(decoding, part) for part in relay.parts]
-
-    def _text(self, decoding: _Decoding, part: Part) -> str:
-        opening, echo = decoding.opening, ""
-        if part.index not in decoding.streams:
-            decoding.streams[part.index] = TextStream(
-                self._tokenizer, opening.prompt, opening.stop, opening.min_tokens
-            )
-            echo = self._tokenizer.decode(opening.prompt) if opening.echo else ""
-        stream = decoding.streams[part.index]
-        if part.finish_reason:
-            return echo + stream.finish(part.token_ids, part.stopped_by)
-        return echo + stream.extend(part.token_ids)
+        return decoding.arrays(relay.parts)
 
     def _forget_silent(self, now: float) -> None:
         while self._decodings:

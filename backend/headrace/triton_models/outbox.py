@@ -75,11 +75,11 @@ class _Mail:
     def _append(self, event: Token) -> None:
         part = self.parts.get(event.index) or self.parts.setdefault(event.index, Part(event.index))
         if event.index == 0 and 0 not in self.logprob_sums:
-            part.prompt_logprobs = [each.logprobs[0].logprob for each in self.request.prompt_scores]
+            part.prompt_rankings = [each.logprobs for each in self.request.prompt_scores]
         part.token_ids.append(event.sample.token_id)
         if event.sample.logprobs:
-            part.logprobs.append(event.sample.logprobs[0].logprob)
-            self.logprob_sums[event.index] += part.logprobs[-1]
+            part.rankings.append(event.sample.logprobs)
+            self.logprob_sums[event.index] += event.sample.logprobs[0].logprob
         part.cumulative_logprob = self.logprob_sums[event.index]
         if event.finish is not None:
             part.finish_reason, part.stopped_by = event.finish.reason, event.finish.stopped_by

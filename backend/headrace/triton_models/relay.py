@@ -7,10 +7,13 @@ makes Triton issue a detokenizer request, which is the one place where a cancel 
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 ErrorCode = Literal["INVALID_ARG", "CANCELLED", "UNAVAILABLE", "INTERNAL"]
+# A token's id, log probability and rank; then the same of the likeliest others.
+Ranking = Sequence[tuple[int, float, int]]
 
 
 @dataclass
@@ -19,8 +22,9 @@ class Part:
 
     index: int
     token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    prompt_logprobs: list[float] = field(default_factory=list)
+    rankings: list[Ranking] = field(default_factory=list)
+    # Only with sequence 0's first token.
+    prompt_rankings: list[Ranking] | None = None
     cumulative_logprob: float = 0.0
     finish_reason: str = ""
     stopped_by: int | str | None = None
@@ -28,15 +32,23 @@ class Part:
 
 @dataclass
 class Opening:
-    """Comes once, with a request's first tokens."""
+    """Comes once for each prompt, with its first tokens."""
 
     prompt_tokens: int
-    # The whole prompt if it is to be echoed, else only its end.
-    prompt: list[int]
-    echo: bool
+    first_token: int
+    prompt_end: list[int]
+    # Goes before each sequence's text.
+    echo: str
     stream: bool
     stop: list[str]
     min_tokens: int
+    sequences: int
+    # The outputs that are sent only on request.
+    extras: list[str]
+    speaks_vllm: bool
+    # None unless the request has several prompts.
+    batch_index: int | None = None
+    cached_tokens: int = 0
 
 
 @dataclass
@@ -45,14 +57,18 @@ class Relay:
     opening: Opening | None = None
     parts: list[Part] = field(default_factory=list)
     error: tuple[ErrorCode, str] | None = None
+    # Of this prompt. Others of the batch may go on.
     last: bool = False
 
     def encode(self) -> bytes:
-        return json.dumps(self, default=vars, separators=(",", ":")).encode()
+        return _ENCODER.encode(self).encode()
 
     @classmethod
-    def decode(cls, text: str) -> "Relay":
-        relay = cls(**(raw := json.loads(text)))
-        relay.opening = raw["opening"] and Opening(**raw["opening"])
-        relay.parts = [Part(**part) for part in raw["parts"]]
-        return relay
+    def decode(cls, raw: bytes) -> "Relay":
+        key, opening, parts, error, last = json.loads(raw)
+        return cls(key, opening and Opening(*opening), [Part(*part) for part in parts], error, last)
+
+
+_ENCODER = json.JSONEncoder(
+    default=lambda record: list(vars(record).values()), separators=(",", ":"), check_circular=False
+)

@@ -1,49 +1,55 @@
-"""Reads a request's input values into what the engine takes."""
+"""Reads the inputs of the TensorRT-LLM contract into what the engine takes."""
 
-import difflib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from headrace.engine.intake import Intake
-from headrace.errors import InvalidRequestError, bad_field, brief
-from headrace.sampling_params import SamplingParams, checked_bias, checked_field, whole_number
-from headrace.triton_models.contract import GENERATION_INPUTS, PROMPT_INPUTS
+from headrace.errors import InvalidRequestError, bad_field
+from headrace.sampling_params import (
+    MAX_LOGPROBS,
+    SamplingParams,
+    StructuredOutputsParams,
+    checked_bias,
+    checked_field,
+    whole_number,
+)
+from headrace.triton_models.contract import GENERATION_INPUTS, PADDING
+from headrace.triton_models.order import Order
 
-_INPUT_NAMES = [spec.name for spec in (*PROMPT_INPUTS, *GENERATION_INPUTS)]
-# What other servers call our inputs.
-_OTHER_NAMES = {
-    "do_sample": "temperature",
-    "logprobs": "return_log_probs",
-    "max_completion_tokens": "max_tokens",
-    "max_new_tokens": "max_tokens",
-    "n": "num_return_sequences",
-    "prompt": "text_input",
-    "prompt_logprobs": "return_prompt_log_probs",
-    "request_output_len": "max_tokens",
-    "stop": "stop_words",
-    "stop_token_ids": "end_id",
+_GUIDE, _GUIDE_TYPE = "guided_decoding_guide", "guided_decoding_guide_type"
+# The field of StructuredOutputsParams that each type fills.
+_GUIDE_FIELDS = {
+    "json": "json_object",
+    "json_schema": "json",
+    "regex": "regex",
+    "choice": "choice",
+    "ebnf_grammar": "grammar",
 }
-_UNSUPPORTED = ("guided_decoding_guide", "guided_decoding_guide_type", "sampling_parameters")
 
 
-def check_parameters(names: Iterable[str]) -> None:
-    """Refuses a request parameter that was surely meant as an input.
+def read_order(inputs: Mapping[str, Any], intake: Intake, echo_prompt: bool) -> Order:
+    if "input_ids" not in inputs:
+        raise InvalidRequestError("the request has no prompt; send input_ids")
+    extras = ["num_cached_tokens"] if inputs.get("return_num_cached_tokens") else []
+    if "num_top_log_probs" in inputs:
+        extras.append("top_log_probs")
+        extras += ["prompt_top_log_probs"] * inputs.get("return_prompt_log_probs", False)
+    keeps_tokens = whole_number("max_tokens", inputs.get("max_tokens", 1), 0) > 0
+    params = _sampling_params(inputs if keeps_tokens else {**inputs, "max_tokens": 1}, intake)
+    if params.min_tokens and not keeps_tokens:
+        raise bad_field("min_tokens", params.min_tokens, "at most max_tokens, which is 0")
+    return Order(
+        inputs["input_ids"],
+        params,
+        stream=inputs.get("stream", False),
+        echo=not inputs.get("exclude_input_in_output", not echo_prompt),
+        extras=extras,
+        keeps_tokens=keeps_tokens,
+    )
 
-    On /generate, Triton turns any unknown key into a parameter. Some clients send keys of their
-    own, so the rest are let through.
-    """
-    for name in names:
-        if name in _UNSUPPORTED:
-            raise InvalidRequestError(f"{name} is not supported; leave it out")
-        if name in _INPUT_NAMES:
-            raise InvalidRequestError(f"{name} came as a parameter; send it as an input tensor")
-        close = difflib.get_close_matches(name[:100], _INPUT_NAMES, n=1, cutoff=0.8)
-        if meant := _OTHER_NAMES.get(name) or next(iter(close), None):
-            raise InvalidRequestError(f"there is no input {brief(name)}; did you mean {meant}?")
 
-
-def sampling_params(inputs: Mapping[str, Any], intake: Intake) -> SamplingParams:
+def _sampling_params(inputs: Mapping[str, Any], intake: Intake) -> SamplingParams:
     if inputs.get("beam_width", 1) != 1:
         wanted = "1, since there is no beam search; use num_return_sequences to get several"
         raise bad_field("beam_width", inputs["beam_width"], wanted)
@@ -52,17 +58,40 @@ def sampling_params(inputs: Mapping[str, Any], intake: Intake) -> SamplingParams
         value = inputs.get(spec.name)
         if spec.field is None or value is None or (spec.name == "top_p" and value <= 0):
             continue
+        if spec.name == "stop_token_ids":
+            value = [token for token in value if token != PADDING]
         value = checked_field(spec.field, value, shown_as=spec.name)
         if fields.setdefault(spec.field, value) != value:
             raise bad_field(spec.name, value, f"left out or equal to {spec.field}, its new name")
     if "end_id" in inputs and not fields.get("ignore_eos"):
         end_id = whole_number("end_id", inputs["end_id"], -1, intake.vocab_size - 1)
-        fields.update(ignore_eos=True, stop_token_ids=[end_id] if end_id >= 0 else [])
-    if inputs.get("return_log_probs"):
-        fields["logprobs"] = 0
+        stop_ids = [*fields.get("stop_token_ids", ()), *[end_id] * (end_id >= 0)]
+        fields.update(ignore_eos=True, stop_token_ids=stop_ids)
+    top = whole_number("num_top_log_probs", inputs.get("num_top_log_probs", 0), 0, MAX_LOGPROBS)
+    if inputs.get("return_log_probs") or "num_top_log_probs" in inputs:
+        fields["logprobs"] = top
     if inputs.get("return_prompt_log_probs"):
-        fields["prompt_logprobs"] = 0
-    return SamplingParams(**fields, logit_bias=_biases(inputs, intake))
+        fields["prompt_logprobs"] = top
+    return SamplingParams(
+        **fields, logit_bias=_biases(inputs, intake), structured_outputs=_structure(inputs)
+    )
+
+
+def _structure(inputs: Mapping[str, Any]) -> StructuredOutputsParams | None:
+    kind, text = inputs.get(_GUIDE_TYPE, ""), inputs.get(_GUIDE, "")
+    if not kind and not text:
+        return None
+    if kind not in _GUIDE_FIELDS:
+        raise bad_field(_GUIDE_TYPE, kind, "one of " + ", ".join(_GUIDE_FIELDS))
+    if kind == "json" and text:
+        raise bad_field(_GUIDE, text, "left out for the type json; a schema's type is json_schema")
+    if kind != "json" and not text:
+        raise bad_field(_GUIDE, text, f"given, since {_GUIDE_TYPE} is {kind}")
+    try:
+        guide: Any = json.loads(text) if kind == "choice" else text or True
+    except (ValueError, RecursionError):
+        raise bad_field(_GUIDE, text, 'JSON such as ["yes", "no"]') from None
+    return StructuredOutputsParams(**{_GUIDE_FIELDS[kind]: guide})
 
 
 def _biases(inputs: Mapping[str, Any], intake: Intake) -> dict[int, float]:

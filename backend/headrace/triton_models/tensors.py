@@ -1,38 +1,64 @@
 """Between Triton's tensors and plain values."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from headrace.errors import bad_field
-from headrace.triton_models.contract import INPUT_IDS, TensorSpec
-from headrace.triton_models.relay import ErrorCode, Opening, Part, Relay
+from headrace.errors import InvalidRequestError, bad_field
+from headrace.triton_models.contract import (
+    INPUT_IDS,
+    PADDING,
+    VLLM_PREFIX,
+    TensorSpec,
+)
+from headrace.triton_models.relay import ErrorCode
 
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 
 
-def read_inputs(request: Any, specs: Iterable[TensorSpec]) -> dict[str, Any]:
-    """The inputs that were sent, each as a scalar or a list."""
+def read_rows(request: Any, specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
+    """For each prompt of the batch, the inputs that were sent, each as a scalar or a list."""
     lists = {spec.name for spec in specs if spec.dims != (1,)}
-    inputs = {}
-    for tensor in request.inputs():
-        name, array = tensor.name(), tensor.as_numpy().ravel()
-        if array.dtype == object:
-            values: Sequence[Any] = [_text(name, raw) for raw in array]
-        else:
-            # A view, since a million ids would take 36 MB as a list.
-            values = array.data if name == INPUT_IDS.name else array.tolist()
-        inputs[name] = values if name in lists else values[0]
-    return inputs
+    arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+    rows: list[dict[str, Any]] = [{} for _ in next(iter(arrays.values()), [()])]
+    for index, row in enumerate(rows):
+        with about_prompt(index, len(rows)):
+            for name, array in arrays.items():
+                values = _values(name, array[index], is_padded=len(rows) > 1)
+                row[name] = values if name in lists else values[0]
+    return rows
+
+
+def _values(name: str, array: Any, is_padded: bool) -> Sequence[Any]:
+    if array.dtype == object:
+        return [_text(name, raw) for raw in array]
+    if name != INPUT_IDS.name:
+        return list(array.tolist())
+    if is_padded:
+        array = array[: np.flatnonzero(array != PADDING).max(initial=-1) + 1]
+    return memoryview(array)  # a million ids would take 36 MB as a list
 
 
 def _text(name: str, raw: bytes) -> str:
     try:
         return raw.decode()
     except UnicodeDecodeError as error:
-        raise bad_field(name, raw, f"UTF-8, but byte {error.start} is not valid") from None
+        wanted = f"UTF-8, but byte {error.start} is not valid"
+        raise bad_field(name.removeprefix(VLLM_PREFIX), raw, wanted) from None
+
+
+@contextmanager
+def about_prompt(index: int, batch_size: int) -> Iterator[None]:
+    """Makes a refusal say which prompt of a batch it means."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        if batch_size == 1:
+            raise
+        raise InvalidRequestError(f"prompt {index}: {error}") from None
 
 
 def string_tensor(name: str, value: bytes) -> Any:
@@ -46,57 +72,19 @@ def error_response(code: ErrorCode, message: str) -> Any:
     return pb_utils.InferenceResponse(error=error)
 
 
-def send_parts(
-    sender: Any,
-    relay: Relay,
-    wanted: Collection[str],
-    opening: Opening | None,
-    texts: Sequence[str] = (),
-    *,
-    closes: bool,
-) -> None:
-    """Sends a relay's content: in a stream one response a sequence, else one for them all.
-
-    FINAL travels with the last data, since Triton drops a bare one for most gRPC clients.
-    """
-    responses = []
-    if opening is not None and relay.parts:
-        size = 1 if opening.stream else len(relay.parts)
-        for first in range(0, len(relay.parts), size):
-            group = slice(first, first + size)
-            responses.append(
-                _response(relay.parts[group], texts[group], opening.prompt_tokens, wanted)
-            )
-    if relay.error is not None:
-        responses.append(error_response(*relay.error))
-    for response in responses[:-1]:
-        sender.send(response)
-    sender.send(responses[-1] if responses else None, flags=FINAL if closes else 0)
-
-
-def _response(
-    parts: Sequence[Part], texts: Sequence[str], prompt_tokens: int, wanted: Collection[str]
-) -> Any:
-    makers: dict[str, Callable[[], Any]] = {
-        "text_output": lambda: np.array([text.encode() for text in texts], dtype=object),
-        "finish_reason": lambda: np.array(
-            [part.finish_reason.encode() for part in parts], dtype=object
-        ),
-        "output_ids": lambda: _padded([part.token_ids for part in parts], -1, np.int32),
-        "output_log_probs": lambda: _padded([part.logprobs for part in parts], 0, np.float32),
-        "cum_log_probs": lambda: np.array(
-            [[part.cumulative_logprob for part in parts]], np.float32
-        ),
-        "prompt_log_probs": lambda: np.array([parts[0].prompt_logprobs], np.float32),
-        "num_input_tokens": lambda: np.array([[prompt_tokens]], np.int32),
-        "num_output_tokens": lambda: np.array([[len(part.token_ids) for part in parts]], np.int32),
-        "sequence_index": lambda: np.array([[part.index for part in parts]], np.int32),
-    }
+def response(arrays: Mapping[str, Any], wanted: Collection[str]) -> Any:
     # Triton 2.51 frees an output that nobody asked for without holding the GIL.
-    tensors = [pb_utils.Tensor(name, make()) for name, make in makers.items() if name in wanted]
+    tensors = [pb_utils.Tensor(name, array) for name, array in arrays.items() if name in wanted]
     return pb_utils.InferenceResponse(tensors)
 
 
-def _padded(rows: list[list[Any]], padding: int, dtype: type) -> Any:
-    width = max(map(len, rows))
-    return np.array([[row + [padding] * (width - len(row)) for row in rows]], dtype)
+def send(
+    sender: Any, responses: list[Any], error: tuple[ErrorCode, str] | None, closes: bool
+) -> None:
+    """FINAL travels with the last data, since Triton drops a bare one for most gRPC clients."""
+    if error is not None:
+        responses = [*responses, error_response(*error)]
+    for each in responses[:-1]:
+        sender.send(each)
+    if responses or closes:
+        sender.send(responses[-1] if responses else None, flags=FINAL if closes else 0)

@@ -1,0 +1,60 @@
+import contextlib
+import json
+import time
+from typing import Annotated, Any
+
+import typer
+
+from headrace.cli.flags import give_flags
+from headrace.cli.running import curl, interrupt_on_signals, show, warn_if_exposed
+from headrace.cli.talking import Url
+from headrace.errors import InvalidOptionError
+from headrace.launch.addresses import DEFAULT_OPENAI_PORT, from_here, listen, resolve
+from headrace.launch.repository import ENSEMBLE
+from headrace.options import ServerOptions
+from headrace_client import DEFAULT_URL, Client, ClientError
+
+_OPTIONS = ("host", "openai_port", "api_key", "served_model_name")
+
+
+def gateway(
+    url: Url = DEFAULT_URL,
+    triton_model: Annotated[str, typer.Option(help="The ensemble's name in Triton.")] = ENSEMBLE,
+    **given: Any,
+) -> None:
+    """Serve the OpenAI API in front of a running Triton, until Ctrl-C."""
+    options = ServerOptions.resolve(given)
+    if options.openai_port == 0:
+        raise InvalidOptionError("openai_port is 0, which is off; give a port to listen on")
+    warn_if_exposed(options)
+    ip, port = resolve(options.host), options.openai_port or DEFAULT_OPENAI_PORT
+    listener = listen(ip, port, "openai")
+    from headrace.gateway.app import Settings
+    from headrace.gateway.server import in_background
+
+    name = options.served_model_name or triton_model
+    interrupt_on_signals()
+    with contextlib.suppress(KeyboardInterrupt):
+        _check_triton(url, triton_model, options.api_key)
+        with in_background(Settings(url, triton_model, name, options.api_key), listener) as thread:
+            base = f"http://{from_here(ip, port)}/v1"
+            body = json.dumps({"prompt": "The capital of France is", "max_tokens": 20})
+            show(
+                f"Ready: {name}\n  OpenAI   {base}\n\n{curl(options, base + '/completions', body)}"
+            )
+            while thread.is_alive():  # an interrupted `join` would take the thread for ended
+                time.sleep(1)
+
+
+def _check_triton(url: str, model: str, api_key: str | None) -> None:
+    """A wrong key or name is an error. A Triton that is not up may only be starting beside us."""
+    with Client(url, model, api_key) as client:
+        try:
+            client.connect()
+        except ClientError as error:
+            if error.status not in ("UNAVAILABLE", "DEADLINE_EXCEEDED"):
+                raise
+            show(f"Warning: requests get status 503 for now, since {error}")
+
+
+give_flags(gateway, [option for option in ServerOptions.declared() if option.name in _OPTIONS])

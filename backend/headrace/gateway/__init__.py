@@ -1,0 +1,1 @@
+"""The OpenAI API over HTTP, as a gRPC client of Triton."""

@@ -1,0 +1,134 @@
+"""The routes, and the key that guards them."""
+
+import asyncio
+import http.client
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass, field
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from headrace.errors import brief
+from headrace.gateway.bodies import ChatBody, CompletionBody, Generation, Json, parse
+from headrace.gateway.chat import ChatJob
+from headrace.gateway.completions import CompletionJob
+from headrace.gateway.errors import ApiError, as_api_error
+from headrace.gateway.job import Job
+from headrace.gateway.reply import Reply, json_response
+from headrace_client import AsyncClient
+
+_MOST_BODY_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Settings:
+    triton_url: str
+    triton_model: str
+    model_name: str
+    api_key: str | None = field(repr=False)
+    metrics_address: str | None = None
+
+
+class Gateway:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._started_at = int(time.time())
+        self._stopping: asyncio.Future[None]
+        self.app = FastAPI(lifespan=self._connected, openapi_url=None)
+        for kind in (ApiError, HTTPException, Exception):
+            self.app.add_exception_handler(kind, _error_response)
+        self.app.add_api_route("/health", self._health, methods=["GET"])
+        guarded = APIRouter(dependencies=[Depends(self._check_key)])
+        guarded.get("/v1/models")(self._models)
+        guarded.get("/v1/models/{name:path}")(self._model)
+        guarded.post("/v1/completions")(self._completions)
+        guarded.post("/v1/chat/completions")(self._chat)
+        if settings.metrics_address:
+            guarded.get("/metrics")(self._metrics)
+        self.app.include_router(guarded)
+
+    def end_requests(self) -> None:
+        """Answers the open ones with an error. For another thread, once the app has started."""
+        self._stopping.get_loop().call_soon_threadsafe(self._stopping.set_result, None)
+
+    @asynccontextmanager
+    async def _connected(self, _: FastAPI) -> AsyncIterator[None]:
+        settings = self._settings
+        self._stopping = asyncio.get_running_loop().create_future()
+        self._client = AsyncClient(settings.triton_url, settings.triton_model, settings.api_key)
+        async with self._client:
+            yield
+
+    async def _check_key(self, request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        key = self._settings.api_key
+        if key and not (
+            scheme.lower() == "bearer" and secrets.compare_digest(given.encode(), key.encode())
+        ):
+            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+            raise ApiError(message, status=401, code="invalid_api_key")
+
+    async def _health(self) -> Response:
+        if not await self._client.is_ready():
+            raise ApiError("Triton is not ready", status=503)
+        return json_response({"status": "ok"})
+
+    async def _models(self) -> Response:
+        return json_response({"object": "list", "data": [self._card(self._settings.model_name)]})
+
+    async def _model(self, name: str) -> Response:
+        return json_response(self._card(self._known(name)))
+
+    async def _completions(self, request: Request) -> Response:
+        body = parse(CompletionBody, await _read(request))
+        return self._reply(self._known(body.model), body, CompletionJob(body))
+
+    async def _chat(self, request: Request) -> Response:
+        body = parse(ChatBody, await _read(request))
+        return self._reply(self._known(body.model), body, ChatJob(body))
+
+    def _metrics(self) -> Response:
+        link = http.client.HTTPConnection(str(self._settings.metrics_address), timeout=10)
+        with closing(link):
+            link.request("GET", "/metrics")
+            return Response(link.getresponse().read(), media_type="text/plain; version=0.0.4")
+
+    def _reply(self, model: str, body: Generation, job: Job) -> Reply:
+        return Reply(job.answers(self._client, model), body.stream, self._stopping)
+
+    def _known(self, name: str) -> str:
+        """Clients of Triton's own OpenAI front end name the Triton model."""
+        served = self._settings.model_name
+        if name not in ("", served, self._settings.triton_model):
+            message = f"model is {brief(name)}, but this server has {served!r}; use that name,"
+            message += " or start the server with --served-model-name"
+            raise ApiError(message, "model", 404, "model_not_found")
+        return name or served
+
+    def _card(self, name: str) -> Json:
+        return {"id": name, "object": "model", "created": self._started_at, "owned_by": "headrace"}
+
+
+async def _read(request: Request) -> bytes:
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > _MOST_BODY_BYTES:
+                raise ApiError(f"the body is over {_MOST_BODY_BYTES >> 20} MiB", status=413)
+    except ClientDisconnect:
+        raise ApiError("the body was cut short") from None
+    return bytes(body)
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = f"{request.method} {brief(request.url.path)} is not supported; the routes are"
+        message += " GET /v1/models, POST /v1/completions and POST /v1/chat/completions"
+        error = ApiError(message, status=error.status_code)
+    failure = as_api_error(error)
+    return json_response(failure.body, failure.status)

@@ -1,0 +1,179 @@
+"""The request bodies. A field that is not declared here is refused by name."""
+
+import difflib
+import json
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails, from_json
+
+from headrace.errors import brief
+from headrace.gateway.errors import ApiError, refusal
+from headrace.sampling_params import MAX_LOGPROBS, MAX_SEQUENCES
+
+Json = dict[str, Any]
+_Count = Annotated[int, Field(ge=0, lt=2**31)]
+_TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Body = TypeVar("_Body", bound="Generation")
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if value is not None}
+
+
+class StreamOptions(_Object):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class JsonSchema(_Object):
+    name: str = ""
+    description: str = ""
+    definition: Json = Field({"type": "object"}, alias="schema")
+    # The schema is enforced either way.
+    strict: bool = False
+
+
+class ResponseFormat(_Object):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class StructuredOutputs(_Object):
+    definition: Any = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+
+class Function(_Object):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class Tool(_Object):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Generation(_Object):
+    """What both routes take."""
+
+    # Fields that are taken only at a value where they do nothing.
+    idle_values: ClassVar[Json] = {
+        "include_stop_str_in_output": False,
+        "length_penalty": 1,
+        "skip_special_tokens": True,
+        "spaces_between_special_tokens": True,
+        "use_beam_search": False,
+    }
+
+    model: str = ""
+    max_tokens: _Count | None = None
+    n: int = Field(1, ge=1, le=MAX_SEQUENCES)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    temperature: float = Field(1.0, ge=0)
+    top_p: float | None = Field(None, ge=0, le=1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: Any = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    logit_bias: dict[_Count, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    response_format: ResponseFormat | None = None
+    # Labels for the caller's own use.
+    user: str | None = None
+    # vLLM's additions, and ours.
+    top_k: int | None = None
+    min_p: float | None = None
+    min_tokens: _Count | None = None
+    repetition_penalty: float | None = None
+    ignore_eos: bool | None = None
+    stop_token_ids: list[_Count] | None = None
+    bad_words: list[str] | None = None
+    context_overflow: str | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Any = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+
+
+class CompletionBody(Generation):
+    idle_values: ClassVar[Json] = Generation.idle_values | {
+        "add_special_tokens": True,
+        "suffix": "",
+    }
+
+    prompt: Any
+    max_tokens: _Count = 16
+    best_of: int | None = None
+    echo: bool = False
+    logprobs: _TopCount | None = None
+
+
+class ChatBody(Generation):
+    idle_values: ClassVar[Json] = Generation.idle_values | {
+        "add_generation_prompt": True,
+        "modalities": ["text"],
+        "service_tier": "auto",
+        "store": False,
+    }
+
+    # The tokenizer's model checks what is in them.
+    messages: list[Json] = Field(min_length=1)
+    max_completion_tokens: _Count | None = None
+    logprobs: bool = False
+    top_logprobs: _TopCount = 0
+    tools: list[Tool] = []
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Json | None = None
+    metadata: Json | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+
+
+def parse(kind: type[_Body], raw: bytes) -> _Body:
+    try:
+        given = from_json(raw, allow_inf_nan=False)
+    except ValueError as error:
+        raise ApiError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(given, dict):
+        raise ApiError(f"the body is {brief(given)}; it must be a JSON object")
+    for name, idle in kind.idle_values.items():
+        if (value := given.pop(name, None)) not in (None, idle):
+            wanted = f"{json.dumps(idle)} or left out, since nothing else is supported"
+            raise refusal(name, value, wanted)
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        raise _explained(kind, error.errors()[0]) from None
+
+
+def _explained(kind: type[Generation], problem: ErrorDetails) -> ApiError:
+    steps = [step for step in problem["loc"] if step != "[key]"]
+    field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:200]
+    if problem["type"] == "missing":
+        return ApiError(
+            f"{field} is missing; it is required", field, code="missing_required_parameter"
+        )
+    if problem["type"] == "extra_forbidden":
+        close = difflib.get_close_matches(field, kind.model_fields, n=1, cutoff=0.85)
+        remedy = f"did you mean {close[0]}?" if close else "leave it out"
+        return ApiError(f"{field} is not supported; {remedy}", field, code="unsupported_parameter")
+    wanted = "it must be an object" if problem["type"] == "model_type" else problem["msg"]
+    wanted = wanted.replace("Input should", "it must")
+    return ApiError(f"{field} is {brief(problem['input'])}; {wanted}", field)

@@ -1,0 +1,84 @@
+"""/v1/completions."""
+
+from collections import defaultdict
+from typing import Any
+
+from headrace.gateway.bodies import CompletionBody, Json
+from headrace.gateway.errors import refusal
+from headrace.gateway.guides import guide_of
+from headrace.gateway.job import Job, finish_reason
+from headrace.gateway.logprobs import ForCompletion
+from headrace.triton_models.contract import MAX_BATCH
+from headrace_client import Completion
+
+
+class CompletionJob(Job):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: CompletionBody) -> None:
+        super().__init__(body, guide_of(body))
+        if body.best_of not in (None, 1, body.n):
+            raise refusal("best_of", body.best_of, "n or left out, since nothing else is supported")
+        self._n, self._echo, self._has_logprobs = body.n, body.echo, body.logprobs is not None
+        self._prompts = _prompts(body.prompt)
+        are_texts = isinstance(self._prompts[0], str)
+        self.inputs |= {
+            "text_input" if are_texts else "input_ids": self._prompts,
+            "num_top_log_probs": body.logprobs,
+            "return_prompt_log_probs": body.echo and self._has_logprobs,
+            # A text is echoed from here, to the letter; ids need Triton's tokenizer.
+            "exclude_input_in_output": are_texts or not body.echo,
+        }
+        self.field_names |= {"text_input": "prompt", "input_ids": "prompt"}
+        self._logprobs: dict[int, ForCompletion] = {}
+        # By prompt. Only sequence 0 brings them, so the pieces of others may have to wait.
+        self._prompt_rankings: dict[int, list[list[Json]]] = {}
+        self._waiting: dict[int, list[Completion]] = defaultdict(list)
+
+    def choice(self, result: Completion) -> Json:
+        [choice] = self.deltas(result)
+        return choice
+
+    def deltas(self, piece: Completion) -> list[Json]:
+        prompt = piece.batch_index
+        if piece.index == 0 or not self.inputs["return_prompt_log_probs"]:
+            self._prompt_rankings.setdefault(prompt, piece.prompt_top_logprobs)
+        self._waiting[prompt].append(piece)
+        if prompt not in self._prompt_rankings:
+            return []
+        return [self._delta(each) for each in self._waiting.pop(prompt)]
+
+    def _delta(self, piece: Completion) -> Json:
+        index, prompt = piece.batch_index * self._n + piece.index, self._prompts[piece.batch_index]
+        echoes = self._echo and index not in self._logprobs
+        counter = self._logprobs.get(index) or self._logprobs.setdefault(index, ForCompletion())
+        text = prompt + piece.text if echoes and isinstance(prompt, str) else piece.text
+        logprobs = None
+        if self._has_logprobs:
+            rankings = self._prompt_rankings[piece.batch_index]
+            before = counter.of_prompt(rankings, text) if echoes else {}
+            after = counter.of_output(piece.top_logprobs)
+            logprobs = {name: before.get(name, []) + column for name, column in after.items()}
+        return {
+            "index": index,
+            "text": text,
+            "logprobs": logprobs,
+            "finish_reason": finish_reason(piece),
+        }
+
+
+def _prompts(given: Any) -> list[Any]:
+    prompts = [given] if isinstance(given, str) or _is_ids(given) else given
+    if not isinstance(prompts, list) or not (
+        prompts and (all(isinstance(each, str) for each in prompts) or all(map(_is_ids, prompts)))
+    ):
+        raise refusal("prompt", given, "text, token ids, or a list of either; and not empty")
+    if len(prompts) > MAX_BATCH:
+        raise refusal("prompt", prompts, f"at most {MAX_BATCH} prompts, and has {len(prompts)}")
+    return prompts
+
+
+def _is_ids(given: Any) -> bool:
+    is_list = isinstance(given, list) and len(given) > 0
+    return is_list and all(type(token) is int and token >= 0 for token in given)

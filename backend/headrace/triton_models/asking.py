@@ -1,0 +1,64 @@
+"""Requests from one of our models to another."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from headrace.triton_models.contract import CANCEL_KEY, RELAY, Arrays
+
+_log = logging.getLogger(__name__)
+# Triton 2.51 lets go of a finished call's responses on a thread that lacks the GIL, and corrupts
+# the heap if it was the last to hold them. So they are kept here until that is long past.
+_KEEP_SECONDS = 10
+_kept: deque[tuple[float, Any]] = deque()
+_keeping = threading.Lock()
+
+
+class Failure(Exception):
+    """Its arguments are an ErrorCode and a message."""
+
+
+def ask(model: str, inputs: Mapping[str, Any], wanted: list[str]) -> Iterator[Arrays]:
+    """Each response's outputs. It must be read to its end."""
+    tensors = [pb_utils.Tensor(name, array) for name, array in inputs.items()]
+    request = pb_utils.InferenceRequest(
+        model_name=model, inputs=tensors, requested_output_names=wanted
+    )
+    answers, error = request.exec(decoupled=True), None
+    try:
+        for answer in answers:
+            if answer.has_error():
+                error = answer.error().message()
+            elif answer.output_tensors():
+                yield arrays_of(answer.output_tensors())
+    finally:
+        _keep(answers)
+    if error is not None:
+        reason = error.partition("INVALID_ARGUMENT: ")[2]
+        raise Failure("INVALID_ARG", reason) if reason else Failure("INTERNAL", error)
+
+
+def ask_to_cancel(engine: str, key: str) -> None:
+    """Stops the engine's work on one prompt."""
+    try:
+        list(ask(engine, {CANCEL_KEY.name: np.array([[key.encode()]], object)}, [RELAY.name]))
+    except Failure as failure:
+        _log.error("a cancel did not reach the engine: %s", failure.args[1])
+
+
+def arrays_of(tensors: Sequence[Any]) -> Arrays:
+    return {tensor.name(): tensor.as_numpy().copy() for tensor in tensors}
+
+
+def _keep(answers: Any) -> None:
+    with _keeping:
+        now = time.monotonic()
+        _kept.append((now, answers))
+        while _kept[0][0] < now - _KEEP_SECONDS:
+            _kept.popleft()

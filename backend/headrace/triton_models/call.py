@@ -1,0 +1,77 @@
+"""The engine's side of one Triton request, whose prompts share the one way back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from headrace.engine.request import Request
+from headrace.triton_models.contract import RELAY
+from headrace.triton_models.outputs import grouped, token_arrays
+from headrace.triton_models.relay import ErrorCode, Opening, Part, Relay
+from headrace.triton_models.tensors import FINAL, response, send, string_tensor
+
+
+@dataclass
+class _Prompt:
+    request: Request
+    opening: Opening
+    keeps_tokens: bool
+    has_opened: bool = False
+
+
+class Call:
+    """Answers in relays if those are all that was asked for, as in the ensemble; else in ids."""
+
+    def __init__(self, request: Any, cancel: Callable[[Request], None]) -> None:
+        self._sender = request.get_response_sender()
+        self._wanted = set(request.requested_output_names())
+        self._cancel = cancel
+        self._open: dict[str, _Prompt] = {}
+        self._error: tuple[ErrorCode, str] | None = None
+        self.needs_heartbeats = self._wanted == {RELAY.name}
+
+    def add(self, request: Request, opening: Opening, keeps_tokens: bool) -> None:
+        self._open[request.key] = _Prompt(request, opening, keeps_tokens)
+
+    def close(self, error: tuple[ErrorCode, str] | None = None) -> None:
+        """Ends a call none of whose prompts has started."""
+        self._transmit(Relay("", error=error, last=True), [], closes=True)
+
+    def is_cancelled(self) -> bool:
+        return bool(self._sender.is_cancelled())
+
+    def send(self, relay: Relay) -> None:
+        prompt = self._open[relay.key]
+        if not prompt.keeps_tokens:
+            relay.parts = [
+                Part(part.index, prompt_rankings=part.prompt_rankings, finish_reason="length")
+                for part in relay.parts
+            ]
+        if relay.parts and not prompt.has_opened:
+            relay.opening, prompt.has_opened = prompt.opening, True
+            prompt.opening.cached_tokens = prompt.request.cached_tokens
+        if relay.last:
+            self._end_prompt(relay)
+        responses = []
+        if not self.needs_heartbeats:
+            for parts in grouped(prompt.opening, relay.parts):
+                responses.append(response(token_arrays(prompt.opening, parts), self._wanted))
+        self._transmit(relay, responses, closes=not self._open)
+
+    def _end_prompt(self, relay: Relay) -> None:
+        """An error ends the whole call, so it stops the other prompts and waits to go last."""
+        del self._open[relay.key]
+        if relay.error is not None and self._error is None:
+            self._error = relay.error
+            for other in self._open.values():
+                self._cancel(other.request)
+        relay.error = None if self._open else self._error
+
+    def _transmit(self, relay: Relay, responses: list[Any], closes: bool) -> None:
+        if self.needs_heartbeats:
+            relayed = pb_utils.InferenceResponse([string_tensor(RELAY.name, relay.encode())])
+            self._sender.send(relayed, flags=FINAL if closes else 0)
+        else:
+            send(self._sender, responses, relay.error, closes)

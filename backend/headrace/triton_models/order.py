@@ -1,0 +1,41 @@
+"""One prompt of a Triton request, whichever contract it came by."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from headrace.sampling_params import SamplingParams
+from headrace.text.incremental import CONTEXT_TOKENS
+from headrace.text.tokenizer import Tokenizer
+from headrace.triton_models.relay import Opening
+
+
+@dataclass(frozen=True)
+class Order:
+    prompt: Sequence[int]
+    params: SamplingParams
+    stream: bool
+    # The text to put before the output, or whether to decode the prompt for that.
+    echo: str | bool
+    # The outputs that are sent only on request.
+    extras: list[str]
+    # False for `max_tokens` 0: the engine still makes one token, which is dropped.
+    keeps_tokens: bool = True
+    speaks_vllm: bool = False
+
+    def opening(self, tokenizer: Tokenizer | None, batch_index: int | None) -> Opening:
+        echo = self.echo
+        if isinstance(echo, bool):
+            echo = tokenizer.decode(list(self.prompt)) if echo and tokenizer else ""
+        return Opening(
+            prompt_tokens=len(self.prompt),
+            first_token=self.prompt[0],
+            prompt_end=list(self.prompt[-CONTEXT_TOKENS:]),
+            echo=echo,
+            stream=self.stream,
+            stop=list(self.params.stop),
+            min_tokens=self.params.min_tokens,
+            sequences=self.params.n,
+            extras=self.extras,
+            speaks_vllm=self.speaks_vllm,
+            batch_index=batch_index,
+        )

@@ -1,0 +1,96 @@
+"""The output arrays of a response, in each of the two contracts."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from headrace.text.tokenizer import Tokenizer
+from headrace.triton_models.contract import PADDING, VLLM_PREFIX, Arrays
+from headrace.triton_models.relay import Opening, Part, Ranking
+
+
+def grouped(opening: Opening, parts: list[Part]) -> list[list[Part]]:
+    """In a stream one response a sequence, else one for them all."""
+    return [[part] for part in parts] if opening.stream or not parts else [parts]
+
+
+def token_arrays(opening: Opening, parts: Sequence[Part]) -> Arrays:
+    logprobs = [_chosen(part.rankings) for part in parts]
+    arrays = {
+        "finish_reason": _strings(part.finish_reason for part in parts),
+        "output_ids": _padded([part.token_ids for part in parts], PADDING, np.int32),
+        "output_log_probs": _padded(logprobs, 0, np.float32),
+        "cum_log_probs": np.array([[part.cumulative_logprob for part in parts]], np.float32),
+        "prompt_log_probs": np.array([_chosen(parts[0].prompt_rankings or ())], np.float32),
+        "num_input_tokens": np.array([[opening.prompt_tokens]], np.int32),
+        "num_output_tokens": np.array([[len(part.token_ids) for part in parts]], np.int32),
+        "sequence_index": np.array([[part.index for part in parts]], np.int32),
+    }
+    if opening.batch_index is not None:
+        arrays["batch_index"] = np.full((1, len(parts)), opening.batch_index, np.int32)
+    if parts[0].finish_reason and parts[0].index == 0 and "num_cached_tokens" in opening.extras:
+        arrays["num_cached_tokens"] = np.array([[opening.cached_tokens]], np.int32)
+    return arrays
+
+
+def text_arrays(
+    opening: Opening, parts: Sequence[Part], texts: Mapping[int, str], tokenizer: Tokenizer
+) -> Arrays:
+    arrays = {"text_output": _strings(texts[part.index] for part in parts)}
+    if "top_log_probs" in opening.extras:
+        arrays["top_log_probs"] = _strings(_described(part.rankings, tokenizer) for part in parts)
+    prompt = parts[0].prompt_rankings
+    if prompt is not None and "prompt_top_log_probs" in opening.extras:
+        # Nothing predicts the first token.
+        rankings = [[(opening.first_token, None, None)], *prompt]
+        arrays["prompt_top_log_probs"] = _strings([_described(rankings, tokenizer)])
+    return arrays
+
+
+def vllm_arrays(
+    opening: Opening, parts: Sequence[Part], texts: Mapping[int, str], tokenizer: Tokenizer
+) -> Arrays:
+    """`parts` has every sequence, since this contract tells them apart by their place."""
+    reasons = {"": "None", "capacity": "length"}
+    arrays = {
+        "text_output": _strings(texts.get(part.index, "") for part in parts),
+        "finish_reason": _strings(reasons.get(p.finish_reason, p.finish_reason) for p in parts),
+        "cumulative_logprob": np.array([part.cumulative_logprob for part in parts], np.float32),
+        "num_input_tokens": np.array([opening.prompt_tokens], np.uint32),
+        "num_output_tokens": np.array([len(part.token_ids) for part in parts], np.uint32),
+    }
+    if "logprobs" in opening.extras:
+        arrays["logprobs"] = _strings(_by_id(part.rankings, tokenizer) for part in parts)
+    return {VLLM_PREFIX + name: arrays[name] for name in ("text_output", *opening.extras)}
+
+
+def _described(rankings: Iterable[Iterable[tuple[int, Any, Any]]], tokenizer: Tokenizer) -> str:
+    def entry(token: int, logprob: float | None, rank: int | None) -> dict[str, Any]:
+        raw = tokenizer.token_bytes(token)
+        text = raw.decode(errors="replace")
+        return {"id": token, "logprob": logprob, "rank": rank, "text": text, "bytes": list(raw)}
+
+    return json.dumps([[entry(*each) for each in ranking] for ranking in rankings])
+
+
+def _by_id(rankings: Iterable[Ranking], tokenizer: Tokenizer) -> str:
+    def entry(token: int, logprob: float, rank: int) -> dict[str, Any]:
+        text = tokenizer.token_bytes(token).decode(errors="replace")
+        return {"logprob": logprob, "rank": rank, "decoded_token": text}
+
+    return json.dumps([{each[0]: entry(*each) for each in ranking} for ranking in rankings])
+
+
+def _chosen(rankings: Iterable[Ranking]) -> list[float]:
+    return [ranking[0][1] for ranking in rankings]
+
+
+def _strings(texts: Iterable[str]) -> Any:
+    return np.array([text.encode() for text in texts], dtype=object)
+
+
+def _padded(rows: list[list[Any]], padding: int, dtype: type) -> Any:
+    width = max(map(len, rows))
+    return np.array([[row + [padding] * (width - len(row)) for row in rows]], dtype)

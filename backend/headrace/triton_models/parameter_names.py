@@ -1,0 +1,43 @@
+"""Catches a request's mistaken names."""
+
+import difflib
+from collections.abc import Iterable
+
+from headrace.errors import InvalidRequestError, brief
+from headrace.triton_models.contract import GENERATION_INPUTS, PROMPT_INPUTS
+
+_INPUT_NAMES = [spec.name for spec in (*PROMPT_INPUTS, *GENERATION_INPUTS)]
+# What other servers call our inputs.
+_OTHER_NAMES = {
+    "do_sample": "temperature",
+    "guided_choice": "guided_decoding_guide",
+    "guided_grammar": "guided_decoding_guide",
+    "guided_json": "guided_decoding_guide",
+    "guided_regex": "guided_decoding_guide",
+    "logprobs": "return_log_probs",
+    "max_completion_tokens": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "n": "num_return_sequences",
+    "prompt": "text_input",
+    "prompt_logprobs": "return_prompt_log_probs",
+    "request_output_len": "max_tokens",
+    "stop": "stop_words",
+}
+
+
+def check_parameters(names: Iterable[str]) -> None:
+    """Refuses a request parameter that was surely meant as an input.
+
+    On /generate, Triton turns any unknown key into a parameter. Some clients send keys of their
+    own, so the rest are let through.
+    """
+    for name in names:
+        if name == "sampling_parameters":
+            raise InvalidRequestError(
+                f"{name} belongs to the vLLM contract; use that model, or send each as an input"
+            )
+        if name in _INPUT_NAMES:
+            raise InvalidRequestError(f"{name} came as a parameter; send it as an input tensor")
+        close = difflib.get_close_matches(name[:100], _INPUT_NAMES, n=1, cutoff=0.8)
+        if meant := _OTHER_NAMES.get(name) or next(iter(close), None):
+            raise InvalidRequestError(f"there is no input {brief(name)}; did you mean {meant}?")

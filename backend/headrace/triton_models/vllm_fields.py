@@ -1,0 +1,106 @@
+"""Reads the inputs of the vLLM contract into what the engine takes."""
+
+import dataclasses
+import difflib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from headrace.errors import InvalidRequestError, bad_field, brief
+from headrace.sampling_params import SamplingParams, StructuredOutputsParams
+from headrace.triton_models.contract import VLLM_OUTPUTS, VLLM_PREFIX
+from headrace.triton_models.order import Order
+
+# vLLM's own, which take no notice of the model's generation_config.json.
+_DEFAULTS = {
+    "max_tokens": 16,
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
+# Fields of vLLM that are taken only at the value where they do nothing.
+_IDLE_VALUES = {
+    "allowed_token_ids": None,
+    "best_of": None,
+    "detokenize": True,
+    "early_stopping": False,
+    "include_stop_str_in_output": False,
+    "length_penalty": 1,
+    "lora_name": None,
+    "prompt_logprobs": None,
+    "skip_special_tokens": True,
+    "spaces_between_special_tokens": True,
+    "truncate_prompt_tokens": None,
+    "use_beam_search": False,
+}
+_FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
+_STRUCTURES = [field.name for field in dataclasses.fields(StructuredOutputsParams)]
+_TEXT_FIELDS = ("stop", "bad_words", "context_overflow")
+
+
+def is_vllm(inputs: Mapping[str, Any]) -> bool:
+    return VLLM_PREFIX + "text_input" in inputs
+
+
+def read_vllm_order(inner: Mapping[str, Any], parameters: Mapping[str, Any]) -> Order:
+    inputs = {name.removeprefix(VLLM_PREFIX): value for name, value in inner.items()}
+    if text := inputs.get("sampling_parameters"):
+        parameters = _parsed(text)
+        if not isinstance(parameters, dict):
+            raise bad_field("sampling_parameters", text, 'JSON such as {"max_tokens": 50}')
+    fields = _fields(parameters)
+    extras = [spec.name for spec in VLLM_OUTPUTS if inputs.get("return_" + spec.name)]
+    if "logprobs" in extras or "cumulative_logprob" in extras:
+        fields.setdefault("logprobs", 0)
+    stream = inputs.get("stream", False)
+    echo = "" if inputs.get("exclude_input_in_output", stream) else inputs["text_input"]
+    params = SamplingParams(**fields)
+    return Order(inputs["input_ids"], params, stream, echo, extras, speaks_vllm=True)
+
+
+def _fields(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    fields: dict[str, Any] = dict(_DEFAULTS)
+    for name, given in parameters.items():
+        value = given if name in _TEXT_FIELDS else _parsed(given)
+        if name in _IDLE_VALUES:
+            idle = _parsed(parameters.get("n", 1)) if name == "best_of" else _IDLE_VALUES[name]
+            if value not in (None, idle):
+                wanted = f"{json.dumps(idle)} or left out, since nothing else is supported"
+                raise bad_field(name, given, wanted)
+        elif name in ("structured_outputs", "guided_decoding"):
+            if value is not None:
+                fields["structured_outputs"] = _structure(name, value)
+        elif name not in _FIELDS:
+            close = difflib.get_close_matches(name[:100], _FIELDS, n=1)
+            hint = f"did you mean {close[0]}?" if close else "use one of " + ", ".join(_FIELDS)
+            raise InvalidRequestError(f"there is no sampling parameter {brief(name)}; {hint}")
+        elif name == "logit_bias" and isinstance(value, dict):
+            fields[name] = {
+                int(token) if token.isdecimal() and len(token) < 20 else token: _parsed(bias)
+                for token, bias in value.items()
+            }
+        elif value is not None or name == "max_tokens":  # whose null is no limit
+            fields[name] = value
+    return fields
+
+
+def _structure(name: str, value: Any) -> StructuredOutputsParams:
+    wanted = "an object with one of " + ", ".join(_STRUCTURES)
+    if not isinstance(value, dict):
+        raise bad_field(name, value, wanted)
+    given = {key: each for key, each in value.items() if key != "backend" and each is not None}
+    for key in given.keys() - _STRUCTURES:
+        raise InvalidRequestError(f"{name} has the key {brief(key)}; it must be {wanted}")
+    return StructuredOutputsParams(**given)
+
+
+def _parsed(value: Any) -> Any:
+    """Clients of this contract send numbers, flags and objects as strings."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except (ValueError, RecursionError):
+        return value  # for the field's own check to refuse

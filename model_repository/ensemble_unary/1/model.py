@@ -1,0 +1,3 @@
+from headrace.triton_models.unary import UnaryModel
+
+TritonPythonModel = UnaryModel

@@ -1,0 +1,105 @@
+"""Tool calls through the gateway, with the official client."""
+
+import json
+from typing import Literal
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+
+from tests.support.tool_calls import NOW, WEATHER
+
+
+def ask(triton, content, tools=(WEATHER, NOW), **fields):
+    """Content, calls and reason, which must be the same streamed and not."""
+    messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    fields |= {"model": "ensemble", "messages": messages, "tools": list(tools)}
+    whole = triton.openai.chat.completions.create(**fields)
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    for chunk in triton.openai.chat.completions.create(**fields, stream=True):
+        state.handle_chunk(chunk)
+    answers = []
+    for answer in (whole, state.current_completion_snapshot):
+        [choice] = answer.choices
+        calls = choice.message.tool_calls or []
+        assert len({call.id for call in calls}) == len(calls)
+        named = [(call.function.name, call.function.arguments) for call in calls]
+        answers.append((choice.message.content or None, named, choice.finish_reason))
+    assert answers[0] == answers[1]
+    return answers[0]
+
+
+def test_auto_reads_the_hermes_format(guarded):
+    calls = [("weather", '{"city": "Zürich"}'), ("now", "{}")]
+    assert ask(guarded, "count") == ("Let me look.", calls, "tool_calls")
+    assert ask(guarded, "count", parallel_tool_calls=False)[1] == calls[:1]
+    cut = ("Let me look.", [("weather", '{"city": ')], "length")
+    assert ask(guarded, "count", max_tokens=3) == cut
+
+
+def test_auto_reads_the_llama_3_format(guarded):
+    assert ask(guarded, "spaces") == (None, [("weather", '{"city": "Paris"}')], "tool_calls")
+
+
+def test_an_answer_is_text_unless_it_calls_a_tool_on_offer(guarded):
+    assert ask(guarded, "wide") == ("龜🫠 done", [], "stop")
+    text = '{"name": "weather", "parameters": {"city": "Paris"}}'
+    assert ask(guarded, "spaces", tools=[NOW]) == (text, [], "stop")
+    assert ask(guarded, "spaces", tool_choice="none") == (text, [], "stop")
+
+
+def test_tools_go_through_the_template_unless_the_choice_is_none(guarded):
+    def prompt_tokens(**fields):
+        messages = [{"role": "user", "content": "wide"}]
+        create = guarded.openai.chat.completions.create
+        return create(model="", messages=messages, **fields).usage.prompt_tokens
+
+    assert prompt_tokens(tools=[NOW], tool_choice="none") == prompt_tokens()
+    assert prompt_tokens(tools=[NOW]) > prompt_tokens() + len(json.dumps([NOW])) - 5
+
+
+class Place(pydantic.BaseModel):
+    city: Literal["Oslo", "Rome"]
+
+
+class Trip(pydantic.BaseModel):
+    start: Place
+    end: Place
+
+
+def test_a_named_choice_is_forced_by_its_schema_references_included(smollm):
+    tools = [WEATHER, openai.pydantic_function_tool(Trip)]
+    choice = {"type": "function", "function": {"name": "Trip"}}
+    content, [(name, arguments)], reason = ask(smollm, "Hi", tools, tool_choice=choice, seed=1)
+    assert (content, name, reason) == (None, "Trip", "tool_calls")
+    Trip.model_validate_json(arguments)
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_a_required_choice_calls_something(smollm, parallel):
+    fields = {"tool_choice": "required", "parallel_tool_calls": parallel, "temperature": 0}
+    content, calls, reason = ask(smollm, "What is the weather in Paris?", max_tokens=150, **fields)
+    assert (content, reason) == (None, "tool_calls") and calls
+    for name, arguments in calls:
+        schema = WEATHER["function"]["parameters"] if name == "weather" else {"const": {}}
+        jsonschema.validate(json.loads(arguments), schema)
+
+
+def test_with_a_response_format_the_answer_is_a_call_or_fits_it(guarded):
+    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 7}}}
+    fields = {"response_format": form, "parallel_tool_calls": False, "temperature": 0}
+    assert ask(guarded, "wide", logit_bias={7 + ord("7"): 100}, **fields) == ("7", [], "stop")
+    content, [(name, _)], _ = ask(guarded, "spaces", max_tokens=200, **fields)
+    assert (content, name) == (None, "weather")
+
+
+def test_a_call_and_its_result_can_be_sent_back(smollm):
+    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
+    create, fields = smollm.openai.chat.completions.create, {"tools": [WEATHER], "temperature": 0}
+    choice = {"type": "function", "function": {"name": "weather"}}
+    first = create(model="", messages=messages, tool_choice=choice, **fields)
+    called = first.choices[0].message
+    result = {"role": "tool", "tool_call_id": called.tool_calls[0].id, "content": "Sunny"}
+    second = create(model="", messages=[*messages, called, result], max_tokens=5, **fields)
+    assert second.usage.prompt_tokens > first.usage.total_tokens
