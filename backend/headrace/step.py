@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import NamedTuple, Protocol
 
 BLOCK_TOKENS = 16
@@ -19,9 +20,8 @@ def table_entry(index: int, width: int) -> int:
     return 1 + (index - 1) % (width - 1) if index else 0
 
 
-def awaited(index: int) -> int:
-    """Stands for a token that the host has not seen yet: the last step's `index`th sample."""
-    return -1 - index
+# Stand for tokens that the host has not seen yet: the last step's first sample, its second...
+AWAITED = range(-1, -(2**31), -1)
 
 
 class Retention(NamedTuple):
@@ -85,33 +85,40 @@ class Arrival(NamedTuple):
     stretch: float = 1.0
 
 
-class NewBlocks(NamedTuple):
-    """Blocks that a sequence has gained in one cache group, each with its index in the sequence."""
-
-    group: int
-    blocks: list[tuple[int, int]]
-
-
-class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence to compute, from position `start`."""
-
-    row: int
-    start: int
-    # The last may be `awaited`.
-    token_ids: Sequence[int]
-    new_blocks: Sequence[NewBlocks]
-    # True when the chunk reaches the sequence's last token, so that the next one is due.
-    samples: bool
-    # Prompt tokens whose log probabilities are wanted: those after the chunk's first few tokens.
-    scores: Sequence[int] = ()
-    # Guesses at the tokens to come, computed behind the others. Each gets logits too.
-    drafts: Sequence[int] = ()
+# The cache group, the sequence's row, the block's index in the sequence, and the block.
+NewBlock = tuple[int, int, int, int]
 
 
 @dataclass
 class StepPlan:
+    """Chunks to compute: for each, consecutive tokens of one sequence from a start.
+
+    They lie in columns, since an object for each would cost a GPU's host more than all the rest.
+    """
+
     arrivals: list[Arrival] = field(default_factory=list)
-    chunks: list[Chunk] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    # True where the chunk reaches the sequence's last token, so that the next one is due.
+    samples: list[bool] = field(default_factory=list)
+    # Those of all chunks in turn. A sequence's last may be AWAITED.
+    token_ids: list[int] = field(default_factory=list)
+    new_blocks: list[NewBlock] = field(default_factory=list)
+    # By row: prompt tokens whose log probabilities are wanted, those after its chunk's first few.
+    scores: dict[int, Sequence[int]] = field(default_factory=dict)
+    # By row: guesses at the tokens to come, computed behind its chunk. Each gets logits too.
+    drafts: dict[int, Sequence[int]] = field(default_factory=dict)
+
+    def add(self, row: int, start: int, token_ids: Sequence[int], samples: bool) -> None:
+        self.rows.append(row)
+        self.starts.append(start)
+        self.lengths.append(len(token_ids))
+        self.samples.append(samples)
+        self.token_ids += token_ids
+
+    def sampling_rows(self) -> list[int]:
+        return list(compress(self.rows, self.samples))
 
 
 class RankedToken(NamedTuple):

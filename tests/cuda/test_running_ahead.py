@@ -18,7 +18,7 @@ PARAMS = [
     SamplingParams(max_tokens=60, logprobs=0),
     SamplingParams(max_tokens=1),
     SamplingParams(max_tokens=50, temperature=0.7, seed=3, n=2),
-    SamplingParams(stop_token_ids=range(100, 130), frequency_penalty=0.5, prompt_logprobs=1),
+    SamplingParams(stop_token_ids=range(100, 130), frequency_penalty=5, prompt_logprobs=1),
     SamplingParams(repetition_penalty=1.3),
     SamplingParams(max_tokens=90, context_overflow="roll"),
 ]

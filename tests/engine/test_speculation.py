@@ -113,7 +113,7 @@ def test_a_draft_model_catches_up_on_a_prompt_within_the_pace(tiny, monkeypatch)
     runner = llm._engine._speculator._drafter._parts.runner
     logits = runner.logits
     monkeypatch.setattr(
-        runner, "logits", lambda plan: sizes.append(len(plan.chunks[0].token_ids)) or logits(plan)
+        runner, "logits", lambda plan: sizes.append(plan.lengths[0]) or logits(plan)
     )
     llm.generate([random_prompt(300)], SamplingParams(max_tokens=60))
     assert max(sizes) == 30 and stats(llm).accepted_draft_tokens > 0

@@ -1,15 +1,17 @@
 """Penalties, biases and bans, against a plain decoding loop on transformers."""
 
+import itertools
 from collections import Counter
 
 import pytest
 import torch
 
 from headrace import LLM, SamplingParams
+from headrace.execution.draws import Draws
 from headrace.execution.logits_processors import BadPhrases
-from headrace.execution.sampler import uniform
 from headrace.ops.edits import Edits
 from headrace.ops.reference.backend import ReferenceBackend
+from headrace.step import SamplingSpec
 from tests.support.checkpoints import oracle
 from tests.support.engines import random_prompt
 
@@ -104,6 +106,10 @@ def test_sampled_tokens_follow_the_models_probabilities(llm, model):
 
 
 def test_random_numbers_differ_by_seed_sequence_and_position():
-    numbers = {uniform(s, i, p) for s in (-1, 0, 1, 2**63) for i in range(10) for p in range(100)}
+    draws, numbers = Draws(1), set()
+    for seed, index in itertools.product((-1, 0, 1, 2**63), range(10)):
+        draws.admit(0, SamplingSpec(temperature=1, seed=seed, index=index))
+        numbers.update(draws.at([0] * 100, range(100))[:, -1])
+    assert sum(numbers) / len(numbers) == pytest.approx(0.5, abs=0.02)
     assert len(numbers) == 4000
     assert 0 <= min(numbers) < 0.01 and 0.99 < max(numbers) < 1

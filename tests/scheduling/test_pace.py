@@ -18,7 +18,7 @@ def paced_steps(target, slowness=1.0):
     steps, launch = [], rig.runner.launch
 
     def timed(plan):
-        sizes = [(chunk.start, len(chunk.token_ids)) for chunk in plan.chunks]
+        sizes = list(zip(plan.starts, plan.lengths, strict=True))
         seconds = 0.01 + sum(n * (1e-3 + 1e-6 * (start + n / 2)) for start, n in sizes)
         seconds *= slowness * rng.uniform(0.95, 1.05)
         costs.record(plan, rig.scheduler.by_row, seconds)

@@ -1,6 +1,7 @@
 """An engine whose runner does no arithmetic, but remembers what each slot of the cache holds."""
 
-from collections import Counter
+from collections import Counter, namedtuple
+from itertools import islice
 
 from headrace import SamplingParams
 from headrace.engine.core import Engine
@@ -22,6 +23,18 @@ def fingerprint(tokens):
     return hash(tuple(tokens))
 
 
+Chunk = namedtuple("Chunk", "row start token_ids samples scores")
+
+
+def chunks_of(plan):
+    assert len(plan.token_ids) == sum(plan.lengths)
+    ids, columns = iter(plan.token_ids), (plan.rows, plan.starts, plan.lengths, plan.samples)
+    return [
+        Chunk(row, start, list(islice(ids, length)), samples, plan.scores.get(row))
+        for row, start, length, samples in zip(*columns, strict=True)
+    ]
+
+
 class FakeRunner:
     """Reads what a chunk would attend to through its block tables, and checks whose it is."""
 
@@ -34,11 +47,14 @@ class FakeRunner:
         self.plans.append(plan)
         for arrival in plan.arrivals:
             self.arrivals[arrival.row], self.tokens[arrival.row] = arrival, list(arrival.prompt)
-        writes = [write for chunk in plan.chunks for write in self.writes(chunk)]
+        for group, row, index, block in plan.new_blocks:
+            self.tables[group, row, table_entry(index, self.width)] = block
+        chunks = chunks_of(plan)
+        writes = [write for chunk in chunks for write in self.writes(chunk)]
         assert len(writes) == len(dict(writes)), "two sequences wrote one slot"
         self.slots.update(writes)
         result = StepResult()
-        for chunk in plan.chunks:
+        for chunk in chunks:
             self.check_reads(chunk)
             tokens, index = self.tokens[chunk.row], self.arrivals[chunk.row].sampling.index
             if chunk.scores:
@@ -51,9 +67,6 @@ class FakeRunner:
         return Pending(lambda: result)
 
     def writes(self, chunk):
-        for group, blocks in chunk.new_blocks:
-            for index, block in blocks:
-                self.tables[group, chunk.row, table_entry(index, self.width)] = block
         positions = range(chunk.start, chunk.start + len(chunk.token_ids))
         token_ids = [token if token >= 0 else self.latest[-1 - token] for token in chunk.token_ids]
         self.awaited += chunk.token_ids[-1] < 0
@@ -112,7 +125,7 @@ class Rig:
         events = self.engine.step()
         assert not any(isinstance(event, Abort) for event in events), events[0].message
         self.events += events
-        chunks = self.runner.plans[-1].chunks
+        chunks = chunks_of(self.runner.plans[-1])
         assert 0 < sum(len(chunk.token_ids) for chunk in chunks) <= self.budget
         assert len(chunks) == len({chunk.row for chunk in chunks}) <= self.seqs
         self.rolled.update(filter(self.scheduler.kv.has_rolled, self.scheduler.running))

@@ -138,7 +138,7 @@ class Engine:
         events: list[Event] = []
         before, self._unread = self._unread, None
         try:
-            if plan.chunks:  # there are none if all wait for their last token
+            if plan.rows:  # there are none if all wait for their last token
                 self._unread = _Step(self._by_row.copy(), self._runner.launch(plan))
         except Exception as error:
             events += self._fail(self._in(plan), error)
@@ -161,7 +161,7 @@ class Engine:
 
     def _in(self, plan: StepPlan) -> list[Choice]:
         """Newcomers too, even with no chunk, since the runner may not have taken them in."""
-        rows = [each.row for each in plan.chunks] + [each.row for each in plan.arrivals]
+        rows = plan.rows + [each.row for each in plan.arrivals]
         return [self._by_row[row] for row in rows]
 
     def _fail(self, choices: Iterable[Choice], error: Exception) -> list[Event]:
@@ -173,34 +173,41 @@ class Engine:
     def _deliver(self, result: StepResult, choices: Mapping[int, Choice]) -> list[Event]:
         for row, scores in result.scores.items():
             choices[row].request.prompt_scores += scores
+        now = time.monotonic()
+        events = self._accept(result.samples.items(), choices, now)
+        for row, samples in result.after_drafts.items():
+            for sample in samples:
+                if choices[row].sequence.row is not None:
+                    self._scheduler.confirm_draft(choices[row].sequence)
+                    events += self._accept([(row, sample)], choices, now)
+        return events
+
+    def _accept(
+        self,
+        samples: Iterable[tuple[int, Sample | None]],
+        choices: Mapping[int, Choice],
+        now: float,
+    ) -> list[Event]:
         events: list[Event] = []
-        now, after_drafts = time.monotonic(), result.after_drafts
-        for row, sample in result.samples.items():
+        firsts, gaps = self.latencies.first_token, self.latencies.between_tokens
+        for row, sample in samples:
             choice = choices[row]
             if choice.sequence.row is None:  # it has ended since, or a sibling has failed
                 continue
-            events.append(self._accept(choice, sample, now))
-            for later in after_drafts.get(row, ()) if after_drafts else ():
-                if choice.sequence.row is not None:
-                    self._scheduler.confirm_draft(choice.sequence)
-                    events.append(self._accept(choice, later, now))
+            request = choice.request
+            if sample is None:
+                events += self.abort(Abort(request, "error", _NO_TOKEN))
+                continue
+            self._generated_tokens += 1
+            if choice.last_token_at is None:
+                firsts.append(now - request.arrived_at)
+            else:
+                gaps.append(now - choice.last_token_at)
+            choice.last_token_at = now
+            if finish := choice.receive(sample.token_id):
+                self._retire(choice)
+            events.append(Token(request, choice.index, sample, finish, not request.unfinished))
         return events
-
-    def _accept(self, choice: Choice, sample: Sample | None, now: float) -> Event:
-        request = choice.request
-        if sample is None:
-            return self.abort(Abort(request, "error", _NO_TOKEN))[0]
-        self._generated_tokens += 1
-        if choice.last_token_at is None:
-            self.latencies.first_token.append(now - request.arrived_at)
-        else:
-            self.latencies.between_tokens.append(now - choice.last_token_at)
-        choice.last_token_at = now
-        choice.sequence.receive(sample.token_id)
-        finish = choice.finish_after(sample.token_id)
-        if finish is not None:
-            self._retire(choice)
-        return Token(request, choice.index, sample, finish, not request.unfinished)
 
     def _retire(self, choice: Choice) -> None:
         if choice.sequence.row is not None:

@@ -18,9 +18,9 @@ from headrace.errors import HeadraceError, bad_field
 from headrace.models.blueprint import read_blueprint
 from headrace.options import RaggedOptions
 from headrace.sampling_params import whole_number
-from headrace.scheduling.sequence import Sequence
+from headrace.scheduling.sequence import Sequence, plan_chunks
 from headrace.source import Source
-from headrace.step import BLOCK_TOKENS, Arrival, StepPlan, blocks_for
+from headrace.step import BLOCK_TOKENS, Arrival, blocks_for
 
 _ANY_COUNT = 2**63 - 1
 
@@ -97,22 +97,22 @@ class RaggedEngine:
         if not uids:
             return torch.empty(0, self._vocab_size, dtype=torch.float32, device=self._device)
 
-        plan = StepPlan()
+        arrivals, shares = [], {}
         for uid, token_ids in zip(uids, batch, strict=True):
             if uid not in self._sequences:
-                plan.arrivals.append(self._open(uid))
+                arrivals.append(self._open(uid))
             sequence = self._sequences[uid]
             sequence.tokens += token_ids
             self._kv.grow(sequence)
-            plan.chunks.append(sequence.next_chunk(len(token_ids)))
+            shares[sequence] = len(token_ids)
         try:
-            logits = self._runner.logits(plan)
+            logits = self._runner.logits(plan_chunks(shares, arrivals))
             # Copied in numpy, since torch would wake threads that compete with the kernels'.
             return logits.clone() if logits.is_cuda else torch.from_numpy(logits.numpy().copy())
         finally:
             # A native pass runs to its end even under Ctrl-C, so the tokens are in the cache.
-            for uid, token_ids in zip(uids, batch, strict=True):
-                self._kv.advance(self._sequences[uid], len(token_ids))
+            for sequence, length in shares.items():
+                self._kv.advance(sequence, length)
 
     def can_schedule(self, uids: Iterable[Hashable], lengths: Iterable[int]) -> SchedulingResult:
         """What `put` would say to so many new tokens for each sequence. Changes nothing."""

@@ -4,7 +4,7 @@ from headrace.execution.runner import Runner
 from headrace.sampling_params import MAX_LOGPROBS
 from headrace.scheduling.budget import EXTRA_LOGITS_A_STEP
 from headrace.scheduling.cache_layout import CacheLayout
-from headrace.step import BLOCK_TOKENS, Arrival, Chunk, SamplingSpec, StepPlan
+from headrace.step import BLOCK_TOKENS, Arrival, SamplingSpec, StepPlan
 
 
 class _FirstTokenOnly:
@@ -31,7 +31,8 @@ def rehearse(runner: Runner, layout: CacheLayout, sequences: int, vocab_size: in
     for row in range(sequences):
         length = min(longest, left - (sequences - 1 - row))
         token_ids, left = [token % vocab_size for token in range(length)], left - length
-        scores = token_ids[1 : 1 + EXTRA_LOGITS_A_STEP] if row == 0 else []
         plan.arrivals.append(Arrival(row, token_ids, dearest, layout.retentions(rolls=False)))
-        plan.chunks.append(Chunk(row, 0, token_ids, [], True, scores))
+        plan.add(row, 0, token_ids, samples=True)
+    if scored := plan.token_ids[1 : plan.lengths[0]][:EXTRA_LOGITS_A_STEP]:
+        plan.scores[0] = scored
     runner.launch(plan).result()

@@ -53,18 +53,22 @@ class Choice:
         wanted = self.max_tokens and len(self.request.prompt) + self.max_tokens
         self.sequence.limit = min(filter(None, (wanted, self.capacity)), default=None)
 
-    def finish_after(self, token_id: int) -> Finish | None:
-        """Whether the token just appended ends the sequence."""
-        if token_id in self.sequence.sampling.stop_token_ids:
+    def receive(self, token_id: int) -> Finish | None:
+        """Takes the sequence's next token, and says whether that ends it."""
+        sequence, tokens = self.sequence, self.sequence.tokens
+        if tokens[-1] < 0:  # it was awaited
+            tokens[-1] = token_id
+        else:
+            tokens.append(token_id)
+        if token_id in sequence.sampling.stop_token_ids:
             return Finish("stop", token_id)
         if self.text is not None:
             self.text.push(token_id)
             if self.text.stopped_by is not None:
                 return Finish("stop", self.text.stopped_by)
-        length = len(self.sequence.tokens)
-        if length != self.sequence.limit:
+        if len(tokens) != sequence.limit:
             return None
-        asked_for = length - len(self.request.prompt) == self.max_tokens
+        asked_for = len(tokens) - len(self.request.prompt) == self.max_tokens
         return Finish("length" if asked_for else "capacity")
 
 

@@ -1,16 +1,23 @@
 """Runs step plans on a model. It owns the KV tensors, but never decides who uses a block."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate, compress, islice
+from operator import add
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from headrace.execution.sampler import Sampler
 from headrace.models.blueprint import Model
 from headrace.models.shape import ModelShape
 from headrace.ops.interface import Backend, Batch, Span
-from headrace.step import NewBlocks, Retention, StepPlan, StepResult, table_entry
+from headrace.step import NewBlock, Retention, StepPlan, StepResult, table_entry
+
+# Span's own constructor runs in Python, and takes three times as long.
+_as_span = partial(tuple.__new__, Span)
 
 
 class Pending(NamedTuple):
@@ -46,67 +53,73 @@ class ModelRunner:
         ]
         self._forward = model.compile(backend, caches, max_tokens, max_outputs)
         self._block_tables = np.zeros((len(group_blocks), *table_shape), np.int32)
-        self._settings: dict[int, tuple[tuple[Retention, ...], float]] = {}
-        self._sampler = Sampler(backend)
+        rows = table_shape[0]
+        self._retentions: list[tuple[Retention, ...]] = [()] * rows
+        self._stretches = [1.0] * rows
+        self._sampler = Sampler(backend, rows)
 
     def launch(self, plan: StepPlan) -> Pending:
         sampler, logits = self._sampler, self.logits(plan)
         for arrival in plan.arrivals:
             sampler.admit(arrival)
-        due = [chunk for chunk in plan.chunks if chunk.samples]
-        positions = [chunk.start + len(chunk.token_ids) for chunk in due]
-        sampling = sampler.sample(logits[: len(due)], [chunk.row for chunk in due], positions)
-        scores, drafted, first = {}, [], len(due)
-        for chunk in [chunk for chunk in plan.chunks if chunk.scores or chunk.drafts]:
-            own = logits[first : first + len(chunk.scores) + len(chunk.drafts)]
-            first += len(own)
-            if chunk.scores:
-                scores[chunk.row] = sampler.score(own, chunk.row, chunk.scores)
-            else:
-                drafted.append((chunk, own))
+        rows = plan.sampling_rows()
+        positions = list(compress(map(add, plan.starts, plan.lengths), plan.samples))
+        counts = [len(each) for each in (rows, *plan.scores.values(), *plan.drafts.values())]
+        parts = iter(logits.split(counts))
+        sampling = sampler.sample(next(parts), rows, positions)
+        scores = {row: sampler.score(next(parts), row, ids) for row, ids in plan.scores.items()}
+        drafted = {row: (next(parts), positions[rows.index(row)]) for row in plan.drafts}
 
         def result() -> StepResult:
             samples = sampling.result()
             after_drafts = {
-                row: sampler.follow_drafts(own, row, start + len(tokens), samples[row], drafts)
-                for (row, start, tokens, *_, drafts), own in drafted
+                row: sampler.follow_drafts(own, row, position, samples[row], plan.drafts[row])
+                for row, (own, position) in drafted.items()
             }
             return StepResult(samples, after_drafts, {row: read() for row, read in scores.items()})
 
         return Pending(result)
 
     def logits(self, plan: StepPlan) -> Tensor:
-        """One forward pass. A row for each chunk that samples, then for scores and drafts."""
-        settings = self._settings
-        settings.update((new.row, (new.retentions, new.stretch)) for new in plan.arrivals)
-        token_ids: list[int] = []
-        spans, sampled, extra, changed = [], [], list[int](), list[int]()
-        for row, start, tokens, new_blocks, samples, scores, drafts in plan.chunks:
-            if new_blocks:
-                changed += self._enter(row, new_blocks)
-            if scores:
-                extra += range(len(token_ids), len(token_ids) + len(scores))
-            token_ids += tokens
-            if samples:
-                sampled.append(len(token_ids) - 1)
-            if drafts:
-                extra += range(len(token_ids), len(token_ids) + len(drafts))
-                token_ids += drafts
-            retentions, stretch = settings[row]
-            spans.append(Span(row, start, len(tokens) + len(drafts), retentions, stretch))
-        awaited = self._sampler.latest.token_ids if self._sampler.latest else None
-        tables = self._block_tables
-        return self._forward(Batch(token_ids, spans, tables, sampled + extra, changed, awaited))
+        """One forward pass. A row for each chunk that samples, then for scores, then for drafts."""
+        for new in plan.arrivals:
+            self._retentions[new.row], self._stretches[new.row] = new.retentions, new.stretch
+        if not plan.rows:
+            return torch.empty(0)
+        token_ids, lengths = _with_drafts(plan) if plan.drafts else (plan.token_ids, plan.lengths)
+        firsts = list(accumulate(lengths[:-1], initial=0))
+        outputs = [end - 1 for end in compress(map(add, firsts, plan.lengths), plan.samples)]
+        for row, scores in plan.scores.items():
+            first = firsts[plan.rows.index(row)]
+            outputs += range(first, first + len(scores))
+        for chunk in map(plan.rows.index, plan.drafts):
+            outputs += range(firsts[chunk] + plan.lengths[chunk], firsts[chunk] + lengths[chunk])
 
-    def _enter(self, row: int, new_blocks: Sequence[NewBlocks]) -> list[int]:
+        retentions = [self._retentions[row] for row in plan.rows]
+        stretches = [self._stretches[row] for row in plan.rows]
+        columns = zip(plan.rows, plan.starts, lengths, retentions, stretches, strict=True)
+        spans = list(map(_as_span, columns))
+        awaited = self._sampler.latest.token_ids if self._sampler.latest else None
+        changed = self._enter(plan.new_blocks)
+        return self._forward(Batch(token_ids, spans, self._block_tables, outputs, changed, awaited))
+
+    def _enter(self, new_blocks: Sequence[NewBlock]) -> list[int]:
         """Writes blocks into the tables, and gives their flat indices."""
         _, rows, width = self._block_tables.shape
         entries = {
             (group * rows + row) * width + table_entry(index, width): block
-            for group, blocks in new_blocks
-            for index, block in blocks
+            for group, row, index, block in new_blocks
         }
-        flat = self._block_tables.ravel()
-        for entry, block in entries.items():
-            flat[entry] = block
+        if entries:
+            self._block_tables.put(list(entries), list(entries.values()))
         return list(entries)
+
+
+def _with_drafts(plan: StepPlan) -> tuple[list[int], list[int]]:
+    """The token ids and the chunks' lengths."""
+    token_ids, lengths, planned = list[int](), [], iter(plan.token_ids)
+    for row, length in zip(plan.rows, plan.lengths, strict=True):
+        drafts = plan.drafts.get(row, ())
+        token_ids += (*islice(planned, length), *drafts)
+        lengths.append(length + len(drafts))
+    return token_ids, lengths

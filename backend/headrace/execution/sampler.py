@@ -1,7 +1,5 @@
 """Chooses each sequence's next token from its logits, where the logits are."""
 
-import hashlib
-import struct
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -9,30 +7,16 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from headrace.execution.draws import Draws
 from headrace.execution.logits_processors import LogitsProcessor, processors_for
 from headrace.ops.edits import Edits
-from headrace.ops.interface import Backend, Draw, Ranking
+from headrace.ops.interface import Backend, Ranking
 from headrace.step import Arrival, RankedToken, Sample, SamplingSpec
 
-_GREEDY = Draw()
 # JSON has no -inf.
 _LOWEST_LOGPROB = -9999.0
-_KEY = struct.Struct("<3Q")
 
 Samples = dict[int, Sample | None]
-
-
-def uniform(seed: int, index: int, position: int) -> float:
-    """A random number in [0, 1) that depends on nothing else, so that a seed repeats anywhere."""
-    digest = hashlib.blake2b(_KEY.pack(seed % 2**64, index, position), digest_size=8).digest()
-    return (int.from_bytes(digest, "little") >> 11) / 2**53
-
-
-def draw_for(spec: SamplingSpec, position: int) -> Draw:
-    if spec.temperature == 0:
-        return _GREEDY
-    chance = uniform(spec.seed, spec.index, position)
-    return Draw(spec.temperature, spec.top_k, spec.top_p, spec.min_p, chance)
 
 
 class Sampling(NamedTuple):
@@ -45,27 +29,34 @@ class Sampling(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, rows: int) -> None:
         self._backend = backend
-        self._specs: dict[int, SamplingSpec] = {}
-        self._processors: dict[int, list[LogitsProcessor]] = {}
+        self._draws = Draws(rows)
+        self._specs = [SamplingSpec()] * rows
+        self._processors: list[list[LogitsProcessor]] = [[]] * rows
+        # The rows that need more than a draw.
+        self._special: set[int] = set()
         self.latest: Sampling | None = None
         self._latest_is_read = True
 
     def admit(self, arrival: Arrival) -> None:
-        self._specs[arrival.row] = arrival.sampling
-        self._processors[arrival.row] = processors_for(arrival.sampling, arrival.prompt)
+        row, spec = arrival.row, arrival.sampling
+        self._draws.admit(row, spec)
+        self._specs[row], self._processors[row] = spec, processors_for(spec, arrival.prompt)
+        self._special.discard(row)
+        if self._processors[row] or spec.logprobs is not None:
+            self._special.add(row)
 
     def sample(self, logits: Tensor, rows: Sequence[int], positions: Sequence[int]) -> Sampling:
         """Starts on a token for each of the sequences in `rows`. It alters their `logits`."""
-        backend, specs = self._backend, [self._specs[row] for row in rows]
-        counts = {i: spec.logprobs for i, spec in enumerate(specs) if spec.logprobs is not None}
+        backend = self._backend
+        special = [(i, row) for i, row in enumerate(rows) if row in self._special]
+        counts = {i: n for i, row in special if (n := self._specs[row].logprobs) is not None}
         # Taken first: log probabilities are the model's own, before any penalty or filter.
         logprobs = backend.log_softmax(logits, list(counts)) if counts else None
-        processors = {i: own for i, row in enumerate(rows) if (own := self._processors[row])}
-        if processors:
+        if processors := {i: own for i, row in special if (own := self._processors[row])}:
             self._edit(logits, processors)
-        token_ids = backend.sample(logits, list(map(draw_for, specs, positions)))
+        token_ids = backend.sample(logits, self._draws.at(rows, positions))
         arrived = backend.download(token_ids)
         rankings: Callable[[], list[Ranking]] = list
         if logprobs is not None:

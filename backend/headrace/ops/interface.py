@@ -48,7 +48,7 @@ class Batch:
     outputs: list[int]
     # The flat indices at which the tables differ from the last batch's. None if unknown.
     changed: list[int] | None = None
-    # The last step's samples, which the `step.awaited` ones among the token ids stand for.
+    # The last step's samples, which the `step.AWAITED` ones among the token ids stand for.
     awaited: Tensor | None = None
 
 
@@ -71,6 +71,11 @@ class Draw(NamedTuple):
     min_p: float = 0.0
     # In [0, 1): where to land in the cumulative probabilities, taken in token order.
     uniform: float = 0.0
+
+    @classmethod
+    def each_in(cls, draws: npt.ArrayLike) -> list["Draw"]:
+        rows = np.asarray(draws, np.float64).tolist()
+        return [cls(temperature, int(top_k), *rest) for temperature, top_k, *rest in rows]
 
 
 class Ranking(NamedTuple):
@@ -193,8 +198,8 @@ class Backend(ABC):
     def edit(self, logits: Tensor, edits: Edits) -> None: ...
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        """A token for each row, or -1 if the row has a NaN or no finite maximum."""
+    def sample(self, logits: Tensor, draws: npt.ArrayLike) -> Tensor:
+        """A token for each row and its `Draw`, or -1 if the row has a NaN or no finite maximum."""
 
     @abstractmethod
     def log_softmax(self, logits: Tensor, rows: Sequence[int]) -> Tensor: ...

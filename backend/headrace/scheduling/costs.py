@@ -50,14 +50,11 @@ class StepCosts:
 
     def record(self, plan: StepPlan, by_row: Mapping[int, Sequence], seconds: float) -> None:
         """Takes a step that has run, before it is committed."""
-        work = total(
-            self.work(
-                by_row[chunk.row],
-                tokens=len(chunk.token_ids) + len(chunk.drafts),
-                logits=chunk.samples + len(chunk.drafts) + len(chunk.scores),
-            )
-            for chunk in plan.chunks
-        )
+        parts = []
+        for row, length, samples in zip(plan.rows, plan.lengths, plan.samples, strict=True):
+            drafts, scores = len(plan.drafts.get(row, ())), len(plan.scores.get(row, ()))
+            parts.append(self.work(by_row[row], length + drafts, samples + drafts + scores))
+        work = total(parts)
         self.largest_step = max(self.largest_step, int(work.tokens))
         alike = self._seen[int(work.tokens).bit_length()]
         alike.append((work, seconds))

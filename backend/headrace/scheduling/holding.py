@@ -60,9 +60,9 @@ class Holding:
         # Last block first: the start of a prefix is the part most worth keeping.
         self.pool.release(reversed(self.blocks.values()))
 
-    def take_unsent(self) -> list[tuple[int, int]]:
+    def take_unsent(self) -> list[int]:
         unsent, self._unsent = self._unsent, []
-        return [(index, self.blocks[index]) for index in unsent]
+        return unsent
 
     @property
     def _pinned(self) -> int:

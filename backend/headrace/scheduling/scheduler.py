@@ -11,9 +11,9 @@ from headrace.scheduling.budget import StepBudget
 from headrace.scheduling.cache_layout import CacheLayout
 from headrace.scheduling.kv_manager import KvManager
 from headrace.scheduling.prefix_index import about_to_hit
-from headrace.scheduling.sequence import Sequence
+from headrace.scheduling.sequence import Sequence, plan_chunks
 from headrace.scheduling.waiting import WaitingQueue
-from headrace.step import Arrival, StepPlan, awaited
+from headrace.step import AWAITED, Arrival, StepPlan
 
 
 class Scheduler:
@@ -54,23 +54,25 @@ class Scheduler:
             self._make_room(sequence)
         arrivals = self._admit()
         shares = self._budget(self.kv.layout).share_out(self.running)
-        return StepPlan(arrivals, [each.next_chunk(tokens) for each, tokens in shares.items()])
+        return plan_chunks(shares, arrivals)
 
     def commit(self, plan: StepPlan) -> None:
         """Counts a launched step as computed. The samples of the one before must be received."""
-        by_row, advance = self.by_row, self.kv.advance
-        for chunk in plan.chunks:
-            if sequence := by_row.get(chunk.row):
-                advance(sequence, len(chunk.token_ids))
-                if chunk.scores:
-                    sequence.unscored = sequence.unscored[len(chunk.scores) :]
+        advance = self.kv.advance
+        for sequence, length in zip(map(self.by_row.get, plan.rows), plan.lengths, strict=True):
+            if sequence:
+                advance(sequence, length)
+        for row, scores in plan.scores.items():
+            if sequence := self.by_row.get(row):
+                sequence.unscored = sequence.unscored[len(scores) :]
 
     def await_samples(self, plan: StepPlan) -> None:
         """Lets the next step be planned before the samples of this committed one are known."""
-        by_row = self.by_row
-        for index, row in enumerate([chunk.row for chunk in plan.chunks if chunk.samples]):
-            if (sequence := by_row.get(row)) and len(sequence.tokens) + 1 != sequence.limit:
-                sequence.tokens.append(awaited(index))
+        for sequence, awaited in zip(
+            map(self.by_row.get, plan.sampling_rows()), AWAITED, strict=False
+        ):
+            if sequence and len(sequence.tokens) + 1 != sequence.limit:
+                sequence.tokens.append(awaited)
 
     def confirm_draft(self, sequence: Sequence) -> None:
         """The sequence's last token was also a draft of the step just committed, so is computed."""

@@ -1,15 +1,17 @@
 from array import array
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from headrace.scheduling.holding import Holding
-from headrace.step import Arrival, Chunk, NewBlocks, SamplingSpec
+from headrace.step import Arrival, NewBlock, SamplingSpec, StepPlan
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     """Tokens, and a count of those computed. There is no prefill or decode phase, only the gap."""
 
-    # Four bytes a token; a list would take ten times that. The last may be `step.awaited`.
+    # Four bytes a token; a list would take ten times that. The last may be `step.AWAITED`.
     tokens: "array[int]"
     sampling: SamplingSpec = field(default_factory=SamplingSpec)
     # Only sequences with the same salt share cached blocks. None shares with nobody.
@@ -61,27 +63,32 @@ class Sequence:
         retentions = tuple(holding.retention for holding in self.holdings)
         return Arrival(self.row, self.tokens[:], self.sampling, retentions, self.stretch)
 
-    def take_new_blocks(self) -> list[NewBlocks]:
-        self.grown = False
+    def take_new_blocks(self) -> list[NewBlock]:
+        assert self.row is not None
+        self.grown, row = False, self.row
         return [
-            NewBlocks(group, blocks)
+            (group, row, index, holding.blocks[index])
             for group, holding in enumerate(self.holdings)
-            if (blocks := holding.take_unsent())
+            for index in holding.take_unsent()
         ]
 
-    def next_chunk(self, length: int) -> Chunk:
-        assert self.row is not None
-        tokens, start = self.tokens, self.computed
-        end = start + length
-        new_blocks = self.take_new_blocks() if self.grown else ()
-        chunk = Chunk(self.row, start, tokens[start:end], new_blocks, end == len(tokens))
-        if self.unscored and self.scores_next:
-            return chunk._replace(scores=tokens[start + 1 : min(end, self.unscored.stop) + 1])
-        return chunk
 
-    def receive(self, token_id: int) -> None:
-        """Takes the token that was sampled for it."""
-        if self.tokens[-1] < 0:
-            self.tokens[-1] = token_id
+def plan_chunks(shares: Mapping[Sequence, int], arrivals: list[Arrival]) -> StepPlan:
+    """The next so many tokens of each sequence."""
+    rows: list[Any] = [sequence.row for sequence in shares]
+    starts = [sequence.computed for sequence in shares]
+    plan = StepPlan(arrivals, rows, starts, list(shares.values()))
+    token_ids, samples = plan.token_ids, plan.samples
+    for (sequence, length), start in zip(shares.items(), starts, strict=True):
+        tokens, end = sequence.tokens, start + length
+        if length == 1:
+            token_ids.append(tokens[start])
         else:
-            self.tokens.append(token_id)
+            token_ids += tokens[start:end]
+        samples.append(end == len(tokens))
+        if sequence.grown:
+            plan.new_blocks += sequence.take_new_blocks()
+        if sequence.unscored and sequence.scores_next:
+            scored = tokens[start + 1 : min(end, sequence.unscored.stop) + 1]
+            plan.scores[rows[len(samples) - 1]] = scored
+    return plan

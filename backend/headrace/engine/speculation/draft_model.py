@@ -4,14 +4,15 @@ import math
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import compress
 
 from headrace.engine.machinery import Machinery
 from headrace.engine.speculation.drafter import Guess
-from headrace.execution.sampler import draw_for
+from headrace.execution.draws import Draws
 from headrace.models.shape import ModelShape
 from headrace.scheduling.costs import StepCosts, Work
 from headrace.scheduling.sequence import Sequence
-from headrace.step import Chunk, StepPlan
+from headrace.step import StepPlan
 
 
 @dataclass
@@ -33,23 +34,23 @@ class ModelDrafter:
         self._parts = parts
         self._shared_vocab_size = min(parts.shape.vocab_size, target.vocab_size)
         self._free_rows = list(range(parts.max_num_seqs))
+        self._draws = Draws(parts.max_num_seqs)
         self._shadows: dict[Sequence, _Shadow] = {}
 
     def guess(self, drafts: Mapping[Sequence, list[int]]) -> dict[Sequence, Guess]:
         affordable = self._target_seconds / (self._costs.seconds(Work(tokens=1)) or 1e-9)
         # After a run of accepted drafts, each sequence is two tokens behind.
         room = int(min(self._parts.kv.layout.max_chunk, max(affordable, 2 * len(drafts))))
-        plan, guessing = StepPlan(), []
+        plan, planned = StepPlan(), []
         for target, drafted in drafts.items():
-            if chunk := self._next_chunk(target, drafted, room, plan):
-                plan.chunks.append(chunk)
-                room -= len(chunk.token_ids)
-                guessing += [target] * chunk.samples
+            if self._plan_chunk(target, drafted, room - len(plan.token_ids), plan):
+                planned.append(target)
         logits, backend = self._parts.runner.logits(plan), self._parts.backend
-        # With the target's own random numbers, a sampled guess has a chance too.
-        draws = [draw_for(each.sampling, len(each.tokens) + len(drafts[each])) for each in guessing]
-        if not guessing:
+        if not (guessing := list(compress(planned, plan.samples))):
             return {}
+        # With the target's own random numbers, a sampled guess has a chance too.
+        positions = [len(each.tokens) + len(drafts[each]) for each in guessing]
+        draws = self._draws.at(plan.sampling_rows(), positions)
         logprobs = backend.log_softmax(logits, range(len(guessing)))
         token_ids = backend.sample(logits, draws)
         rankings = backend.rank(logprobs, token_ids, [0] * len(guessing))()
@@ -64,13 +65,13 @@ class ModelDrafter:
             self._parts.kv.release(shadow.sequence)
             self._free_rows.append(shadow.sequence.row)
 
-    def _next_chunk(
-        self, target: Sequence, drafted: list[int], room: int, plan: StepPlan
-    ) -> Chunk | None:
+    def _plan_chunk(self, target: Sequence, drafted: list[int], room: int, plan: StepPlan) -> bool:
         if len(target.tokens) + len(drafted) > self._parts.limits.sequence_tokens:
-            return None
+            return False
         if target not in self._shadows:
-            fresh = Sequence(array("i"), cache_salt=None, row=self._free_rows.pop())
+            row = self._free_rows.pop()
+            self._draws.admit(row, target.sampling)
+            fresh = Sequence(array("i"), cache_salt=None, row=row)
             self._parts.kv.open(fresh)
             self._shadows[target] = _Shadow(fresh)
             plan.arrivals.append(fresh.arrival())
@@ -82,11 +83,14 @@ class ModelDrafter:
         self._parts.kv.grow(own)
         end = min(own.computed + own.ready, shadow.written + room)
         if end <= shadow.written:
-            return None
+            return False
         # Ids that only pad the larger vocabulary mean nothing to either model.
         token_ids = [token % self._shared_vocab_size for token in own.tokens[shadow.written : end]]
-        start, shadow.written = shadow.written, end
-        return own.next_chunk(end - own.computed)._replace(start=start, token_ids=token_ids)
+        assert own.row is not None
+        plan.add(own.row, shadow.written, token_ids, samples=end == len(own.tokens))
+        plan.new_blocks += own.take_new_blocks()
+        shadow.written = end
+        return True
 
     def _keep_what_was_right(self, shadow: _Shadow, target: Sequence) -> None:
         own = shadow.sequence

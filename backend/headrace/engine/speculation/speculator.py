@@ -57,21 +57,21 @@ class Speculator:
         self.drafted = self.accepted = 0
 
     def add_drafts(self, plan: StepPlan) -> None:
-        streams = [self._scheduler.by_row[chunk.row] for chunk in plan.chunks]
+        streams = [self._scheduler.by_row[row] for row in plan.rows]
         # A step that holds a prompt has no arithmetic to spare.
         if any(sequence.gap > 1 for sequence in streams):
             return
         drafts = self._draft(streams)
-        for index, (chunk, sequence) in enumerate(zip(plan.chunks, streams, strict=True)):
+        for row, sequence in zip(plan.rows, streams, strict=True):
             if drafts[sequence]:
-                blocks = [*chunk.new_blocks, *sequence.take_new_blocks()]
-                plan.chunks[index] = chunk._replace(drafts=drafts[sequence], new_blocks=blocks)
+                plan.drafts[row] = drafts[sequence]
+                plan.new_blocks += sequence.take_new_blocks()
 
     def learn(self, plan: StepPlan, result: StepResult) -> None:
-        for chunk in plan.chunks:
-            accepted = len(result.after_drafts.get(chunk.row, ()))
-            self._records[self._scheduler.by_row[chunk.row]].settle(accepted)
-            self.drafted += len(chunk.drafts)
+        for row in plan.rows:
+            accepted = len(result.after_drafts.get(row, ()))
+            self._records[self._scheduler.by_row[row]].settle(accepted)
+            self.drafted += len(plan.drafts.get(row, ()))
             self.accepted += accepted
 
     def forget(self, sequence: Sequence) -> None:

@@ -2,6 +2,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -131,8 +132,9 @@ class CpuBackend(HostBackend):
         program.run(batch.token_ids, batch.spans, batch.block_tables, [])
         return torch.from_numpy(attended.copy())
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        return torch.tensor(self._processor.sample(logits.numpy(), draws), dtype=torch.int64)
+    def sample(self, logits: Tensor, draws: npt.ArrayLike) -> Tensor:
+        token_ids = self._processor.sample(logits.numpy(), Draw.each_in(draws))
+        return torch.tensor(token_ids, dtype=torch.int64)
 
     def log_softmax(self, logits: Tensor, rows: Sequence[int]) -> Tensor:
         result = torch.empty(len(rows), logits.shape[1], dtype=torch.float32)

@@ -1,5 +1,4 @@
 from collections.abc import Callable, Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from headrace.ops.cuda.operands import Cache, Matrix, Norm
 from headrace.ops.cuda.ops import CudaOps
 from headrace.ops.cuda.program import Program, graph_sizes
 from headrace.ops.edits import Edits
-from headrace.ops.interface import Backend, Batch, CacheRoom, Draw, LentBatch, Ops, Ranking
+from headrace.ops.interface import Backend, Batch, CacheRoom, LentBatch, Ops, Ranking
 from headrace.ops.quantized import Quantized
 from headrace.step import BLOCK_TOKENS
 
@@ -98,11 +97,12 @@ class CudaBackend(Backend):
             banned = bits.flatten(1)[:, :vocab_size] == 0
             logits[rows] = logits[rows].masked_fill_(banned, -torch.inf)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        fields = np.fromiter(chain.from_iterable(draws), np.float64).reshape(-1, len(Draw._fields))
+    def sample(self, logits: Tensor, draws: npt.ArrayLike) -> Tensor:
         with self.card.current():
             kernel = self.kernels.get("sample", logits.shape[1])
-            token_ids: Tensor = kernel(logits.contiguous(), self.upload(fields))
+            token_ids: Tensor = kernel(
+                logits.contiguous(), self.upload(np.asarray(draws, np.float64))
+            )
         return token_ids
 
     def log_softmax(self, logits: Tensor, rows: Sequence[int]) -> Tensor:

@@ -1,6 +1,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy.typing as npt
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -141,8 +142,9 @@ class ReferenceBackend(HostBackend):
         ops.rotate_and_store(qkv, None, cache)
         return ops.attention(qkv, None, cache, scale)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        return torch.tensor(list(map(_sample, logits.double(), draws)), dtype=torch.int64)
+    def sample(self, logits: Tensor, draws: npt.ArrayLike) -> Tensor:
+        token_ids = list(map(_sample, logits.double(), Draw.each_in(draws)))
+        return torch.tensor(token_ids, dtype=torch.int64)
 
     def log_softmax(self, logits: Tensor, rows: Sequence[int]) -> Tensor:
         return logits[list(rows)].log_softmax(-1)
