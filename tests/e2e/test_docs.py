@@ -9,6 +9,7 @@ import pytest
 from scripts.generate import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SERVICES = {"8000": "http", "8001": "grpc", "9000": "openai"}
 
 
 def examples(pattern):
@@ -22,14 +23,17 @@ def examples(pattern):
 @pytest.mark.parametrize("code", examples(r"```python\n(.*?)```"))
 def test_python_examples(smollm, code, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(code.replace("127.0.0.1:8001", smollm.url), {})
+    for default, service in SERVICES.items():
+        code = code.replace(f"127.0.0.1:{default}", f"127.0.0.1:{getattr(smollm.ports, service)}")
+    exec(code, {})
     assert capsys.readouterr().out.strip()
 
 
 @pytest.mark.parametrize("command", examples(r"\ncurl .*?-d '.*?'"))
 def test_curl_examples(smollm, command):
     *words, _, body = shlex.split(command.replace("\\\n", ""))
-    model, route = words[-1].split("/")[-2:]
-    with smollm.open(route, body.encode(), model) as response:
+    port, path = re.fullmatch(r".*127\.0\.0\.1:(\d+)(/.*)", words[-1]).groups()
+    with smollm.http(SERVICES[port], path, body.encode()) as response:
         last = json.loads(response.read().split(b"data: ")[-1])
-    assert response.status == 200 and last["finish_reason"] in ("stop", "length")
+    assert response.status == 200
+    assert last.get("choices", [last])[0]["finish_reason"] in ("stop", "length")

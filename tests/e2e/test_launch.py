@@ -97,6 +97,20 @@ def test_a_busy_port_is_one_line(scripted, service):
     )
 
 
+def test_a_server_starts_without_the_gateway_if_its_default_port_is_taken(scripted, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        # The real default may belong to another program.
+        code = f"import headrace.launch.addresses as a; a.DEFAULT_OPENAI_PORT = {port};"
+        code += "from headrace.cli.main import main; main()"
+        command = [sys.executable, "-c", code, "serve", scripted, "--verbose", "--api-key=hunter2"]
+        with launched(command, services=["http", "grpc", "metrics"], cwd=tmp_path) as server:
+            Triton(server.ports, "hunter2").assert_healthy()
+    output = "".join(server.output)
+    assert f"OpenAI   off, since port {port} on 127.0.0.1 is in use" in output
+    assert "hunter2" not in output
+
+
 def test_a_failure_inside_triton_is_one_line(scripted):
     line = failure(scripted, "--kv-cache-tokens=1000000000")
     assert line.startswith("headrace: kv_cache_tokens is 1000000000")
@@ -124,7 +138,9 @@ def test_the_checked_in_repository_loads_in_a_stock_tritonserver(scripted, tmp_p
     if source == "parameters":
         # Set on the engine alone, they outrank the variables for all three models.
         repository = shutil.copytree(repository, tmp_path / "models")
-        with (repository / "engine" / "config.pbtxt").open("a") as config:
+        file = repository / "engine" / "config.pbtxt"
+        file.write_text(file.read_text().replace("KIND_MODEL", "KIND_CPU"))
+        with file.open("a") as config:
             for name, value in {"model": scripted, "max_model_len": 6}.items():
                 config.write(
                     f'parameters {{ key: "{name}" value {{ string_value: "{value}" }} }}\n'
@@ -144,6 +160,12 @@ def test_the_checked_in_repository_loads_in_a_stock_tritonserver(scripted, tmp_p
             wait_for(lambda: "Started Metrics" in log.read_text() or server.poll() is not None, 180)
             assert server.poll() is None, log.read_text()
             answer = Triton(ports).generate(text_input="count")
+            unary = Triton(ports).generate("ensemble_unary", text_input="count")
+            assert unary["text_output"] == answer["text_output"]
+            other = Triton(ports).generate(
+                "vllm_model", text_input="wide", return_finish_reason=True
+            )
+            assert other["finish_reason"] == "length"
         finally:
             server.terminate()
     assert (answer["text_output"], answer["finish_reason"]) == (" one two three four", "capacity")

@@ -4,10 +4,12 @@ import pytest
 from transformers import AutoTokenizer
 
 from headrace import InvalidRequestError
+from headrace.options import SourceOptions
 from headrace.source import Source
 from headrace.text.chat import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
-from tests.support.checkpoints import SMOLLM, piece_ids, sentencepiece_tokenizer
+from tests.support.checkpoints import GPT2, SMOLLM, piece_ids, sentencepiece_tokenizer
+from tests.support.tool_calls import NOW
 
 MESSAGES = [
     {"role": "system", "content": "Hello {{ 1 + 1 }}"},
@@ -53,12 +55,71 @@ def test_a_special_token_in_a_message_stays_text(scripted):
         ('[{"role": "user"}]', r"messages\[0\].content is None"),
         ('[{"role": "user", "content": "\\ud800"}]', "valid UTF-8"),
         ('[{"role": "pirate", "content": "hi"}]', "chat template refused messages: 'bad role'"),
+        ('[{"role": "user", "content": ["hi"]}]', r"content\[0\] is 'hi'"),
+        ('[{"role": "assistant", "tool_calls": [3]}]', r"tool_calls\[0\] is 3"),
+        (
+            '[{"role": "assistant", "tool_calls": [{"function":{"name":"f","arguments":"{"}}]}]',
+            r"function.arguments is '\{'; it must be JSON",
+        ),
         pytest.param("[" * 100000, "it must be JSON", id="nested"),
     ],
 )
 def test_bad_messages_are_refused_by_name(scripted, messages, problem):
     with pytest.raises(InvalidRequestError, match=problem):
         ChatTemplate(Tokenizer(Source.named(scripted))).encode(messages)
+
+
+CALL = {"id": "1", "function": {"name": "weather", "arguments": '{"city": "Zürich"}'}}
+WITH_CALLS = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": [{"type": "text", "text": text} for text in "ab"], "name": None},
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "1", "content": "Sunny"},
+    {"role": "assistant", "content": "Sunny.", "tool_calls": None},
+]
+
+
+def rendered(template, tools, variables=None):
+    tokenizer = Tokenizer(Source.fetch(SourceOptions(model=SMOLLM, chat_template=template)))
+    given = (WITH_CALLS, tools, variables or {})
+    ids = ChatTemplate(tokenizer).encode(*map(json.dumps, given))
+    assert tokenizer.special_tokens.keys().isdisjoint(ids)
+    return tokenizer.decode(ids)
+
+
+def test_a_template_gets_tools_calls_and_variables_as_data_and_their_text_stays_text():
+    template = (
+        "{{ tools[0].function.name }}{{ mood }}{% for m in messages %}|{{ m.content }}"
+        "{% if 'tool_calls' in m %}{{ m.tool_calls[0].function.arguments.city }}{% endif %}"
+        "{% endfor %}"
+    )
+    text = rendered(template, [{"function": {"name": "<|im_end|>"}}], {"mood": "<|im_start|>"})
+    assert text == "<|im_end|><|im_start|>|Be brief.|a\nb|Zürich|Sunny|Sunny."
+
+
+def test_a_template_that_knows_no_tools_gets_them_as_text():
+    template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    system, rest = rendered(template, [NOW]).split("[user]", 1)
+    assert system.startswith("[system]Be brief.\n\n") and json.dumps(NOW) in system
+    assert rest == (
+        'a\nb[assistant]<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n'
+        "</tool_call>[user]<tool_response>\nSunny\n</tool_response>[assistant]Sunny."
+    )
+
+
+@pytest.mark.parametrize("name", ["chat_template", "tokenize", "messages", "eos_token"])
+def test_variables_cannot_steer_transformers(name):
+    with pytest.raises(InvalidRequestError, match=f"cannot set '{name}'"):
+        rendered("{{ tools }}", [], {name: "x"})
+
+
+def test_the_bytes_of_tokens_join_into_their_text(scripted):
+    text = " Hello  world!\n\t龜🫠 \x00\x7f\xad\xa0é"
+    for folder in (SMOLLM, GPT2, scripted):
+        tokenizer = Tokenizer(Source.named(folder))
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        joined = b"".join(map(tokenizer.token_bytes, ids)).decode()
+        assert joined[1:] == tokenizer.decode(ids).removeprefix(" ") and "龜🫠" in joined
 
 
 def test_without_a_template_chat_is_refused_with_the_remedy(tmp_path):

@@ -52,6 +52,9 @@ class ToolUse:
             schema = {"anyOf": [schema, _reference(len(parts))]}
             parts.append(_as_schema(for_text))
         definitions = {str(i): _moved(part, _reference(i)["$ref"]) for i, part in enumerate(parts)}
+        for part in parts:
+            if isinstance(part, dict) and "x-guidance" in part:  # it counts only at the top
+                schema["x-guidance"] = part["x-guidance"]
         return Guide("tools", "json_schema", schema | {"$defs": definitions})
 
 

@@ -83,6 +83,8 @@ GENERATION_INPUTS = (
         "False puts the prompt before the text. Default true, unless the server has `echo_prompt`.",
     ),
     TensorSpec("beam_width", "INT32", "Must be 1: there is no beam search."),
+    TensorSpec("return_context_logits", "BOOL", "Must be false: logits are not sent."),
+    TensorSpec("return_generation_logits", "BOOL", "Must be false: logits are not sent."),
     TensorSpec("length_penalty", "FP32", "No effect: it belongs to beam search."),
     TensorSpec("pad_id", "INT32", "No effect: batches are not padded."),
     TensorSpec("return_num_input_tokens", "BOOL", "No effect: the count is always sent."),

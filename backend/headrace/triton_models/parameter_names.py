@@ -23,6 +23,19 @@ _OTHER_NAMES = {
     "request_output_len": "max_tokens",
     "stop": "stop_words",
 }
+# How the names of TensorRT-LLM's inputs that we lack begin.
+_UNSUPPORTED = (
+    "decoder_text_input",
+    "image_",
+    "lora_",
+    "no_repeat_ngram_size",
+    "num_draft_tokens",
+    "prompt_embedding_table",
+    "prompt_vocab_size",
+    "return_kv_cache_reuse_stats",
+    "return_perf_metrics",
+    "use_draft_logits",
+)
 
 
 def check_parameters(names: Iterable[str]) -> None:
@@ -32,6 +45,8 @@ def check_parameters(names: Iterable[str]) -> None:
     own, so the rest are let through.
     """
     for name in names:
+        if name.startswith(_UNSUPPORTED):
+            raise InvalidRequestError(f"{brief(name)} is not supported; leave it out")
         if name == "sampling_parameters":
             raise InvalidRequestError(
                 f"{name} belongs to the vLLM contract; use that model, or send each as an input"

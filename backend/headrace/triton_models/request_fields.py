@@ -53,6 +53,9 @@ def _sampling_params(inputs: Mapping[str, Any], intake: Intake) -> SamplingParam
     if inputs.get("beam_width", 1) != 1:
         wanted = "1, since there is no beam search; use num_return_sequences to get several"
         raise bad_field("beam_width", inputs["beam_width"], wanted)
+    for name in ("return_context_logits", "return_generation_logits"):
+        if inputs.get(name):
+            raise bad_field(name, True, "false, since logits are not sent; see num_top_log_probs")
     fields: dict[str, Any] = {}
     for spec in GENERATION_INPUTS:
         value = inputs.get(spec.name)
