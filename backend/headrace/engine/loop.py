@@ -1,5 +1,6 @@
 """Runs an engine on a thread of its own, so that requests join and leave at every step."""
 
+import gc
 import logging
 import queue
 import threading
@@ -19,6 +20,8 @@ class EngineLoop:
     def __init__(
         self, engine: Engine, report: Callable[[list[Event], Stats, Latencies], None]
     ) -> None:
+        # Or every full collection would walk torch and transformers, and stall all streams.
+        gc.freeze()
         self._engine = engine
         self._report = report
         self._inbox: queue.SimpleQueue[Request | Abort | None] = queue.SimpleQueue()

@@ -111,8 +111,7 @@ class RaggedEngine:
             return logits.clone() if logits.is_cuda else torch.from_numpy(logits.numpy().copy())
         finally:
             # A native pass runs to its end even under Ctrl-C, so the tokens are in the cache.
-            for sequence, length in shares.items():
-                self._kv.advance(sequence, length)
+            self._kv.advance(shares.items())
 
     def can_schedule(self, uids: Iterable[Hashable], lengths: Iterable[int]) -> SchedulingResult:
         """What `put` would say to so many new tokens for each sequence. Changes nothing."""

@@ -1,7 +1,6 @@
 """Runs step plans on a model. It owns the KV tensors, but never decides who uses a block."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import accumulate, compress, islice
 from operator import add
 from typing import NamedTuple, Protocol
@@ -13,11 +12,8 @@ from torch import Tensor
 from headrace.execution.sampler import Sampler
 from headrace.models.blueprint import Model
 from headrace.models.shape import ModelShape
-from headrace.ops.interface import Backend, Batch, Span
+from headrace.ops.interface import Backend, Batch, Spans
 from headrace.step import NewBlock, Retention, StepPlan, StepResult, table_entry
-
-# Span's own constructor runs in Python, and takes three times as long.
-_as_span = partial(tuple.__new__, Span)
 
 
 class Pending(NamedTuple):
@@ -65,7 +61,7 @@ class ModelRunner:
         rows = plan.sampling_rows()
         positions = list(compress(map(add, plan.starts, plan.lengths), plan.samples))
         counts = [len(each) for each in (rows, *plan.scores.values(), *plan.drafts.values())]
-        parts = iter(logits.split(counts))
+        parts = iter(logits.split(counts) if len(counts) > 1 else [logits])
         sampling = sampler.sample(next(parts), rows, positions)
         scores = {row: sampler.score(next(parts), row, ids) for row, ids in plan.scores.items()}
         drafted = {row: (next(parts), positions[rows.index(row)]) for row in plan.drafts}
@@ -97,8 +93,7 @@ class ModelRunner:
 
         retentions = [self._retentions[row] for row in plan.rows]
         stretches = [self._stretches[row] for row in plan.rows]
-        columns = zip(plan.rows, plan.starts, lengths, retentions, stretches, strict=True)
-        spans = list(map(_as_span, columns))
+        spans = Spans(plan.rows, plan.starts, lengths, retentions, stretches)
         awaited = self._sampler.latest.token_ids if self._sampler.latest else None
         changed = self._enter(plan.new_blocks)
         return self._forward(Batch(token_ids, spans, self._block_tables, outputs, changed, awaited))

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from headrace.errors import EngineError
 from headrace.execution.draws import Draws
 from headrace.execution.logits_processors import LogitsProcessor, processors_for
 from headrace.ops.edits import Edits
@@ -19,13 +19,26 @@ _LOWEST_LOGPROB = -9999.0
 Samples = dict[int, Sample | None]
 
 
-class Sampling(NamedTuple):
+class Sampling:
     """Tokens that are being chosen."""
 
-    # Where the back end computes, for the next step to read.
-    token_ids: Tensor
-    # Waits for them, and gives them by row.
-    result: Callable[[], Samples]
+    def __init__(self, token_ids: Tensor, read: Callable[[], Samples]) -> None:
+        # Where the back end computes, for the next step to take from there.
+        self.token_ids = token_ids
+        self._read: Callable[[], Samples] | None = read
+        self._samples: Samples | None = None
+
+    def settle(self) -> None:
+        """Waits for them. That happens once, even if it fails, since processors learn from it."""
+        if read := self._read:
+            self._read = None
+            self._samples = read()
+
+    def result(self) -> Samples:
+        self.settle()
+        if self._samples is None:
+            raise EngineError("its tokens could not be read")
+        return self._samples
 
 
 class Sampler:
@@ -37,7 +50,6 @@ class Sampler:
         # The rows that need more than a draw.
         self._special: set[int] = set()
         self.latest: Sampling | None = None
-        self._latest_is_read = True
 
     def admit(self, arrival: Arrival) -> None:
         row, spec = arrival.row, arrival.sampling
@@ -63,9 +75,7 @@ class Sampler:
             chosen = token_ids[backend.upload(np.array(list(counts)))]
             rankings = backend.rank(logprobs, chosen, list(counts.values()))
 
-        @cache
-        def result() -> Samples:
-            self._latest_is_read |= self.latest is sampling
+        def read() -> Samples:
             ids = arrived().tolist()
             samples = list(map(_bare, ids))
             for i, ranking in zip(counts, rankings(), strict=True):
@@ -75,9 +85,8 @@ class Sampler:
                     processor.accept(ids[i])
             return dict(zip(rows, samples, strict=True))
 
-        self.latest = sampling = Sampling(token_ids, result)
-        self._latest_is_read = False
-        return sampling
+        self.latest = Sampling(token_ids, read)
+        return self.latest
 
     def follow_drafts(
         self, logits: Tensor, row: int, position: int, latest: Sample | None, drafts: Sequence[int]
@@ -105,8 +114,8 @@ class Sampler:
     def _edit(self, logits: Tensor, processors: dict[int, list[LogitsProcessor]]) -> None:
         # Processors must know the tokens before. A device has this step's layers to work on while
         # the host waits for those and thinks.
-        if self.latest and not self._latest_is_read:
-            self.latest.result()
+        if self.latest:
+            self.latest.settle()
         edits = Edits()
         for i, own in processors.items():
             for processor in own:

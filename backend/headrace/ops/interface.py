@@ -1,7 +1,7 @@
 """What a back end provides. Each keeps weights, activations and the KV cache in its own form."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -37,11 +37,29 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Spans:
+    """Spans in columns, which a large batch is far cheaper to build and to read in."""
+
+    rows: Sequence[int]
+    starts: Sequence[int]
+    lengths: Sequence[int]
+    retentions: Sequence[tuple[Retention, ...]]
+    stretches: Sequence[float]
+
+    @classmethod
+    def of(cls, spans: Iterable[Span]) -> "Spans":
+        return spans if isinstance(spans, cls) else cls(*zip(*spans, strict=True))
+
+    def __iter__(self) -> Iterator[Span]:
+        return map(Span, self.rows, self.starts, self.lengths, self.retentions, self.stretches)
+
+
+@dataclass(frozen=True)
 class Batch:
     """One flat ragged batch: the tokens of all spans in order, with no padding."""
 
     token_ids: list[int]
-    spans: list[Span]
+    spans: list[Span] | Spans
     # By cache group, row and `step.table_entry`.
     block_tables: npt.NDArray[np.int32]
     # Indices of the tokens whose logits someone will read.

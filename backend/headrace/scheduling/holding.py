@@ -36,7 +36,9 @@ class Holding:
 
     def lacks(self, computed: int, tokens: int) -> int:
         """Blocks to add: for all the tokens, or as far ahead as a windowed sequence holds."""
-        furthest = self.first_sliding(computed) + self._most_blocks - self._pinned
+        furthest = self._most_blocks
+        if self.retention.window:
+            furthest += self.first_sliding(computed) - self._pinned
         return max(0, min(blocks_for(tokens), furthest) - max(self._end, blocks_for(computed)))
 
     def start_with(self, computed: int, found: Sequence[int]) -> None:

@@ -1,5 +1,7 @@
 """Gives sequences their blocks in every cache group, reusing those that hold the same prefix."""
 
+from collections.abc import Iterable
+
 from headrace.scheduling.block_pool import BlockPool
 from headrace.scheduling.cache_layout import CacheLayout
 from headrace.scheduling.holding import Holding
@@ -56,11 +58,12 @@ class KvManager:
         """Makes room for the tokens that are next, or changes nothing."""
         computed, tokens = sequence.computed, len(sequence.tokens) + extra
         lacking = [(h, h.lacks(computed, tokens)) for h in sequence.holdings if h.end < tokens]
-        if any(count > holding.pool.free for holding, count in lacking):
-            return False
+        for holding, count in lacking:
+            if count > holding.pool.free:
+                return False
         for holding, count in lacking:
             holding.grow(count)
-        sequence.room, sequence.grown = min(holding.end for holding in sequence.holdings), True
+        sequence.room, sequence.grown = min([holding.end for holding in sequence.holdings]), True
         return True
 
     def lend(self, sequence: Sequence, drafts: int) -> bool:
@@ -70,19 +73,14 @@ class KvManager:
             return False
         return self.grow(sequence, drafts) and end <= sequence.room
 
-    def advance(self, sequence: Sequence, tokens: int) -> None:
-        """Records tokens as written. Only now can others find the blocks that they filled."""
-        first = sequence.computed // BLOCK_TOKENS
-        sequence.computed += tokens
-        last = sequence.computed // BLOCK_TOKENS
-        if first == last and not (self._has_windows or sequence.rolls):
-            return
-        for holding in sequence.holdings:
-            for index in range(first, last):
-                if written := block_hash(sequence, index):
-                    holding.pool.publish(holding.blocks[index], written)
-            if holding.retention.window:
-                holding.slide(sequence.computed)
+    def advance(self, chunks: Iterable[tuple[Sequence | None, int]]) -> None:
+        """Records so many tokens of each as written. Only now can others find the blocks."""
+        for sequence, tokens in chunks:
+            if sequence:
+                sequence.computed += tokens
+                filled = sequence.computed % BLOCK_TOKENS < tokens
+                if filled or sequence.rolls or self._has_windows:
+                    self._publish_and_slide(sequence, sequence.computed - tokens)
 
     def release(self, sequence: Sequence) -> None:
         for holding in sequence.holdings:
@@ -96,6 +94,14 @@ class KvManager:
 
     def has_rolled(self, sequence: Sequence) -> bool:
         return sequence.rolls and sequence.computed >= self.layout.max_model_len
+
+    def _publish_and_slide(self, sequence: Sequence, since: int) -> None:
+        for holding in sequence.holdings:
+            for index in range(since // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS):
+                if written := block_hash(sequence, index):
+                    holding.pool.publish(holding.blocks[index], written)
+            if holding.retention.window:
+                holding.slide(sequence.computed)
 
     def _empty_holdings(self, sequence: Sequence) -> list[Holding]:
         layout, rolls = self.layout, sequence.rolls

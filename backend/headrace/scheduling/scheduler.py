@@ -58,10 +58,7 @@ class Scheduler:
 
     def commit(self, plan: StepPlan) -> None:
         """Counts a launched step as computed. The samples of the one before must be received."""
-        advance = self.kv.advance
-        for sequence, length in zip(map(self.by_row.get, plan.rows), plan.lengths, strict=True):
-            if sequence:
-                advance(sequence, length)
+        self.kv.advance(zip(map(self.by_row.get, plan.rows), plan.lengths, strict=True))
         for row, scores in plan.scores.items():
             if sequence := self.by_row.get(row):
                 sequence.unscored = sequence.unscored[len(scores) :]
@@ -76,7 +73,7 @@ class Scheduler:
 
     def confirm_draft(self, sequence: Sequence) -> None:
         """The sequence's last token was also a draft of the step just committed, so is computed."""
-        self.kv.advance(sequence, 1)
+        self.kv.advance([(sequence, 1)])
 
     def _make_room(self, sequence: Sequence) -> None:
         """Preempts the youngest until the sequence has its blocks, or has itself been preempted."""

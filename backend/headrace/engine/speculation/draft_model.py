@@ -97,7 +97,7 @@ class ModelDrafter:
         right, most = own.computed, min(shadow.written, len(target.tokens) - 1)
         while right < most and own.tokens[right] == target.tokens[right]:
             right += 1
-        self._parts.kv.advance(own, right - own.computed)
+        self._parts.kv.advance([(own, right - own.computed)])
         shadow.written = right
 
 

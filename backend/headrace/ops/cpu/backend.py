@@ -118,7 +118,7 @@ class CpuBackend(HostBackend):
         result = program.array(forward(RecordingOps(program)))
 
         def replay(batch: Batch) -> Tensor:
-            program.run(batch.token_ids, batch.spans, batch.block_tables, batch.outputs)
+            program.run(batch.token_ids, [*batch.spans], batch.block_tables, batch.outputs)
             return torch.from_numpy(result[: len(batch.outputs)])
 
         return replay
@@ -129,7 +129,7 @@ class CpuBackend(HostBackend):
         program.array(rows)[:] = qkv.numpy()
         program.rotate_and_store(rows, None, cache)
         attended = program.array(program.attention(rows, None, cache, scale))
-        program.run(batch.token_ids, batch.spans, batch.block_tables, [])
+        program.run(batch.token_ids, [*batch.spans], batch.block_tables, [])
         return torch.from_numpy(attended.copy())
 
     def sample(self, logits: Tensor, draws: npt.ArrayLike) -> Tensor:

@@ -1,5 +1,8 @@
 """A batch as tensors on the device, in memory of its own size or in a graph's fixed buffers."""
 
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +18,8 @@ from headrace.ops.cuda.tiling import (
     Tile,
     pieces_of,
 )
-from headrace.ops.interface import Batch
+from headrace.ops.interface import Batch, Spans
+from headrace.step import Retention
 
 # The columns of the table of tokens. ROW is -1 for padding. OUTPUT is a list of its own: the
 # batch's outputs. SINK_SHIFT moves a query to where it stands against the sinks. LOG_STRETCH holds
@@ -42,9 +46,9 @@ class Mirror:
         if batch.changed is None:
             self.card.fill(self.block_tables, batch.block_tables)
         elif batch.changed:
-            blocks = batch.block_tables.ravel()[batch.changed]
-            entries, blocks = self.card.upload(np.array([batch.changed, blocks], np.int64))
-            self.block_tables.view(-1)[entries] = blocks.int()
+            entries = np.array(batch.changed, np.int32)
+            both = self.card.upload(np.array([entries, batch.block_tables.take(entries)]))
+            self.block_tables.view(-1).index_put_((both[0],), both[1])
         if batch.awaited is not None:
             self.awaited[: len(batch.awaited)] = batch.awaited
 
@@ -109,23 +113,32 @@ def _no_pieces(count: int) -> Integers:
 
 
 def _tabulate(batch: Batch) -> tuple[Integers, SpanColumns]:
-    rows, span_starts, span_lengths, retentions, stretches = zip(*batch.spans, strict=True)
-    starts, lengths = np.array(span_starts), np.array(span_lengths)
+    spans = Spans.of(batch.spans)
+    rows, starts, lengths = np.array([spans.rows, spans.starts, spans.lengths], np.int64)
     first_tokens = lengths.cumsum() - lengths
-    # Spans have one or two kinds of retention, and numpy is slow to read nested tuples.
-    kinds = {kind: index for index, kind in enumerate(set(retentions))}
-    kind_of = np.array([kinds[each] for each in retentions])
-    reaches = [max(keep.keys_seen(_FAR) for keep in kind) for kind in kinds]
-    sink_places = [min(k.keys_seen(_FAR) - 1 if k.sinks else _FAR for k in kind) for kind in kinds]
+    kinds: Iterable[tuple[tuple[Retention, ...], float]] = [
+        (spans.retentions[0], spans.stretches[0])
+    ]
+    if any(each.count(each[0]) < len(each) for each in (spans.retentions, spans.stretches)):
+        kinds = zip(spans.retentions, spans.stretches, strict=True)
+    settings = np.array([_settings(*kind) for kind in kinds])
 
-    by_span = np.zeros((len(rows), WINDOW + 2 * len(retentions[0])), np.int64)
+    by_span = np.zeros((len(rows), SINK_SHIFT + settings.shape[1] - 1), np.int64)
     by_span[:, POSITION], by_span[:, ROW] = starts - first_tokens, rows
-    by_span[:, SINK_SHIFT] = np.array(sink_places)[kind_of]
-    by_span[:, LOG_STRETCH] = np.log(stretches, dtype=np.float64).view(np.int64)
-    by_span[:, WINDOW:] = np.array(list(kinds)).reshape(len(kinds), -1)[kind_of]
+    by_span[:, SINK_SHIFT:] = settings[:, 1:]
     table = by_span.repeat(lengths, 0)
     table[:, ID] = batch.token_ids
     table[:, POSITION] += np.arange(len(table))
     table[:, SINK_SHIFT] = np.minimum(table[:, SINK_SHIFT] - table[:, POSITION], 0)
     table[: len(batch.outputs), OUTPUT] = batch.outputs
-    return table, SpanColumns(first_tokens, starts, lengths, np.array(reaches)[kind_of])
+    reaches = np.full(len(rows), settings[:, 0])
+    return table, SpanColumns(first_tokens, starts, lengths, reaches)
+
+
+@lru_cache(1024)
+def _settings(retentions: tuple[Retention, ...], stretch: float) -> Integers:
+    """A span's reach, the furthest that it stands from the sinks, and its columns after that."""
+    reach = max(keep.keys_seen(_FAR) for keep in retentions)
+    furthest = min(keep.keys_seen(_FAR) - 1 if keep.sinks else _FAR for keep in retentions)
+    log_stretch = np.log(np.float64(stretch)).view(np.int64)
+    return np.array([reach, furthest, log_stretch, *chain(*retentions)], np.int64)

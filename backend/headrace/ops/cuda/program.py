@@ -11,7 +11,7 @@ from headrace.ops.cuda.feed import Feed, FixedFeed, Mirror
 from headrace.ops.cuda.kernel_set import KernelSet
 from headrace.ops.cuda.ops import CudaOps
 from headrace.ops.cuda.tiling import SHORT_SPAN
-from headrace.ops.interface import Batch, Ops
+from headrace.ops.interface import Batch, Ops, Spans
 
 _GRAPH_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
 
@@ -40,7 +40,7 @@ class Program:
                 self._record_graphs(self._mirror)
             self._mirror.update(batch)
             index = bisect.bisect_left(self._sizes, len(batch.token_ids))
-            if index == len(self._sizes) or max([s.length for s in batch.spans]) > SHORT_SPAN:
+            if index == len(self._sizes) or max(Spans.of(batch.spans).lengths) > SHORT_SPAN:
                 return self._run(Feed(self._mirror, batch)).float()
             feed, replay = self._graphs[self._sizes[index]]
             feed.load(batch)

@@ -84,27 +84,27 @@ def pieces_of(spans: SpanColumns, tile: Tile) -> Integers:
     There are at most `enough_pieces` more than tiles, and the split ones lead and are at most
     twice `enough_pieces`.
     """
-    chosen = np.flatnonzero((spans.lengths <= SHORT_SPAN) == tile.for_short_spans)
-    owner, offset = _counted_out(-(-spans.lengths[chosen] // tile.tokens))
-    span, offset = chosen[owner], offset * tile.tokens
+    chosen = (spans.lengths <= SHORT_SPAN) == tile.for_short_spans
+    span, offset = _counted_out(chosen * -(-spans.lengths // tile.tokens))
+    offset *= tile.tokens
     tokens = np.minimum(spans.lengths[span] - offset, tile.tokens)
-    keys = np.minimum(spans.starts[span] + offset + tokens, spans.reaches[span] + tokens)
-    order = np.argsort(-keys, kind="stable")
+    keys = np.minimum(spans.starts[span] + offset, spans.reaches[span]) + tokens
     # A piece must be long enough to pay for writing its result out and merging it.
     longest = max(-(-int(keys.sum()) // tile.enough_pieces), 8 * tile.rows)
-    splits = np.minimum(-(-keys[order] // longest), MOST_SPLITS)
-    owner, split = _counted_out(splits)
 
-    pieces = np.empty((len(owner), PIECE_FIELDS), np.int64)
-    pieces[:, FIRST_TOKEN] = (spans.first_tokens[span] + offset)[order][owner]
-    pieces[:, TOKENS] = tokens[order][owner]
-    pieces[:, SPLIT], pieces[:, SPLITS], pieces[:, TO_MERGE] = split, splits[owner], -1
-    to_merge = np.flatnonzero(split == 1) - 1
-    pieces[: len(to_merge), TO_MERGE] = to_merge
+    pieces = np.empty((len(span), PIECE_FIELDS), np.int64)
+    pieces[:, FIRST_TOKEN], pieces[:, TOKENS] = spans.first_tokens[span] + offset, tokens
+    pieces[:, SPLIT], pieces[:, TO_MERGE] = 0, -1
+    pieces[:, SPLITS] = np.minimum(-(-keys // longest), MOST_SPLITS)
+    pieces = pieces.take((-keys).argsort(), 0)
+    if len(pieces) and pieces[0, SPLITS] > 1:
+        owner, split = _counted_out(pieces[:, SPLITS])
+        pieces, to_merge = pieces.take(owner, 0), np.flatnonzero(split == 1) - 1
+        pieces[:, SPLIT], pieces[: len(to_merge), TO_MERGE] = split, to_merge
     return pieces
 
 
 def _counted_out(counts: Integers) -> tuple[Integers, Integers]:
     """For [2, 1]: the owners [0, 0, 1] and the numbers [0, 1, 0]."""
-    owners = np.repeat(np.arange(len(counts)), counts)
+    owners = np.arange(len(counts)).repeat(counts)
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
