@@ -26,7 +26,7 @@ from tests.support.checkpoints import (
     tiny_llama,
 )
 from tests.support.engines import assert_idle, stats
-from tests.support.schemas import SCHEMAS, SMALL, array, record
+from tests.support.schemas import SCHEMAS, SMALL, array, chain, record
 
 END, OTHER_END = piece_ids("</s>", "<end>")
 COMPACT = {"x-guidance": {"whitespace_flexible": False, "whitespace_pattern": None}}
@@ -104,6 +104,12 @@ def test_200_sampled_answers_all_validate(request, model):
 def test_the_text_fits_to_the_character(request, model, form, pattern):
     for output in ask(request.getfixturevalue(model), form, n=8, temperature=3, seed=0):
         assert re.fullmatch(pattern, output.text) and output.finish_reason == "stop"
+
+
+@pytest.mark.parametrize("prompt", [["<s>"], ["<s>", "▁count"], ["▁count", "<assistant>"]])
+@pytest.mark.parametrize("text", ["one", " one", "  one"])
+def test_sentencepiece_neither_adds_nor_drops_a_first_space(script, prompt, text):
+    assert ask(script, {"choice": [text]}, piece_ids(*prompt))[0].text == text
 
 
 def test_a_recursive_schema(babbler):
@@ -192,11 +198,6 @@ def test_steps_run_ahead_of_the_end_do_no_harm(script, caplog):
         assert int.from_bytes(constraint.mask(), "little") == 1 << END | 1 << OTHER_END
         constraint.accept(OTHER_END)
     assert not caplog.text
-
-
-def chain(length):
-    links = {f"a{n}": {"$ref": f"#/$defs/a{n + 1}"} for n in range(length)}
-    return {"$ref": "#/$defs/a0", "$defs": links | {f"a{length}": {"const": 7}}}
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,13 @@ SCHEMAS = [
     record(day=text(format="date"), host=text(format="ipv4")),
     record(id=text(format="uuid"), at={"anyOf": [text(format="date-time"), {"type": "null"}]}),
     text(minLength=4, maxLength=6),
-    record(share={"type": "number", "exclusiveMinimum": 0, "maximum": 1.5}),
+    record(share={"type": "number", "exclusiveMinimum": 0, "maximum": 1.5, "multipleOf": 0.25}),
     array(SMALL | {"multipleOf": 7}, 2, 4),
     SMALL,
 ]
+
+
+def chain(length):
+    """References that lead, in the end, to the number 7."""
+    links = {f"a{n}": {"$ref": f"#/$defs/a{n + 1}"} for n in range(length)}
+    return {"$ref": "#/$defs/a0", "$defs": links | {f"a{length}": {"const": 7}}}

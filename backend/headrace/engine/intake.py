@@ -63,7 +63,7 @@ class Intake:
         token_ids = checked_token_ids("the prompt", prompt, self.vocab_size)
         spec = self._sampling_spec(params)
         if params.structured_outputs is not None:
-            spec = self._constrained(spec, params.structured_outputs)
+            spec = self._constrained(spec, params.structured_outputs, token_ids)
         # With the prefix cache off, a request's own sequences still share their prompt.
         private_salt = secrets.token_bytes(16) if params.n > 1 else None
         salt = b"" if self.prefix_caching else private_salt
@@ -101,7 +101,9 @@ class Intake:
 
         return Grammars(self.text_for("structured output"), self.vocab_size)
 
-    def _constrained(self, spec: SamplingSpec, structure: StructuredOutputsParams) -> SamplingSpec:
+    def _constrained(
+        self, spec: SamplingSpec, structure: StructuredOutputsParams, prompt: Sequence[int]
+    ) -> SamplingSpec:
         from headrace.text.constraint import GrammarConstraint
 
         grammar = self._grammars.compile(structure)
@@ -109,7 +111,8 @@ class Intake:
         if not end_ids:
             # Nothing was to end this sequence, but something must once the grammar has run out.
             end_ids, min_tokens = frozenset({self._last_resort_end()}), math.inf
-        constraint = partial(GrammarConstraint, grammar, end_ids, min_tokens)
+        lead = self._grammars.lead_after(prompt)
+        constraint = partial(GrammarConstraint, grammar, end_ids, min_tokens, lead)
         return replace(spec, constraint=constraint, stop_token_ids=end_ids, min_tokens=0)
 
     def _last_resort_end(self) -> int:

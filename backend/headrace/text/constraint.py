@@ -11,9 +11,13 @@ class GrammarConstraint:
     """End tokens are allowed only where the text is complete.
 
     Before `min_tokens` they are allowed only if nothing else is, so the grammar has the last word.
+    `lead` is a token to put before the text, which adds nothing to it.
     """
 
-    def __init__(self, grammar: Grammar, end_ids: frozenset[int], min_tokens: float) -> None:
+    def __init__(
+        self, grammar: Grammar, end_ids: frozenset[int], min_tokens: float, lead: int | None
+    ) -> None:
+        self._lead = lead
         self._grammar = grammar
         self._matcher = grammar.matcher.deep_copy()
         self._end_ids = end_ids
@@ -24,8 +28,10 @@ class GrammarConstraint:
     def mask(self) -> bytes:
         """A bit for each token, lowest first, in whole 32-bit words. All clear after a failure."""
         grammar, matcher = self._grammar, self._matcher
-        bits = bytearray(matcher.compute_bitmask() if self._length else grammar.first_mask)
         size = -(-grammar.vocab_size // 32) * 4
+        if self._lead is not None:
+            return (1 << self._lead).to_bytes(size, "little")
+        bits = bytearray(matcher.compute_bitmask() if self._length else grammar.first_mask)
         if matcher.is_error():
             _log.warning("Warning: a grammar failed midway: %s", reason(matcher.get_error()))
             return bytes(size)
@@ -41,6 +47,8 @@ class GrammarConstraint:
     def accept(self, token_id: int) -> None:
         # An engine that runs a step ahead samples once more after the end.
         self._ended |= token_id in self._end_ids
-        if not self._ended:
+        if self._lead is not None:
+            self._lead = None
+        elif not self._ended:
             self._matcher.consume_token(token_id)
             self._length += 1

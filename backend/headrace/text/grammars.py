@@ -1,6 +1,7 @@
 """Compiles what a request says about its answer's form, with llguidance."""
 
 import json
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
@@ -18,6 +19,7 @@ from llguidance import (
 from headrace.errors import InvalidRequestError, brief, first_line
 from headrace.sampling_params import StructuredOutputsParams
 from headrace.text.grammar_trial import tried
+from headrace.text.incremental import CONTEXT_TOKENS
 from headrace.text.json_schemas import schema_grammar
 from headrace.text.tokenizer import Tokenizer
 
@@ -43,7 +45,7 @@ class Grammars:
         marked = copy(tokenizer.backend)
         marked.add_special_tokens([_END_MARK])
         self._end_mark = marked.token_to_id(_END_MARK)
-        self._vocab_size = vocab_size
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
         try:
             size = max(vocab_size, self._end_mark + 1)
             self._tokens = LLTokenizer(marked.to_str(), n_vocab=size, eos_token=self._end_mark)
@@ -63,6 +65,13 @@ class Grammars:
             raise InvalidRequestError(
                 f"the {what} {brief(value)} cannot be used: {reason(str(error))}"
             ) from None
+
+    def lead_after(self, prompt: Sequence[int]) -> int | None:
+        """SentencePiece drops a text's first space, so an answer that opens one needs a spare."""
+        if any(map(self._tokenizer.has_text, prompt[-CONTEXT_TOKENS:])):
+            return None
+        space: int | None = self._tokenizer.backend.token_to_id("▁")
+        return space if space is not None and not self._tokenizer.decode([space]) else None
 
     def _compile(self, form: GrammarFormat, text: str) -> Grammar:
         definition = (tried if len(text) > _HARMLESS_LENGTH else grammar_from)(form, text)
