@@ -4,7 +4,7 @@
 # The perf-analyzer package needs glibc 2.38. The binary in the tritonclient 2.51 wheel runs on
 # older systems too, and the two libraries that it lacks are in the embedded Triton's wheel.
 set -euo pipefail
-venv=$(cd "$(dirname "$0")/../.venv" && pwd)
+venv=$(cd "$(dirname "$(readlink -f "$0")")/../.venv" && pwd)
 home=$venv/perf_analyzer
 
 if [ ! -d "$home" ]; then

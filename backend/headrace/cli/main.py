@@ -3,6 +3,7 @@ import sys
 
 import typer
 
+from headrace.cli.bench import bench
 from headrace.cli.chat import chat
 from headrace.cli.export import export
 from headrace.cli.gateway import gateway
@@ -17,7 +18,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, gateway, generate, chat, export):
+for command in (serve, gateway, generate, chat, bench, export):
     app.command()(command)
 
 
