@@ -4,6 +4,7 @@ export MODEL
 
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find backend/csrc -type f)
+SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
 .PHONY: serve test test-full lint bench generated
 
@@ -13,7 +14,7 @@ serve: .venv/.serve-ready
 test: .venv/.dev-ready
 	$(BIN)/pytest -m "not slow" $(ARGS)
 
-test-full: .venv/.dev-ready
+test-full: .venv/.dev-ready .venv-clients/.ready
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/.dev-ready
@@ -42,4 +43,11 @@ generated: .venv/.dev-ready
 	$(BIN)/python -m venv .venv-peers
 	.venv-peers/bin/pip install --requirement $<
 	.venv-peers/bin/pip uninstall --yes openvino-telemetry torchvision
+	@touch $@
+
+# Behind its own packages it sees those of .venv, so that torch is not installed twice.
+.venv-clients/.ready: tests/e2e/other_clients/requirements.txt | .venv/.dev-ready
+	$(BIN)/python -m venv --clear .venv-clients
+	$(BIN)/python -c '$(SITE_PACKAGES)' > "$$(.venv-clients/bin/python -c '$(SITE_PACKAGES)')/base.pth"
+	.venv-clients/bin/pip install --quiet --no-warn-conflicts --requirement $<
 	@touch $@
