@@ -284,7 +284,10 @@ class ServerOptions(Options):
         int, None, "Port for the OpenAI API; 0 is off.", automatic="9000", bounds=(0, 65535)
     )
     served_model_name: str | None = _option(
-        str, None, "The model's name in the OpenAI API.", automatic="the model, as it was given"
+        str,
+        None,
+        "The model's name in the OpenAI API.",
+        automatic="the model as it was given, or in a lone gateway the ensemble's name",
     )
     api_key: str | None = _option(
         str, None, "A key that every request must bring, on every port.", automatic="none"

@@ -119,6 +119,18 @@ def test_guided_decoding(smollm, kind, guide, pattern):
     assert re.fullmatch(pattern, text, re.S)
 
 
+def test_a_grammar_that_compiles_holds_up_no_other_arrival(script):
+    # Long enough to be tried in a child process first, which takes many times a plain request.
+    choices = [f"choice number {number}" for number in range(1000)]
+    fields = {"guided_decoding_guide_type": "choice", "guided_decoding_guide": choices}
+    before = script.metric("prompt_tokens_total")
+    slow = script.client.stream("a much longer prompt", **fields)
+    for _ in range(3):
+        assert script.client.generate("count", max_tokens=1).text == " one"
+    assert script.metric("prompt_tokens_total") == before + 3 * 2
+    assert "".join(piece.text for piece in slow) in choices
+
+
 def test_echo_prompt_is_the_default_that_a_request_may_overrule(guarded):
     assert guarded.generate(text_input="wide")["text_output"] == "wide龜🫠 done"
     assert guarded.client.generate("wide", exclude_input_in_output=True).text == "龜🫠 done"

@@ -99,7 +99,7 @@ def test_every_sampling_field_reaches_the_engine(smollm):
         ({"temperature": 0},) * 2,
         ({"temperature": 1.5},) * 2,
         ({"seed": -5}, {"seed": 2**64 - 5}),
-        ({"top_p": 0.5},) * 2,
+        ({"temperature": 1.5, "top_p": 0.8},) * 2,
         ({"presence_penalty": -2},) * 2,
         ({"temperature": 0, "frequency_penalty": -2},) * 2,
         ({"logit_bias": {"500": 100}},) * 2,
@@ -122,7 +122,7 @@ def test_every_sampling_field_reaches_the_engine(smollm):
         smollm.client.stream(prompt, **common | {"temperature": 1.0} | same) for _, same in cases
     ]
     expected = ["".join(piece.text for piece in stream) for stream in streams]
-    assert len(set(expected)) == len(cases), expected
+    assert [expected.index(text) for text in expected] == list(range(len(cases)))
     assert asyncio.run(run()) == [*expected, expected[1]]
 
 

@@ -75,9 +75,9 @@ def test_request_parameters_serve_when_there_are_no_sampling_parameters(smollm):
 
 def test_an_asyncio_stream_has_a_place_for_each_sequence_in_every_response(smollm):
     prompt = "Here is a list of things that I saw on my walk through the old town this morning:"
-    parameters = {"n": 4, "seed": 3, "stop": ",", "max_tokens": 12}
+    parameters = {"n": 4, "seed": 4, "stop": ",", "max_tokens": 12}
     expected = smollm.client.generate_all(
-        prompt, num_return_sequences=4, seed=3, temperature=1.0, stop_words=[","], max_tokens=12
+        prompt, num_return_sequences=4, seed=4, temperature=1.0, stop_words=[","], max_tokens=12
     )
 
     async def requests():

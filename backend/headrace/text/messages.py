@@ -12,7 +12,8 @@ _MESSAGES = '[{"role": "user", "content": "Hello"}]'
 _TOOLS = '[{"type": "function", "function": {"name": "now", "parameters": {}}}]'
 _HOW_TO_CALL = (
     "You can call these functions:\n<tools>\n{}\n</tools>\nTo call one, answer with\n"
-    '<tool_call>\n{{"name": "its name", "arguments": {{its arguments}}}}\n</tool_call>'
+    '<tool_call>\n{{"name": "its name", "arguments": {{its arguments}}}}\n</tool_call>\n'
+    "Its result comes back in <tool_response>. Then tell the user the answer in plain words."
 )
 
 
