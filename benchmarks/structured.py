@@ -95,26 +95,30 @@ async def beside(client: AsyncClient, fields: Fields, seconds: float) -> list[fl
     return [own, median(gaps), max(gaps), newcomer]
 
 
-async def measure(url: str, rounds: int) -> None:
+async def batches(url: str, rounds: int) -> None:
+    speeds: dict[str, list[float]] = {name: [] for name in SIDES}
     async with AsyncClient(url) as client:
         await batch_speed(client, dict, 0)
-        speeds: dict[str, list[float]] = {name: [] for name in SIDES}
-        waits: dict[str, list[list[float]]] = {"A large schema": [], "No grammar": []}
         for number in range(rounds):
             for name in list(SIDES)[:: -1 if number % 2 else 1]:
                 speeds[name].append(await batch_speed(client, SIDES[name], number))
-            waits["A large schema"].append(await beside(client, large(), 0))
-            waits["No grammar"].append(await beside(client, {}, waits["A large schema"][-1][0]))
-
     print(f"| {_BATCH} streams | Tokens a second | Ratio |\n" + "|---" * 3 + "|")
     for name, runs in speeds.items():
         ratios = (ours / plain for ours, plain in zip(runs, speeds["No grammar"], strict=True))
         print(f"| {name} | {median(runs):.0f} | {median(ratios):.2f} |")
+
+
+async def stalls(url: str, rounds: int) -> None:
+    plain, compiling = [], []
+    async with AsyncClient(url) as client:
+        for _ in range(rounds):
+            compiling.append(await beside(client, large(), 0))
+            plain.append(await beside(client, {}, compiling[-1][0]))
     print(
         "\n| A request arrives with | Its wait, ms | A stream's median gap | Its longest gap"
         " | The next request's wait |\n" + "|---" * 5 + "|"
     )
-    for name, rows in waits.items():
+    for name, rows in (("No grammar", plain), ("A schema of 3,000 patterns", compiling)):
         cells = (f"{median(column) * 1000:.0f}" for column in zip(*rows, strict=True))
         print(f"| {name} | {' | '.join(cells)} |")
 
@@ -122,10 +126,12 @@ async def measure(url: str, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     arguments = parser.parse_args()
-    with launched([HEADRACE, "serve", arguments.model, "--kv-cache-tokens=8192"]) as server:
-        asyncio.run(measure(f"127.0.0.1:{server.ports.grpc}", arguments.rounds))
+    # With the usual pause between responses, a short stall would not show.
+    for measure, flags in ((batches, []), (stalls, ["--stream-delay-ms=0"])):
+        with launched([HEADRACE, "serve", arguments.model, *flags]) as server:
+            asyncio.run(measure(f"127.0.0.1:{server.ports.grpc}", arguments.rounds))
 
 
 if __name__ == "__main__":

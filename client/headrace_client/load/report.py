@@ -38,7 +38,7 @@ def draw(summaries: Sequence[Summary], file: Path) -> None:
         for summary, speed in zip(measured, speeds, strict=True):
             point = (speed, getattr(summary, name)["p99"])
             axes.annotate(
-                str(summary.level), point, (-6, 4), textcoords="offset points", ha="right"
+                str(summary.level), point, (0, 8), textcoords="offset points", ha="center"
             )
         axes.margins(0.12)
         axes.set(xlim=(0, None), ylim=(0, None))
