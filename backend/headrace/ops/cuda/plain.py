@@ -87,7 +87,7 @@ def sample(logits: Tensor, draws: Tensor) -> Tensor:
     peak = ranked[:, :1]
 
     def odds(rows: Tensor, floor: Tensor) -> Tensor:
-        return ((rows - peak) / temperature.clamp(min=1e-30)).exp().where(rows >= floor, 0)
+        return torch.where(rows >= floor, ((rows - peak) / temperature.clamp(min=1e-30)).exp(), 0)
 
     floor = ranked.gather(1, top_k.where(top_k > 0, width).clamp(max=width).long() - 1)
     mass = odds(ranked, floor).cumsum(1)
@@ -96,7 +96,7 @@ def sample(logits: Tensor, draws: Tensor) -> Tensor:
     mass = kept.where(kept >= min_p, 0).cumsum(1)
     drawn = (mass <= uniform * mass[:, -1:]).sum(1).clamp(max=width - 1)
     token_ids = drawn.where(temperature[:, 0] > 0, logits.argmax(1))
-    return token_ids.where(peak[:, 0].isfinite(), -1)
+    return torch.where(peak[:, 0].isfinite(), token_ids, -1)
 
 
 def _attended(queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor, scale: float) -> Tensor:
@@ -109,7 +109,7 @@ def _attended(queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor, scale
         seen.repeat_interleave(by_kv_head.shape[2], 0),
         scale=scale,
     )
-    return attended[0].unflatten(1, (len(queries), -1)).transpose(0, 1).flatten(1, 2)
+    return torch.unflatten(attended[0], 1, (len(queries), -1)).transpose(0, 1).flatten(1, 2)
 
 
 def _turned(heads: Tensor, angles: Tensor) -> Tensor:

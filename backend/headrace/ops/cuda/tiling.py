@@ -92,7 +92,7 @@ def pieces_of(spans: SpanColumns, tile: Tile) -> Integers:
     # A piece must be long enough to pay for writing its result out and merging it.
     longest = max(-(-int(keys.sum()) // tile.enough_pieces), 8 * tile.rows)
 
-    pieces = np.empty((len(span), PIECE_FIELDS), np.int64)
+    pieces: Integers = np.empty((len(span), PIECE_FIELDS), np.int64)
     pieces[:, FIRST_TOKEN], pieces[:, TOKENS] = spans.first_tokens[span] + offset, tokens
     pieces[:, SPLIT], pieces[:, TO_MERGE] = 0, -1
     pieces[:, SPLITS] = np.minimum(-(-keys // longest), MOST_SPLITS)

@@ -1,0 +1,56 @@
+"""The one command for a GPU: checks the kernels, measures the card, and runs an 8B model's shape.
+
+It needs no network, server or compiled extension, and runs from a bare checkout.
+"""
+
+import argparse
+import logging
+import os
+import sys
+import time
+from pathlib import Path
+
+_ROOT = Path(__file__).resolve().parents[1]
+_USUAL = ("checks", "attention", "stream", "batch", "prompt")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "parts", nargs="*", help=f"any of {', '.join(_USUAL)}, million; by default all but million"
+    )
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, under the interpreter")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - {*_USUAL, "million"}:
+        parser.error(f"there is no part {min(unknown)!r}; use {', '.join(_USUAL)} or million")
+    if arguments.toy:
+        os.environ["TRITON_INTERPRET"] = "1"  # read as the kernels are imported
+    sys.path[:1] = [str(_ROOT), str(_ROOT / "backend")]
+
+    from benchmarks.gpu_parts import checks, speed
+    from benchmarks.gpu_parts.sizes import FULL, TOY
+    from headrace.engine.devices import find_card
+    from headrace.errors import HeadraceError
+
+    logging.basicConfig(stream=sys.stdout, format="%(message)s")
+    try:
+        card = find_card()
+    except HeadraceError as error:
+        sys.exit(f"{error}\nWith no GPU, --toy runs this at toy size.")
+    started, parts, sizes = (
+        time.monotonic(),
+        arguments.parts or _USUAL,
+        TOY if arguments.toy else FULL,
+    )
+    print(f"{card.name}, sm_{card.capability[0]}{card.capability[1]}", flush=True)
+    if "checks" in parts and not checks.all_pass(card, sizes):
+        sys.exit("A check failed, so nothing was timed.")
+    if timed := [part for part in parts if part != "checks"]:
+        bench = speed.Bench(card, sizes)
+        for part in timed:
+            getattr(bench, part)()
+    print(f"Done in {time.monotonic() - started:.0f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""Whether the kernels, the graphs and the step-ahead loop give right results on this device."""
+
+import random
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import LlamaConfig, LlamaForCausalLM, logging
+
+from benchmarks.gpu_parts.models import architecture_of, engine_for, generate, random_prompts
+from benchmarks.gpu_parts.sizes import TOY, Sizes
+from headrace.engine.request import Token
+from headrace.models.loading import load_decoder
+from headrace.ops.cuda.backend import CudaBackend
+from headrace.ops.cuda.card import Card, StandIn
+from headrace.ops.cuda.kernel_set import KernelSet
+from headrace.sampling_params import SamplingParams
+
+# The furthest that a log probability may be from transformers' in float32.
+_TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.3}
+_TOP_K = 20
+
+
+def all_pass(card: StandIn, sizes: Sizes) -> bool:
+    logging.disable_progress_bar()
+    random.seed(0)
+    torch.manual_seed(0)
+    results = [_kernels_agree(card, sizes)]
+    oracle = LlamaForCausalLM(LlamaConfig(**sizes.checked_model)).requires_grad_(False)
+    for weight in oracle.parameters():
+        if weight.ndim == 2:  # large enough to matter, and exact in every type
+            weight.copy_(
+                (torch.randn_like(weight) * 1.5 / weight.shape[1] ** 0.5).bfloat16().half()
+            )
+    with tempfile.TemporaryDirectory() as folder:
+        oracle.save_pretrained(folder)
+        oracle.to(card.device)
+        for dtype in [sizes.dtype] if sizes is TOY else _TOLERANCES:
+            for graphs in (False, True):
+                backend = CudaBackend(card, dtype, graphs=graphs)
+                results.append(_model_agrees(backend, Path(folder), oracle, sizes))
+                print(f" with{'' if graphs else ' no'} graphs", flush=True)
+    return all(results)
+
+
+def _kernels_agree(card: StandIn, sizes: Sizes) -> bool:
+    """Other models' shapes. The engines check their own as they start."""
+    kernels = KernelSet(card, sizes.dtype)
+    heads = [(4, 2, 8, False)]
+    if sizes is not TOY:
+        heads = [(12, 12, 64, False), (28, 4, 128, True), (32, 8, 80, True), (8, 4, 256, True)]
+    for queries, keys, head_dim, rotates in heads:
+        for name in ("rotate_and_store", "attention"):
+            kernels.get(name, (queries + 2 * keys) * head_dim, keys, head_dim, rotates)
+        kernels.get("norm", queries, head_dim, False, False, False)
+    kernels.get("norm", 1, 768, True, True, True)
+    kernels.get("activate", 3072, "gelu_tanh", False)
+    kernels.get("sample", 99 if sizes is TOY else 50257)
+    print(f"Kernels against torch: {kernels.failures or 'right'}", flush=True)
+    return not kernels.failures
+
+
+def _model_agrees(
+    backend: CudaBackend, folder: Path, oracle: torch.nn.Module, sizes: Sizes
+) -> bool:
+    architecture, files = architecture_of(sizes.checked_model), [folder / "model.safetensors"]
+    prompts = random_prompts(sizes.checked_prompts, architecture.vocab_size)
+    engine = engine_for(
+        load_decoder(architecture, "none", files, backend),
+        backend,
+        max_model_len=4096,
+        kv_cache_tokens=8192,
+        max_num_seqs=len(prompts),
+        max_num_batched_tokens=min(sizes.step_tokens, 512),
+    )
+    params = SamplingParams(
+        max_tokens=sizes.checked_tokens, logprobs=0, temperature=0.8, top_k=_TOP_K, top_p=0.9
+    )
+    with _no_hidden_waits(backend.card):
+        outputs = generate(engine, prompts, params)
+    gap = shortfall = 0.0
+    for prompt, tokens in zip(prompts, outputs, strict=True):
+        rows, chosen = _oracles_view(oracle, prompt, tokens, backend.device)
+        ours = chosen.new_tensor([token.sample.logprobs[0].logprob for token in tokens])
+        gap = max(gap, float((ours - chosen).abs().nan_to_num(torch.inf).max()))
+        # How far a chosen token lies outside the likeliest that it was to be drawn from.
+        shortfall = max(shortfall, float((rows.topk(_TOP_K).values[:, -1] - chosen).max()))
+    right = max(gap, shortfall / 2) < _TOLERANCES[backend.dtype]
+    verdict = f"{'right' if right else 'WRONG'} (log probabilities within {gap:.1e})"
+    print(f"A model in {backend.dtype} against transformers: {verdict}", end="")
+    return right
+
+
+def _oracles_view(
+    oracle: torch.nn.Module, prompt: list[int], tokens: list[Token], device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Its log probabilities at each new token: all of them, and the token's."""
+    ids = torch.tensor([*prompt, *(token.sample.token_id for token in tokens)], device=device)
+    rows = oracle(ids[None]).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+    return rows, rows.gather(1, ids[len(prompt) :, None])[:, 0]
+
+
+@contextmanager
+def _no_hidden_waits(card: StandIn) -> Iterator[None]:
+    """torch warns of any call that makes the host wait, but for the events that we wait on."""
+    if isinstance(card, Card):
+        torch.cuda.set_sync_debug_mode("warn")
+    try:
+        yield
+    finally:
+        if isinstance(card, Card):
+            torch.cuda.set_sync_debug_mode("default")

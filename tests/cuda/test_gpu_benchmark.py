@@ -1,0 +1,30 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+# What a bare GPU machine lacks. With -S and a path of our own, no installed Headrace is found.
+BARE = """
+import runpy, sys
+sys.path.append({packages!r})
+for name in ("headrace.ops.cpu._native", "tritonclient", "grpc", "llguidance", "sentencepiece",
+             "psutil", "fastapi", "pydantic"):
+    sys.modules[name] = None
+sys.argv = sys.argv[1:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+PARTS = ["checks", "attention", "stream", "batch", "prompt", "million"]
+
+
+@pytest.mark.triton_kernels
+def test_every_part_runs_at_toy_size_from_a_bare_checkout(tmp_path):
+    script = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
+    code = BARE.format(packages=str(Path(pytest.__file__).parents[1]))
+    command = [sys.executable, "-S", "-c", code, script, "--toy", *PARTS]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count(": right") == 3
+    figures = re.findall(r": (\S+) .*\(target", done.stdout)
+    assert len(figures) == 5 and all(float(each) > 0 for each in figures)
