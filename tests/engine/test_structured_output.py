@@ -94,6 +94,8 @@ def test_200_sampled_answers_all_validate(request, model):
         ({"regex": "one|two"}, "one|two"),
         ({"regex": ""}, ""),
         ({"choice": ["a", "a|b", '"\n\\', " 龜🫠"]}, r'a|a\|b|"\n\\| 龜🫠'),
+        ({"choice": ["", "\x7f\0"]}, "|\x7f\0"),
+        ({"choice": [f"item {number}" for number in range(20000)]}, r"item \d{1,5}"),
         ({"choice": ["</s>", "<end>"]}, "</s>|<end>"),
         ({"grammar": 'start: N ("+" N)~2\nN: /[0-9]/'}, r"\d\+\d\+\d"),
         ({"grammar": 'root ::= "x" digit digit?\ndigit ::= [0-9]'}, r"x\d\d?"),

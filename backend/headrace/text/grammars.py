@@ -86,7 +86,8 @@ class Grammars:
 
 def _source(name: str, value: Any) -> tuple[GrammarFormat, str]:
     if name == "choice":
-        return "choice", json.dumps(value)
+        # One terminal. As branches of a rule, a few thousand would outgrow the parser midway.
+        return "lark", "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, value))
     if name == "regex":
         return "regex", regex_to_lark(value, "d")  # or \d would be a digit of any script
     if name == "grammar":
