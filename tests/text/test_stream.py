@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.source import Source
@@ -41,6 +41,34 @@ def test_pieces_join_to_what_follows_the_prompt_in_one_decode(tokenizer, text, p
 @given(ids=st.lists(st.integers(0, 300) | st.integers(0, 49200), max_size=40))
 def test_any_ids_at_all_join_to_one_decode(byte_level, ids):
     assert "".join(chunks(TextStream(byte_level, []), ids)) == byte_level.decode(ids)
+
+
+@settings(max_examples=500)
+@given(
+    data=st.data(),
+    stops=st.lists(st.sampled_from(["lo w", "龜🫠", "!!"])),
+    protected=st.integers(0, 9),
+)
+def test_runs_give_what_their_tokens_give_singly(tokenizer, data, stops, protected):
+    words = TEXTS.map(lambda text: tokenizer.encode(text[:12], add_special_tokens=False))
+    stretches = data.draw(st.lists(words | st.lists(st.integers(0, 300), max_size=2), max_size=6))
+    ids, prompt = [token for each in stretches for token in each], tokenizer.encode("one 龜")
+    singly, in_runs = (TextStream(tokenizer, prompt, stops, protected) for _ in range(2))
+    while ids and not singly.stopped_by:
+        run, text = [], ""
+        for _ in range(data.draw(st.integers(1, 12))):
+            if ids and not singly.stopped_by:
+                run.append(ids.pop(0))
+                text += singly.push(run[-1])
+        assert (in_runs.extend(run), in_runs.stopped_by) == (text, singly.stopped_by)
+    assert in_runs.finish() == singly.finish()
+
+
+def test_a_run_of_whole_characters_is_decoded_at_once(byte_level, monkeypatch):
+    stream, ids = TextStream(byte_level, [], ["x"]), byte_level.encode(" one 龜" * 50 + " two")
+    calls, decode = [], byte_level.decode
+    monkeypatch.setattr(byte_level, "decode", lambda ids: calls.append(ids) or decode(ids))
+    assert stream.extend(ids) == decode(ids) and len(calls) == 2
 
 
 def test_only_a_character_that_is_really_cut_off_is_replaced(tokenizer):

@@ -6,11 +6,13 @@ import pytest
 from headrace import SamplingParams
 from headrace.engine.request import Abort, Finish, Request, Token
 from headrace.step import Sample
+from headrace.triton_models import outbox as outbox_module
+from headrace.triton_models import window
 from headrace.triton_models.outbox import Outbox
 
 
 class Channel:
-    needs_heartbeats = False
+    is_relayed = False
 
     def __init__(self):
         self.sent, self.open = queue.Queue(), threading.Event()
@@ -23,8 +25,14 @@ class Channel:
     def is_cancelled(self):
         return False
 
+    def next_relay(self):
+        """Heartbeats aside."""
+        while not (relay := self.sent.get(timeout=30)).parts:
+            pass
+        return relay
+
     def next_ids(self):
-        return self.sent.get(timeout=30).parts[0].token_ids
+        return self.next_relay().parts[0].token_ids
 
 
 @pytest.fixture
@@ -81,3 +89,49 @@ def test_an_error_follows_a_streams_tokens_and_replaces_a_single_answer(opened, 
     outbox.post([*token(request, 1), Abort(request, "error", "broken")])
     relay = channel.sent.get(timeout=30)
     assert (len(relay.parts), relay.error, relay.last) == (stream, ("INTERNAL", "broken"), True)
+
+
+def fill_the_window(outbox, request, channel):
+    """Returns the receipts that were asked for."""
+    channel.is_relayed, receipts = True, []
+    for token_id in range(window.SIZE):
+        outbox.post(token(request, token_id))
+        receipts.append(channel.next_relay().receipt)
+    return [receipt for receipt in receipts if receipt]
+
+
+def test_tokens_merge_until_a_receipt_comes_but_no_first_or_last_one_waits(opened, monkeypatch):
+    monkeypatch.setattr(window, "FORGET_SECONDS", 3600)
+    monkeypatch.setattr(outbox_module, "_PROBE_SECONDS", 3600)
+    outbox, request, channel = opened(0)
+    receipts = fill_the_window(outbox, request, channel)
+    assert len(receipts) == window.SIZE // window.RECEIPT_EVERY
+    for token_id in (1, 2, 3):
+        outbox.post(token(request, token_id))
+        with pytest.raises(queue.Empty):
+            channel.sent.get(timeout=0.02)
+
+    newcomer = Request([1], SamplingParams())
+    outbox.open(newcomer, channel, stream=True)
+    for token_id, last in ((7, False), (8, True)):
+        outbox.post(token(newcomer, token_id, last))
+        assert channel.next_ids() == [token_id]
+    outbox.confirm(receipts[0])
+    assert channel.next_ids() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "out_of_play", [(window, "FORGET_SECONDS"), (outbox_module, "_PROBE_SECONDS")]
+)
+def test_lost_receipts_stall_nobody(opened, monkeypatch, out_of_play):
+    monkeypatch.setattr(*out_of_play, 3600)
+    outbox, request, channel = opened(0)
+    fill_the_window(outbox, request, channel)
+    outbox.post(token(request, 1))
+    assert channel.next_ids() == [1]
+
+
+def test_light_traffic_asks_for_no_receipt_and_finds_room():
+    light = window.Window()
+    for tick in range(1000):
+        assert light.room(tick / 50) and not light.count(tick / 50)

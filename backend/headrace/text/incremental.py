@@ -4,7 +4,7 @@ tokenizers' DecodeStream is not enough here: it cannot be flushed when generatio
 character, and it holds back whole characters that share a token with an unfinished one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from headrace.text.tokenizer import Tokenizer
 
@@ -23,11 +23,7 @@ class IncrementalDecoder:
         # Tokens since the text last ended on a whole character, and how much of it is out.
         self._pending: list[int] = []
         self._given = 0
-        tail = [token for token in prompt[-CONTEXT_TOKENS:] if tokenizer.has_text(token)]
-        for start in reversed(range(len(tail))):
-            if _UNFINISHED not in tokenizer.decode(tail[start:]):
-                self._restart_after(tail[start:])
-                break
+        self._restart_at_end([t for t in prompt[-CONTEXT_TOKENS:] if tokenizer.has_text(t)])
 
     def push(self, token_id: int) -> str:
         if not self._tokenizer.has_text(token_id):
@@ -48,6 +44,19 @@ class IncrementalDecoder:
             fresh += text[given : len(text) - len(self._pending_text())]
         return fresh
 
+    def push_all(self, token_ids: Sequence[int], accepts: Callable[[str], bool]) -> str | None:
+        """What pushing each would give, from one decoding; or None, with nothing pushed.
+
+        Pushing singly differs only where bytes are cut off or invalid, and those show as U+FFFD.
+        """
+        run = [*self._pending, *filter(self._tokenizer.has_text, token_ids)]
+        text = self._tokenizer.decode(self._context + run)
+        fresh = text[len(self._context_text) + self._given :]
+        if _UNFINISHED in text or not text.startswith(self._context_text) or not accepts(fresh):
+            return None
+        self._restart_at_end(run)
+        return fresh
+
     def flush(self) -> str:
         """The rest, with U+FFFD for a character that was cut off."""
         rest = self._pending_text()[self._given :]
@@ -60,6 +69,15 @@ class IncrementalDecoder:
             return text[len(self._context_text) :]
         # Byte fallback spoils a whole run of bytes for one bad byte, the context's included.
         return self._tokenizer.decode(self._pending)
+
+    def _restart_at_end(self, token_ids: list[int]) -> None:
+        """The context is the shortest end of them that is whole characters."""
+        for start in reversed(range(len(token_ids))):
+            text = self._tokenizer.decode(token_ids[start:])
+            if _UNFINISHED not in text:
+                self._context, self._context_text = token_ids[start:], text
+                self._pending, self._given = [], 0
+                return
 
     def _restart_after(self, context: list[int]) -> None:
         self._context, self._context_text = context, self._tokenizer.decode(context)

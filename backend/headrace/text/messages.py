@@ -12,9 +12,10 @@ _MESSAGES = '[{"role": "user", "content": "Hello"}]'
 _TOOLS = '[{"type": "function", "function": {"name": "now", "parameters": {}}}]'
 _HOW_TO_CALL = (
     "You can call these functions:\n<tools>\n{}\n</tools>\nTo call one, answer with\n"
-    '<tool_call>\n{{"name": "its name", "arguments": {{its arguments}}}}\n</tool_call>\n'
-    "Its result comes back in <tool_response>. Then tell the user the answer in plain words."
+    '<tool_call>\n{{"name": "its name", "arguments": {{its arguments}}}}\n</tool_call>'
 )
+# Without it, a small model answers a result with the same call again.
+_AFTER_A_RESULT = "Use this to answer in plain words, unless you need another function."
 
 
 def parse_messages(text: str) -> list[Json]:
@@ -47,7 +48,7 @@ def spell_out_tools(messages: list[Json], tools: list[Json]) -> list[Json]:
     for message in messages:
         role, lines = message["role"], [message["content"]]
         if role == "tool":
-            role, lines = "user", ["<tool_response>", *lines, "</tool_response>"]
+            role, lines = "user", ["<tool_response>", *lines, "</tool_response>", _AFTER_A_RESULT]
         for call in message.get("tool_calls", ()):
             named = {key: call["function"][key] for key in ("name", "arguments")}
             lines += ["<tool_call>", json.dumps(named, ensure_ascii=False), "</tool_call>"]

@@ -36,12 +36,14 @@ class TextStream:
         if matches:
             start, self.stopped_by = min(matches)
             return text[:start]
-        safe = min((_unfinished_match(text, stop) for stop in self._stop), default=len(text))
-        self._held = text[safe:]
-        return text[:safe]
+        return self._safe_part(text)
 
     def extend(self, token_ids: Sequence[int]) -> str:
-        return "".join([self.push(token_id) for token_id in token_ids])
+        fresh = self._decoder.push_all(token_ids, self._has_no_stop) if len(token_ids) > 1 else None
+        if fresh is None:
+            return "".join([self.push(token_id) for token_id in token_ids])
+        self._protected_tokens -= len(token_ids)
+        return self._safe_part(self._held + fresh)
 
     def finish(self, token_ids: Sequence[int] = (), stopped_by: int | str | None = None) -> str:
         """Takes the last tokens, and returns their text with all that was held back.
@@ -50,6 +52,15 @@ class TextStream:
         """
         text = self.extend(token_ids[:-1] if isinstance(stopped_by, int) else token_ids)
         return text if self.stopped_by else text + self._held + self._decoder.flush()
+
+    def _has_no_stop(self, fresh: str) -> bool:
+        text = self._held + fresh
+        return not any(stop in text for stop in self._stop)
+
+    def _safe_part(self, text: str) -> str:
+        safe = min((_unfinished_match(text, stop) for stop in self._stop), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
 
 
 def _unfinished_match(text: str, stop: str) -> int:

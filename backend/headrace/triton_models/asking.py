@@ -5,12 +5,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from headrace.triton_models.contract import CANCEL_KEY, RELAY, Arrays
+from headrace.triton_models.contract import CANCEL_KEY, RECEIPT, RELAY, Arrays
 
 _log = logging.getLogger(__name__)
 # Triton 2.51 lets go of a finished call's responses on a thread that lacks the GIL, and corrupts
@@ -50,6 +51,11 @@ def ask_to_cancel(engine: str, key: str) -> None:
         list(ask(engine, {CANCEL_KEY.name: np.array([[key.encode()]], object)}, [RELAY.name]))
     except Failure as failure:
         _log.error("a cancel did not reach the engine: %s", failure.args[1])
+
+
+def send_receipt(engine: str, receipt: int) -> None:
+    with suppress(Failure):  # the engine copes with a lost one
+        list(ask(engine, {RECEIPT.name: np.array([[receipt]], np.int64)}, [RELAY.name]))
 
 
 def arrays_of(tensors: Sequence[Any]) -> Arrays:

@@ -30,7 +30,7 @@ class Call:
         self._cancel = cancel
         self._open: dict[str, _Prompt] = {}
         self._error: tuple[ErrorCode, str] | None = None
-        self.needs_heartbeats = self._wanted == {RELAY.name}
+        self.is_relayed = self._wanted == {RELAY.name}
 
     def add(self, request: Request, opening: Opening, keeps_tokens: bool) -> None:
         self._open[request.key] = _Prompt(request, opening, keeps_tokens)
@@ -55,7 +55,7 @@ class Call:
         if relay.last:
             self._end_prompt(relay)
         responses = []
-        if not self.needs_heartbeats:
+        if not self.is_relayed:
             for parts in grouped(prompt.opening, relay.parts):
                 responses.append(response(token_arrays(prompt.opening, parts), self._wanted))
         self._transmit(relay, responses, closes=not self._open)
@@ -70,7 +70,7 @@ class Call:
         relay.error = None if self._open else self._error
 
     def _transmit(self, relay: Relay, responses: list[Any], closes: bool) -> None:
-        if self.needs_heartbeats:
+        if self.is_relayed:
             relayed = pb_utils.InferenceResponse([string_tensor(RELAY.name, relay.encode())])
             self._sender.send(relayed, flags=FINAL if closes else 0)
         else:

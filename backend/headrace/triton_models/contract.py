@@ -176,6 +176,7 @@ def inside(spec: TensorSpec) -> TensorSpec:
 # These pass between our own models only; relay.py says why.
 RELAY = TensorSpec("relay", "STRING", "Internal.")
 CANCEL_KEY = TensorSpec("cancel_key", "STRING", "Internal.")
+RECEIPT = TensorSpec("receipt", "INT64", "Internal.")
 ACKNOWLEDGE = TensorSpec("acknowledge", "BOOL", "Internal: send the first heartbeat at once.")
 
 # Triton answers a step that gets no input with a riddle. With the inputs that nearly every request
@@ -184,7 +185,14 @@ TOKENIZER_INPUTS = (
     *PROMPT_INPUTS,
     *(spec for spec in GENERATION_INPUTS if spec.name in ("max_tokens", "stream")),
 )
-ENGINE_INPUTS = (INPUT_IDS, *GENERATION_INPUTS, *map(inside, VLLM_INPUTS), CANCEL_KEY, ACKNOWLEDGE)
+ENGINE_INPUTS = (
+    INPUT_IDS,
+    *GENERATION_INPUTS,
+    *map(inside, VLLM_INPUTS),
+    CANCEL_KEY,
+    RECEIPT,
+    ACKNOWLEDGE,
+)
 
 # The parameters that tell a model the names of the others.
 TOKENIZER_PARAMETER = "tokenizer_model"

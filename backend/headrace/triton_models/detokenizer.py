@@ -3,13 +3,14 @@
 import logging
 import time
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from headrace.errors import first_line
 from headrace.text.stream import TextStream
 from headrace.text.tokenizer import Tokenizer
 from headrace.triton_models import outputs
-from headrace.triton_models.asking import ask_to_cancel
+from headrace.triton_models.asking import ask_to_cancel, send_receipt
 from headrace.triton_models.contract import ENGINE_PARAMETER, Arrays
 from headrace.triton_models.relay import Opening, Part, Relay
 from headrace.triton_models.shared_tokenizer import load_tokenizer
@@ -75,6 +76,8 @@ class DetokenizerModel:
             self._tokenizer = load_tokenizer(args, parameters)
         # By the engine's key, longest silent first.
         self._decodings: OrderedDict[str, _Decoding] = OrderedDict()
+        # On a thread, since the engine may be busy taking in a long prompt.
+        self._receipts = ThreadPoolExecutor(1, "headrace-receipts")
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -84,6 +87,8 @@ class DetokenizerModel:
             except (ValueError, TypeError, RecursionError):
                 message = "relay must come from the engine; send requests to the ensemble"
                 relay = Relay("", error=("INVALID_ARG", message), last=True)
+            if relay.receipt:
+                self._receipts.submit(send_receipt, self._engine, relay.receipt)
             if request.is_cancelled():
                 relay = self._abandon(relay, Relay(relay.key, last=True))
             try:
@@ -97,6 +102,9 @@ class DetokenizerModel:
             wanted = request.requested_output_names()
             responses = [response(each, wanted) for each in arrays]
             send(request.get_response_sender(), responses, relay.error, closes=True)
+
+    def finalize(self) -> None:
+        self._receipts.shutdown(cancel_futures=True)
 
     def _abandon(self, relay: Relay, instead: Relay) -> Relay:
         """Stops the engine's work on a request, unless that is over."""

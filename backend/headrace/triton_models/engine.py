@@ -16,7 +16,7 @@ from headrace.engine.request import Event, Request
 from headrace.errors import InvalidRequestError, first_line
 from headrace.options import EngineOptions
 from headrace.triton_models.call import Call
-from headrace.triton_models.contract import ACKNOWLEDGE, CANCEL_KEY, ENGINE_INPUTS
+from headrace.triton_models.contract import ACKNOWLEDGE, CANCEL_KEY, ENGINE_INPUTS, RECEIPT
 from headrace.triton_models.metrics import Metrics
 from headrace.triton_models.order import Order
 from headrace.triton_models.outbox import Outbox
@@ -65,6 +65,10 @@ class EngineModel:
         rows = read_rows(request, ENGINE_INPUTS)
         if CANCEL_KEY.name in rows[0]:
             self._outbox.cancel(rows[0][CANCEL_KEY.name])
+            call.close()
+            return
+        if RECEIPT.name in rows[0]:
+            self._outbox.confirm(rows[0][RECEIPT.name])
             call.close()
             return
         orders = self._orders(rows, json.loads(request.parameters() or "{}"))

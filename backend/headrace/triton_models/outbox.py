@@ -1,20 +1,21 @@
 """Sends responses on a thread of its own, so that the engine's loop never waits for Triton.
 
 A response costs far more than a token, so a request's tokens are merged while they wait: for the
-stream delay, or for as long as this thread is behind.
+stream delay, or for as long as this thread or the detokenizer is behind.
 """
 
 import logging
 import math
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Protocol
 
 from headrace.engine.request import Abort, Event, Request, Token
 from headrace.triton_models.relay import ErrorCode, Part, Relay
+from headrace.triton_models.window import Window
 
 _log = logging.getLogger(__name__)
 _ERROR_CODES: dict[str, ErrorCode] = {
@@ -36,59 +37,81 @@ class Channel(Protocol):
         """Never called after the last relay."""
 
     @property
-    def needs_heartbeats(self) -> bool:
-        """True where a cancel shows only in answer to something sent."""
+    def is_relayed(self) -> bool:
+        """True if it leads to the detokenizer, where a cancel shows only in answer to a relay."""
 
 
-@dataclass
+@dataclass(slots=True)
+class _Progress:
+    """Of a sequence that has had a token."""
+
+    logprob_sum: float = 0.0
+    # When its last token came, and how long after the one before.
+    last_at: float = -math.inf
+    last_gap: float = math.inf
+
+
+@dataclass(slots=True)
 class _Mail:
     request: Request
     channel: Channel
     stream: bool
     probed_at: float
     parts: dict[int, Part] = field(default_factory=dict)
-    # For each sequence that has had a token.
-    logprob_sums: dict[int, float] = field(default_factory=lambda: defaultdict(float))
-    # For each sequence, when its last token came and how long after the one before.
-    paces: dict[int, tuple[float, float]] = field(default_factory=dict)
+    progress: dict[int, _Progress] = field(default_factory=dict)
     error: tuple[ErrorCode, str] | None = None
+    has_begun: bool = False
     ended: bool = False
     due_at: float = math.inf
 
-    def add(self, event: Event, now: float, delay: float, next_round: float) -> None:
-        if isinstance(event, Abort):
-            self.error, self.ended = (_ERROR_CODES[event.reason], event.message), True
-            if not self.stream:
-                self.parts.clear()
-        else:
-            if self.stream:
-                # A token waits only if, at the stream's pace, another will join it in time.
-                # One slow step, as when a prompt arrives, does not change the pace.
-                last_at, last_gap = self.paces.get(event.index, (-math.inf, math.inf))
-                in_company = min(now - last_at, last_gap) < delay
-                self.due_at = min(self.due_at, next_round if in_company else now)
-                self.paces[event.index] = now, now - last_at
-            self._append(event)
-        if self.ended:
-            self.due_at = now
+    def add(self, token: Token, now: float, delay: float, next_round: float) -> None:
+        """Runs on the engine's thread for every token, so it makes few calls."""
+        index, sample = token.index, token.sample
+        part = self.parts.get(index) or self._start_part(index)
+        progress = self.progress[index]
+        part.token_ids.append(sample.token_id)
+        if sample.logprobs:
+            part.rankings.append(sample.logprobs)
+            progress.logprob_sum += sample.logprobs[0].logprob
+            part.cumulative_logprob = progress.logprob_sum
+        if token.finish is not None:
+            part.finish_reason, part.stopped_by = token.finish.reason, token.finish.stopped_by
+            if token.ends_request:
+                self.ended, self.due_at = True, now
+        if self.stream:
+            # A token waits only if, at the stream's pace, another will join it in time.
+            # One slow step, as when a prompt arrives, does not change the pace.
+            gap = now - progress.last_at
+            due_at = next_round if gap < delay or progress.last_gap < delay else now
+            if due_at < self.due_at:
+                self.due_at = due_at
+            progress.last_at, progress.last_gap = now, gap
 
-    def _append(self, event: Token) -> None:
-        part = self.parts.get(event.index) or self.parts.setdefault(event.index, Part(event.index))
-        if event.index == 0 and 0 not in self.logprob_sums:
-            part.prompt_rankings = [each.logprobs for each in self.request.prompt_scores]
-        part.token_ids.append(event.sample.token_id)
-        if event.sample.logprobs:
-            part.rankings.append(event.sample.logprobs)
-            self.logprob_sums[event.index] += event.sample.logprobs[0].logprob
-        part.cumulative_logprob = self.logprob_sums[event.index]
-        if event.finish is not None:
-            part.finish_reason, part.stopped_by = event.finish.reason, event.finish.stopped_by
-        self.ended = event.ends_request
+    def abort(self, abort: Abort, now: float) -> None:
+        self.error, self.ended, self.due_at = (_ERROR_CODES[abort.reason], abort.message), True, now
+        if not self.stream:
+            self.parts.clear()
+
+    def may_wait(self) -> bool:
+        """For room in the window. A request's first and last tokens never do."""
+        return self.has_begun and not self.ended and self.channel.is_relayed
 
     def take(self) -> Relay:
         parts, self.parts = [self.parts[index] for index in sorted(self.parts)], {}
-        self.due_at = math.inf
+        self.due_at, self.has_begun = math.inf, True
         return Relay(self.request.key, parts=parts, error=self.error, last=self.ended)
+
+    def _start_part(self, index: int) -> Part:
+        part = self.parts[index] = Part(index)
+        if index not in self.progress:
+            self.progress[index] = _Progress()
+            if index == 0:
+                part.prompt_rankings = [each.logprobs for each in self.request.prompt_scores]
+        return part
+
+
+# None stands for a look at whether the client has cancelled.
+_Work = list[tuple[_Mail, Relay | None]]
 
 
 class Outbox:
@@ -102,6 +125,9 @@ class Outbox:
         self._changed = threading.Condition()
         self._wake_at = math.inf
         self._next_round = 0.0
+        self._window = Window()
+        # Whether tokens that are due wait for room in the window.
+        self._is_held = False
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="headrace-outbox", daemon=True)
         self._thread.start()
@@ -124,10 +150,22 @@ class Outbox:
             # Waiting tokens all leave together: a burst disturbs the kernels less than a trickle.
             if self._next_round <= now:
                 self._next_round = now + self._delay
+            soonest = math.inf
             for event in events:
                 mail = self._mail[event.request.key]
-                mail.add(event, now, self._delay, self._next_round)
-                self._wake_by(mail.due_at)
+                if isinstance(event, Abort):
+                    mail.abort(event, now)
+                else:
+                    mail.add(event, now, self._delay, self._next_round)
+                if mail.due_at < soonest and not (self._is_held and mail.may_wait()):
+                    soonest = mail.due_at
+            self._wake_by(soonest)
+
+    def confirm(self, receipt: int) -> None:
+        with self._changed:
+            self._window.confirm(receipt)
+            if self._is_held:
+                self._wake_by(time.monotonic())
 
     def close(self) -> None:
         """Sends what is due, and waits for the thread."""
@@ -154,24 +192,41 @@ class Outbox:
             for mail, relay in work:
                 self._deliver(mail, relay)
 
-    def _collect(self, now: float) -> list[tuple[_Mail, Relay | None]]:
-        """What is due. None stands for a look at whether the client has cancelled."""
-        work: list[tuple[_Mail, Relay | None]] = []
+    def _collect(self, now: float) -> _Work:
+        """What is due. Tokens that wait for the window go at the latest in place of a heartbeat."""
+        work: _Work = []
+        may_wait = []
         probe_seconds = max(_PROBE_SECONDS, len(self._mail) / _MOST_PROBES_A_SECOND)
         self._wake_at = math.inf
         for key, mail in list(self._mail.items()):
-            if mail.due_at <= now:
-                work.append((mail, mail.take()))
+            if mail.due_at > now:
+                self._wake_at = min(self._wake_at, mail.due_at)
+            elif mail.may_wait() and now < mail.probed_at + probe_seconds:
+                may_wait.append(mail)
+            else:
+                work.append((mail, self._take(mail, now)))
                 if mail.ended:
                     del self._mail[key]
                     continue
-                if mail.channel.needs_heartbeats:
-                    mail.probed_at = now
             if mail.probed_at + probe_seconds <= now:
-                work.append((mail, Relay(key) if mail.channel.needs_heartbeats else None))
+                work.append((mail, Relay(key) if mail.channel.is_relayed else None))
                 mail.probed_at = now
-            self._wake_at = min(self._wake_at, mail.due_at, mail.probed_at + probe_seconds)
+            self._wake_at = min(self._wake_at, mail.probed_at + probe_seconds)
+        room = self._window.room(now)
+        may_wait.sort(key=attrgetter("due_at"))
+        work += [(mail, self._take(mail, now)) for mail in may_wait[:room]]
+        self._is_held = len(may_wait) > room
+        if self._is_held:
+            self._wake_at = min(self._wake_at, self._window.opens_at())
         return work
+
+    def _take(self, mail: _Mail, now: float) -> Relay:
+        relay = mail.take()
+        if mail.channel.is_relayed:
+            mail.probed_at = now
+            if mail.stream:  # others may be a unary call's, which are not decoded in order
+                relay.receipt = self._window.count(now)
+        return relay
 
     def _deliver(self, mail: _Mail, relay: Relay | None) -> None:
         try:

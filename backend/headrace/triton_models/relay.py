@@ -59,14 +59,16 @@ class Relay:
     error: tuple[ErrorCode, str] | None = None
     # Of this prompt. Others of the batch may go on.
     last: bool = False
+    # Unless 0, the detokenizer returns it to the engine; window.py says why.
+    receipt: int = 0
 
     def encode(self) -> bytes:
         return _ENCODER.encode(self).encode()
 
     @classmethod
     def decode(cls, raw: bytes) -> "Relay":
-        key, opening, parts, error, last = json.loads(raw)
-        return cls(key, opening and Opening(*opening), [Part(*part) for part in parts], error, last)
+        key, opening, parts, *others = json.loads(raw)
+        return cls(key, opening and Opening(*opening), [Part(*part) for part in parts], *others)
 
 
 _ENCODER = json.JSONEncoder(
