@@ -1,5 +1,6 @@
 """In-flight batching, the prefix cache and preemption, seen from outside."""
 
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -60,3 +61,15 @@ def test_eight_long_requests_in_a_pool_that_holds_two(tiny, tmp_path):
             assert "".join(piece.text for piece in pieces) == solo.text
         assert triton.metric("preemptions_total") > 0
         triton.assert_healthy()
+
+
+def test_under_load_the_detokenizer_returns_receipts_and_no_text_is_lost(script):
+    def engine_requests():
+        pattern = r'^nv_inference_request_success{model="engine".*} (\S+)$'
+        return float(re.search(pattern, script.metrics_text(), re.M)[1])
+
+    before = engine_requests()
+    streams = [script.client.stream("spaces", max_tokens=205, ignore_eos=True) for _ in range(16)]
+    for stream in streams:
+        assert "".join(piece.text for piece in stream) == " Hello  world!" + " after more" * 100
+    assert engine_requests() > before + len(streams)
