@@ -16,19 +16,18 @@ from headrace.engine.core import Engine
 from headrace.engine.defaults import GenerationDefaults
 from headrace.engine.intake import Intake
 from headrace.models.blueprint import Blueprint
-from headrace.models.shape import Lengths, ModelShape
+from headrace.models.shape import Lengths, ModelShape, Pool
 from headrace.ops.cuda.backend import CudaBackend
 from headrace.ops.cuda.card import StandIn
 from headrace.ops.cuda.feed import Feed
 from headrace.ops.cuda.kernel_set import KernelSet
 from headrace.ops.cuda.tiling import tiles_for
 from headrace.ops.edits import Edits
-from headrace.ops.interface import Backend, Batch, KvCache, Ops, Ranking
+from headrace.ops.interface import Backend, Batch, Ops, Ranking
 from headrace.options import EngineOptions
 from headrace.text.tokenizer import Tokenizer
 
 FIRST_ID, VOCAB_SIZE = 1000, 49152
-# The cache is as small as can be, since nothing reads it.
 _SHAPE = ModelShape(
     vocab_size=VOCAB_SIZE,
     heads=4,
@@ -90,12 +89,12 @@ class _IdleBackend(CudaBackend):
 
 class _IdleModel:
     def compile(
-        self, backend: Backend, caches: Sequence[KvCache], max_tokens: int, max_outputs: int
+        self, backend: Backend, pools: Sequence[Pool], max_tokens: int, max_outputs: int
     ) -> Callable[[Batch], Tensor]:
-        qkv = torch.empty(0, 6)
+        qkv, cache = torch.empty(0, 6), backend.kv_cache(0, 1, 1, 1)
 
         def forward(ops: Ops) -> Any:
-            return ops.select_outputs(ops.attention(qkv, None, caches[0], 1.0))
+            return ops.select_outputs(ops.attention(qkv, None, cache, 1.0))
 
         return backend.compile(forward, max_tokens, max_outputs)
 

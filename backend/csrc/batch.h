@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "kernels.h"
@@ -66,6 +67,7 @@ struct Batch {
   std::vector<double> stretches;        // each token's, for dynamic NTK
   std::vector<int32_t> outputs;         // the tokens whose logits are wanted
   std::vector<GroupBatch> groups;
+  std::function<void(int number, int rows)> pause;
 
   // `tables` is the sequence's row in the first group's table; the next is `group_stride` on.
   void add_span(int64_t start, int tokens, const std::vector<Retention>& keeps, double stretch,

@@ -1,6 +1,7 @@
 // The Python module headrace.ops.cpu._native.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -92,11 +93,13 @@ void log_softmax(Processor& processor, const Logits& logits, const std::vector<i
 using SpanTuple = std::tuple<int, int64_t, int, std::vector<std::tuple<int, int>>, double>;
 
 void run(Program& program, std::vector<int32_t> token_ids, const std::vector<SpanTuple>& spans,
-         const Dense<const int32_t, 3>& tables, std::vector<int32_t> outputs) {
+         const Dense<const int32_t, 3>& tables, std::vector<int32_t> outputs,
+         const std::function<void(int, int)>& pause) {
   const size_t rows = tables.shape(1), width = tables.shape(2);
   Batch batch;
   batch.token_ids = std::move(token_ids);
   batch.outputs = std::move(outputs);
+  batch.pause = [&](int number, int count) { pause(number, count); };
   batch.groups.resize(tables.shape(0));
   for (const auto& [row, start, length, pairs, stretch] : spans) {
     require(row >= 0 && size_t(row) < rows, "a span's row is outside the block table");
@@ -155,16 +158,19 @@ NB_MODULE(_native, module) {
            "max_outputs"_a)
       .def("buffer", &Program::buffer, "width"_a, "per_output"_a = false)
       .def("array", &array_of, "buffer"_a)
-      .def("embed", &Program::embed, "tokens"_a, "positions"_a.none(), "scale"_a)
+      .def("embed", &Program::embed, "tokens"_a, "positions"_a.none(), "scale"_a,
+           "first_id"_a.none())
       .def("linear", &Program::linear, "x"_a, "matrix"_a)
       .def("add_norm", &Program::add_norm, "update"_a.none(), "residual"_a, "norm"_a)
       .def("activate", &Program::activate, "x"_a, "kind"_a, "gated"_a)
       .def("select_outputs", &Program::select_outputs, "x"_a)
+      .def("pause", &Program::pause, "x"_a, "number"_a)
       .def("norm_heads", &Program::norm_heads, "qkv"_a, "queries"_a, "keys"_a, "cache"_a)
       .def("rotation", &Program::rotation, "frequencies"_a, "stretches"_a)
       .def("rotate_and_store", &Program::rotate_and_store, "qkv"_a, "rotation"_a.none(), "cache"_a)
       .def("attention", &Program::attention, "qkv"_a, "rotation"_a.none(), "cache"_a, "scale"_a)
-      .def("run", &run, "token_ids"_a, "spans"_a, "block_tables"_a, "outputs"_a, WithoutGil());
+      .def("run", &run, "token_ids"_a, "spans"_a, "block_tables"_a, "outputs"_a, "pause"_a.none(),
+           WithoutGil());
 }
 
 }  // namespace headrace

@@ -45,14 +45,15 @@ int Program::capacity(const Buffer& buffer) const {
 }
 
 Buffer Program::embed(std::shared_ptr<Matrix> tokens, std::shared_ptr<Matrix> positions,
-                      float scale) {
+                      float scale, std::optional<int> first_id) {
   require(!positions || positions->inputs == tokens->inputs, "the embeddings differ in width");
-  token_limit_ = std::min<int64_t>(token_limit_, tokens->outputs);
+  if (!first_id) token_limit_ = std::min<int64_t>(token_limit_, tokens->outputs);
   if (positions) position_limit_ = std::min<int64_t>(position_limit_, positions->outputs);
   const Buffer result = buffer(tokens->inputs, false);
   record_rowwise(result, [=, out = result.view()](const Batch& batch, int row) {
     std::fill_n(out.row(row), out.width, 0.0f);
-    tokens->add_output_to(batch.token_ids[row], out.row(row));
+    const int64_t own_id = int64_t{batch.token_ids[row]} - first_id.value_or(0);
+    if (own_id >= 0 && own_id < tokens->outputs) tokens->add_output_to(int(own_id), out.row(row));
     for (int i = 0; i < out.width; ++i) out.row(row)[i] *= scale;
     if (positions) positions->add_output_to(int(batch.positions[row]), out.row(row));
   });
@@ -118,6 +119,10 @@ Buffer Program::select_outputs(const Buffer& x) {
     std::copy_n(in.row(batch.outputs[row]), in.width, out.row(row));
   });
   return result;
+}
+
+void Program::pause(const Buffer& x, int number) {
+  ops_.push_back([number, in = own(x)](const Batch& batch) { batch.pause(number, in.rows(batch)); });
 }
 
 void Program::run(const Batch& batch) {

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "batch.h"
@@ -50,11 +51,15 @@ class Program {
   Program(const Program&) = delete;  // recorded ops point back at it
 
   Buffer buffer(int width, bool per_output);
-  Buffer embed(std::shared_ptr<Matrix> tokens, std::shared_ptr<Matrix> positions, float scale);
+  // With `first_id`, the matrix is a part of the vocabulary, and other ids give zeros.
+  Buffer embed(std::shared_ptr<Matrix> tokens, std::shared_ptr<Matrix> positions, float scale,
+               std::optional<int> first_id);
   Buffer linear(const Buffer& x, std::shared_ptr<Matrix> matrix);
   Buffer add_norm(const Buffer* update, const Buffer& residual, const Norm& norm);
   Buffer activate(const Buffer& x, Activation kind, bool gated);
   Buffer select_outputs(const Buffer& x);
+  // Calls the batch's `pause` with `number` and the buffer's rows, and then goes on.
+  void pause(const Buffer& x, int number);
   // These are in program_attention.cpp.
   void norm_heads(const Buffer& qkv, const Norm& queries, const Norm& keys, const KvCache& cache);
   Buffer rotation(std::vector<double> frequencies, bool stretches);

@@ -226,6 +226,20 @@ class EngineOptions(SourceOptions):
         "Instruction set of the CPU kernels; auto takes the fastest that runs here.",
         choices=("auto", "avx512_vnni", "avx512", "avx2", "portable"),
     )
+    tensor_parallel_size: int = _option(
+        int, 1, "Ranks to share the model among: GPUs, or processes on CPUs.", bounds=(1, 1024)
+    )
+    nnodes: int = _option(
+        int, 1, "Hosts that those ranks are on, as many on each.", bounds=(1, 1024)
+    )
+    master_addr: str = _option(str, "127.0.0.1", "Address on which rank 0 listens for the others.")
+    master_port: int | None = _option(
+        int,
+        None,
+        "Port on which rank 0 listens for the others.",
+        automatic="29501 for several hosts, else any free one",
+        bounds=(1, 65535),
+    )
     speculative: str | None = _option(
         str,
         None,
@@ -252,13 +266,27 @@ class EngineOptions(SourceOptions):
         "Start the ensemble's text with the prompt, as TensorRT-LLM does, unless a request says.",
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tensor_parallel_size % self.nnodes:
+            raise InvalidOptionError(
+                f"nnodes is {self.nnodes}; it must divide tensor_parallel_size, which is"
+                f" {self.tensor_parallel_size}"
+            )
+
+    @property
+    def ranks_a_host(self) -> int:
+        return self.tensor_parallel_size // self.nnodes
+
     def of_draft_model(self) -> "EngineOptions | None":
         if self.speculative is None or self.speculative == "ngram":
             return None
         own: dict[str, Any] = dict.fromkeys(
             ("revision", "tokenizer", "chat_template", "speculative")
         )
-        return dataclasses.replace(self, model=self.speculative, context_overflow="error", **own)
+        # It is small, so rank 0 runs it alone.
+        own |= {"context_overflow": "error", "tensor_parallel_size": 1, "nnodes": 1}
+        return dataclasses.replace(self, model=self.speculative, **own)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -19,8 +20,13 @@ KERNELS = {"_norm", "_activate", "_rotate_and_store", "_attention", "_merge", "_
 def assert_compiles(cases, folder):
     """A case is an architecture, a dtype, heads, KV heads, their size, and whether it rotates."""
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder)}
-    command = [sys.executable, "-m", "tests.cuda.compiling", json.dumps(cases)]
-    output = subprocess.check_output(command, env=environment, text=True)
+
+    def compile_each(cases):
+        command = [sys.executable, "-m", "tests.cuda.compiling", json.dumps(cases)]
+        return subprocess.check_output(command, env=environment, text=True)
+
+    with ThreadPoolExecutor() as pool:
+        output = "".join(pool.map(compile_each, [cases[0::2], cases[1::2]]))
     compiled = [json.loads(line) for line in output.splitlines()]
     assert {each["kernel"] for each in compiled} == KERNELS
     assert {tuple(each["case"]) for each in compiled if each["rows"]} == set(cases)

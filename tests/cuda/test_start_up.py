@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from headrace import LLM, InvalidOptionError, ModelError, SamplingParams
+from headrace.engine.devices import find_card
 from headrace.engine.export import export_model
 from headrace.ops.cuda.card import StandIn
 from headrace.ops.interface import CacheRoom
@@ -41,11 +42,11 @@ def test_a_kernel_that_is_a_little_wrong_is_replaced_loudly(tiny, caplog, monkey
 
     right = attention.attention
     monkeypatch.setattr(attention, "attention", lambda *given: right(*given[:-1], given[-1] * 1.01))
+    monkeypatch.setattr(type(find_card()), "record", lambda *_: pytest.fail("a twin is in a graph"))
     llm = cuda_llm(tiny)
     assert "kernel attention FAILED its check (ArithmeticError" in caplog.text
     assert list(kernels_of(llm).failures) == ["attention"]
     assert_serves_right(llm, tiny)
-    assert graph_replays(llm) == 0
 
 
 def test_with_no_kernel_language_it_serves_on_torch(tiny, caplog, monkeypatch):

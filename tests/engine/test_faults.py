@@ -77,5 +77,6 @@ def test_when_the_loop_itself_fails_nobody_is_left_waiting(tiny, monkeypatch):
         loop.submit(request)
         event = reported.get(timeout=30)
         assert (event.request, event.reason) == (request, "error")
+    assert "must be restarted: out of luck" in loop.failure
     loop.close()
     assert reported.empty()

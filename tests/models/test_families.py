@@ -11,6 +11,7 @@ import transformers
 
 from headrace.models.families import read_architecture
 from headrace.models.loading import load_decoder
+from headrace.models.shape import Pool
 from headrace.ops.cpu.backend import instruction_sets
 from headrace.ops.interface import Batch, Span
 from headrace.ops.reference.backend import ReferenceBackend
@@ -106,10 +107,10 @@ def test_the_reference_back_end_matches_transformers_too(tmp_path):
     folder, backend, ids = tiny_gemma3(tmp_path), ReferenceBackend(), random_prompt(60)
     architecture = read_architecture(folder)
     model = load_decoder(architecture, "none", [folder / "model.safetensors"], backend)
-    caches = [backend.kv_cache(layer, 4, 2, 24) for layer in range(3)]
+    pools = [Pool(layer, 4) for layer in range(3)]
     span = Span(0, 0, 60, tuple(map(Retention, architecture.shape.windows)))
     tables = np.tile(np.arange(4, dtype=np.int32), (3, 1, 1))
-    logits = model.compile(backend, caches, 60, 60)(Batch(ids, [span], tables, list(range(60))))
+    logits = model.compile(backend, pools, 60, 60)(Batch(ids, [span], tables, list(range(60))))
     expected = oracle(folder)(torch.tensor([ids])).logits[0]
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
 

@@ -17,6 +17,7 @@ from headrace.errors import about_the_draft_model
 from headrace.models.blueprint import Blueprint, read_blueprint
 from headrace.ops.interface import Backend
 from headrace.options import EngineOptions
+from headrace.parallel.leader import blueprint_for
 from headrace.scheduling.budget import StepBudget
 from headrace.scheduling.costs import StepCosts
 from headrace.scheduling.pace import PacedBudget
@@ -31,7 +32,7 @@ _DRAFT_CACHE_TOKENS = 16384
 
 def assemble(options: EngineOptions, gpu: int | None = None) -> tuple[Intake, Engine]:
     source = Source.fetch(options)
-    blueprint = read_blueprint(source)  # the clearest refusals come from here, so it goes first
+    blueprint = blueprint_for(source, options)  # first, since it gives the clearest refusals
     defaults = read_defaults(source.folder)
     tokenizer = Tokenizer(source) if options.tokenizer or has_tokenizer(source) else None
     if tokenizer:
@@ -63,12 +64,14 @@ def assemble_on(
     budget = partial(PacedBudget, costs, target / 1000) if target else StepBudget
     scheduler = Scheduler(parts.kv, parts.max_num_seqs, budget)
     if not (target or options.speculative):
-        return intake, Engine(scheduler, parts.runner, runs_ahead=backend.queues_work)
+        return intake, Engine(
+            scheduler, parts.runner, runs_ahead=backend.queues_work, failure=parts.failure
+        )
     # Streams wait while a draft model catches up on a prompt, so that gets a part of their target.
     seconds = target / 4000 if target else math.inf
     drafter = ModelDrafter(draft, parts.shape, costs, seconds) if draft else NgramDrafter()
     speculator = Speculator(drafter, scheduler, costs) if options.speculative else None
-    return intake, Engine(scheduler, parts.runner, costs, speculator)
+    return intake, Engine(scheduler, parts.runner, costs, speculator, failure=parts.failure)
 
 
 def _draft_machinery(

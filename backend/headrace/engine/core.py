@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -60,12 +60,15 @@ class Engine:
         costs: StepCosts | None = None,
         speculator: Speculator | None = None,
         runs_ahead: bool = False,
+        failure: Callable[[], str | None] | None = None,
     ) -> None:
         """Running ahead, it launches a step before it reads the last, so a device never waits.
 
         That rules out timing steps for `costs`, and drafting, which needs the latest token.
         """
         assert not (runs_ahead and (costs or speculator))
+        # Any thread may ask it why no step can run any more.
+        self.failure = failure or (lambda: None)
         self._costs = costs
         self._speculator = speculator
         self._scheduler = scheduler

@@ -21,7 +21,8 @@ def backend_for(options: EngineOptions, folder: Path, gpu: int | None = None) ->
         # Late, so that the GPU path runs from a tree in which nothing was compiled.
         from headrace.ops.cpu.backend import CpuBackend
 
-        return CpuBackend(options.num_threads or resources.usable_cores(), options.cpu_isa)
+        cores = max(1, resources.usable_cores() // options.ranks_a_host)
+        return CpuBackend(options.num_threads or cores, options.cpu_isa)
     if options.quantization != "none":
         raise no_quantization(options.quantization)
     card = find_card(gpu)

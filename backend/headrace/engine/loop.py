@@ -24,9 +24,15 @@ class EngineLoop:
         gc.freeze()
         self._engine = engine
         self._report = report
+        self._failure: str | None = None
         self._inbox: queue.SimpleQueue[Request | Abort | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="headrace-engine", daemon=True)
         self._thread.start()
+
+    @property
+    def failure(self) -> str | None:
+        """Why the engine can no longer serve, if so."""
+        return self._failure or self._engine.failure()
 
     def submit(self, request: Request) -> None:
         self._inbox.put(request)
@@ -48,7 +54,8 @@ class EngineLoop:
                     self._report(engine.step(), engine.stats(), engine.latencies)
         except Exception as error:
             _log.exception("the engine has failed")
-            self._refuse_all(f"the engine has failed and must be restarted: {first_line(error)}")
+            self._failure = f"the engine has failed and must be restarted: {first_line(error)}"
+            self._refuse_all(self._failure)
             return
         aborts = [Abort(request, "shutdown", _SHUTDOWN) for request in engine.requests.values()]
         events = [event for abort in aborts for event in engine.abort(abort)]

@@ -1,7 +1,7 @@
 """A loaded model with its cache: what any scheduler drives, ours or a RaggedEngine user's."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,9 +11,10 @@ from headrace.engine.sizing import checked_length, plan_cache
 from headrace.errors import InvalidOptionError
 from headrace.execution.runner import ModelRunner
 from headrace.models.blueprint import Blueprint
-from headrace.models.shape import ModelShape
+from headrace.models.shape import ModelShape, Pool
 from headrace.ops.interface import Backend
 from headrace.options import EngineOptions
+from headrace.parallel.leader import Leader
 from headrace.scheduling.budget import EXTRA_LOGITS_A_STEP
 from headrace.scheduling.cache_layout import CacheLayout
 from headrace.scheduling.kv_manager import KvManager
@@ -30,6 +31,8 @@ class Machinery:
     kv: KvManager
     runner: ModelRunner
     max_num_seqs: int
+    # Says why it can run no more steps, if it has parts that may fail between them.
+    failure: Callable[[], str | None] | None
 
 
 def build_machinery(
@@ -42,20 +45,20 @@ def build_machinery(
         raise InvalidOptionError(reason)
     _log.info("The model runs on %s", blueprint.path)
     model = blueprint.load(backend)
+    ranks = model if isinstance(model, Leader) else None
+    cache_room = ranks.cache_room if ranks else backend.cache_room
 
     seqs = options.max_num_seqs or (256 if backend.queues_work else 128)
     chunk = options.max_num_batched_tokens or (8192 if backend.queues_work else 512)
     block_bytes = backend.kv_block_bytes(shape.kv_heads, shape.head_dim)
     plan = partial(plan_cache, shape, options, rows or seqs, chunk, block_bytes)
-    layout, layer_groups = plan(backend.cache_room())
+    layout, layer_groups = plan(cache_room())
 
     def runner_for(layout: CacheLayout, blocks: Sequence[int]) -> ModelRunner:
         runner = ModelRunner(
             model,
-            shape,
             backend,
-            layer_groups=layer_groups,
-            group_blocks=blocks,
+            [Pool(group, blocks[group]) for group in layer_groups],
             table_shape=(rows or seqs, layout.table_width),
             max_tokens=chunk,
             max_outputs=seqs + EXTRA_LOGITS_A_STEP,
@@ -65,7 +68,7 @@ def build_machinery(
         return runner
 
     # On a GPU, a step takes memory that the cache cannot have. So one runs first, on one block.
-    layout, _ = plan(backend.cache_room(partial(runner_for, layout, [1] * len(layout.groups))))
+    layout, _ = plan(cache_room(partial(runner_for, layout, [1] * len(layout.groups))))
     limits = Limits(layout, shape.lengths.most, shape.obstacle_to_rolling)
     if rolls and (reason := limits.why_no_room_to_roll()):
         raise InvalidOptionError(reason)
@@ -78,4 +81,6 @@ def build_machinery(
         " and ".join(str(count * BLOCK_TOKENS) for count in blocks),
         sum(blocks[group] for group in layer_groups) * block_bytes / 1e9,
     )
-    return Machinery(shape, backend, limits, KvManager(layout), runner, seqs)
+    return Machinery(
+        shape, backend, limits, KvManager(layout), runner, seqs, ranks.failure if ranks else None
+    )

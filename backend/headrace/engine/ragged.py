@@ -15,8 +15,8 @@ from headrace.engine.export import export_model
 from headrace.engine.intake import checked_token_ids
 from headrace.engine.machinery import build_machinery
 from headrace.errors import HeadraceError, bad_field
-from headrace.models.blueprint import read_blueprint
 from headrace.options import RaggedOptions
+from headrace.parallel.leader import blueprint_for
 from headrace.sampling_params import whole_number
 from headrace.scheduling.sequence import Sequence, plan_chunks
 from headrace.source import Source
@@ -63,7 +63,7 @@ class RaggedEngine:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._options = RaggedOptions.resolve({"model": model, **options})
         self._source = Source.fetch(self._options)
-        blueprint = read_blueprint(self._source)
+        blueprint = blueprint_for(self._source, self._options)
         rows, shape = self._options.max_tracked_sequences, blueprint.shape
         backend = backend_for(self._options, self._source.folder)
         parts = build_machinery(self._options, blueprint, backend, rows)

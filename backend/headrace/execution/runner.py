@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headrace.execution.sampler import Sampler
 from headrace.models.blueprint import Model
-from headrace.models.shape import ModelShape
+from headrace.models.shape import Pool
 from headrace.ops.interface import Backend, Batch, Spans
 from headrace.step import NewBlock, Retention, StepPlan, StepResult, table_entry
 
@@ -33,22 +33,16 @@ class ModelRunner:
     def __init__(
         self,
         model: Model,
-        shape: ModelShape,
         backend: Backend,
+        pools: Sequence[Pool],
         *,
-        layer_groups: Sequence[int],
-        group_blocks: Sequence[int],
         table_shape: tuple[int, int],
         max_tokens: int,
         max_outputs: int,
     ) -> None:
         """`table_shape` is the rows and the width of each cache group's block table."""
-        caches = [
-            backend.kv_cache(group, group_blocks[group], shape.kv_heads, shape.head_dim)
-            for group in layer_groups
-        ]
-        self._forward = model.compile(backend, caches, max_tokens, max_outputs)
-        self._block_tables = np.zeros((len(group_blocks), *table_shape), np.int32)
+        self._forward = model.compile(backend, pools, max_tokens, max_outputs)
+        self._block_tables = np.zeros((len({pool.group for pool in pools}), *table_shape), np.int32)
         rows = table_shape[0]
         self._retentions: list[tuple[Retention, ...]] = [()] * rows
         self._stretches = [1.0] * rows

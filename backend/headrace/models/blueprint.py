@@ -10,16 +10,16 @@ from torch import Tensor
 from headrace.errors import NotTunedError
 from headrace.models.families import check_not_quantizing, read_architecture
 from headrace.models.loading import load_decoder
-from headrace.models.shape import ModelShape
-from headrace.ops.interface import Backend, Batch, KvCache
+from headrace.models.shape import ModelShape, Pool
+from headrace.ops.interface import Backend, Batch
 from headrace.source import Source
 
 
 class Model(Protocol):
     def compile(
-        self, backend: Backend, caches: Sequence[KvCache], max_tokens: int, max_outputs: int
+        self, backend: Backend, pools: Sequence[Pool], max_tokens: int, max_outputs: int
     ) -> Callable[[Batch], Tensor]:
-        """Makes the function from a batch to its outputs' logits. There is a cache a layer."""
+        """Makes the function from a batch to its outputs' logits. There is a pool a layer."""
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,15 @@ import logging
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from headrace.errors import ModelError, brief
+from headrace.errors import InvalidOptionError, ModelError, brief
 from headrace.models.architecture import Architecture, LayerSource, MatrixSource, Source, sources_of
+from headrace.models.sharding import Part
 from headrace.models.weight_files import WeightFiles
 from headrace.ops.quantized import FORMATS, Quantized
 
@@ -56,10 +58,17 @@ class Checkpoint:
             unexpected=[name for name in unneeded if not re.search(architecture.unused, name)],
         )
 
-    def read(self, source: Source) -> tuple[Tensor | Quantized, Tensor | None]:
-        """A weight and its bias. A matrix comes stacked, as [outputs, inputs]."""
+    def read(
+        self, source: Source, part: Part | None = None
+    ) -> tuple[Tensor | Quantized, Tensor | None]:
+        """A weight and its bias. A matrix comes stacked, as [outputs, inputs].
+
+        Files are mapped, so only the `part` that is asked for is read.
+        """
         if isinstance(source, MatrixSource):
-            return self._quantized(source) if self._is_quantized(source) else self._matrix(source)
+            part = part or Part((range(source.outputs),), range(source.inputs))
+            matrix = self._quantized if self._is_quantized(source) else self._matrix
+            return matrix(source, part), self._bias(source, part)
         weight, *bias = (self._tensor(name, source.width) for name in self._names(source))
         return weight, bias[0] if bias else None
 
@@ -96,32 +105,58 @@ class Checkpoint:
             )
         return tensor
 
-    def _matrix(self, source: MatrixSource) -> tuple[Tensor, Tensor | None]:
-        weights, biases = [], []
-        for module, outputs in source.modules.items():
-            if source.transposed:
-                weights.append(self._tensor(f"{module}.weight", source.inputs, outputs).T)
-            else:
-                weights.append(self._tensor(f"{module}.weight", outputs, source.inputs))
-            if source.bias:
-                biases.append(self._tensor(f"{module}.bias", outputs))
-        return self._stacked(source, weights), self._stacked(source, biases) if biases else None
+    def _matrix(self, source: MatrixSource, part: Part) -> Tensor:
+        weights = [
+            self._tensor(f"{module}.weight", source.inputs, outputs).T
+            if source.transposed
+            else self._tensor(f"{module}.weight", outputs, source.inputs)
+            for module, outputs in source.modules.items()
+        ]
+        columns = slice(part.inputs.start, part.inputs.stop)
+        return self._stacked(source, [weight[:, columns] for weight in weights], part)
 
-    def _quantized(self, source: MatrixSource) -> tuple[Quantized, Tensor | None]:
-        [module] = source.modules
-        codes, scales = (self._files.tensor(f"{module}.{part}") for part in ("weight", "scales"))
-        bias = self._tensor(f"{module}.bias", source.outputs) if source.bias else None
+    def _bias(self, source: MatrixSource, part: Part) -> Tensor | None:
+        if not (source.bias and part.has_bias):
+            return None
+        biases = [self._tensor(f"{module}.bias", size) for module, size in source.modules.items()]
+        return self._stacked(source, biases, part)
+
+    def _quantized(self, source: MatrixSource, part: Part) -> Quantized:
+        [module], inputs = source.modules, part.inputs
+        codes, scales = (self._files.tensor(f"{module}.{name}") for name in ("weight", "scales"))
+        found = (codes.dtype, scales.dtype, (codes.shape, scales.shape))
         for each in FORMATS.values():
-            types_fit = (codes.dtype, scales.dtype) == (each.dtype, torch.bfloat16)
-            if types_fit and (codes.shape, scales.shape) == each.shapes(
-                source.outputs, source.inputs
-            ):
-                return Quantized(each, codes, scales, source.inputs), bias
-        raise ModelError(f"the tensors of {module} fit no quantized format; export the model again")
+            if found == (each.dtype, torch.bfloat16, each.shapes(source.outputs, source.inputs)):
+                break
+        else:
+            raise ModelError(
+                f"the tensors of {module} fit no quantized format; export the model again"
+            )
+        if inputs.start % each.group:
+            raise InvalidOptionError(
+                f"tensor_parallel_size cuts {module} within a group of {each.group} inputs that"
+                " share a scale; use another size, or the original model with --quantization"
+            )
+        first, last = (each.shapes(1, end) for end in (inputs.start, inputs.stop))
+        codes, scales = (
+            self._stacked(source, [tensor[:, start:stop]], part).contiguous()
+            for tensor, (_, start), (_, stop) in zip((codes, scales), first, last, strict=True)
+        )
+        return Quantized(each, codes, scales, len(inputs))
 
-    def _stacked(self, source: MatrixSource, parts: list[Tensor]) -> Tensor:
+    def _stacked(self, source: MatrixSource, tensors: list[Tensor], part: Part) -> Tensor:
+        """The part's outputs among those of the tensors, with nothing else copied."""
         if source.by_kv_head:
             shape = self.architecture
-            heads = parts[0].unflatten(0, (shape.kv_heads, -1, shape.head_dim))
-            parts = [part.flatten(0, 2) for part in heads.tensor_split([-2, -1], 1)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+            heads = tensors[0].unflatten(0, (shape.kv_heads, -1, shape.head_dim))
+            tensors = [
+                own.flatten(0, 1) for kind in heads.tensor_split([-2, -1], 1) for own in kind
+            ]
+        starts = list(accumulate(map(len, tensors), initial=0))
+        pieces = [
+            tensor[max(wanted.start - start, 0) : wanted.stop - start]
+            for wanted in part.outputs
+            for tensor, start in zip(tensors, starts, strict=False)
+            if start < wanted.stop and wanted.start < start + len(tensor)
+        ]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from headrace.models.architecture import Architecture
+from headrace.models.shape import Pool
 from headrace.ops.interface import Backend, Batch, KvCache, Matrix, Norm, Ops, Rows
 
 
@@ -33,9 +34,14 @@ class Decoder:
     head: Matrix
 
     def compile(
-        self, backend: Backend, caches: Sequence[KvCache], max_tokens: int, max_outputs: int
+        self, backend: Backend, pools: Sequence[Pool], max_tokens: int, max_outputs: int
     ) -> Callable[[Batch], Tensor]:
+        caches = self.caches(backend, pools)
         return backend.compile(lambda ops: self.forward(ops, caches), max_tokens, max_outputs)
+
+    def caches(self, backend: Backend, pools: Sequence[Pool]) -> list[KvCache]:
+        shape = self.architecture
+        return [backend.kv_cache(*pool, shape.kv_heads, shape.head_dim) for pool in pools]
 
     def forward(self, ops: Ops, caches: Sequence[KvCache]) -> Rows:
         """Logits for the batch's outputs."""

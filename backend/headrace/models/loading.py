@@ -12,6 +12,7 @@ from headrace.models.architecture import Architecture, LayerSource
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.decoder import Decoder, Layer
 from headrace.models.quantization import read_weights
+from headrace.models.sharding import Shard
 from headrace.ops.interface import Backend
 from headrace.ops.quantized import Quantized
 
@@ -20,7 +21,11 @@ _PROGRESS_SECONDS = 1.0
 
 
 def load_decoder(
-    architecture: Architecture, quantization: str, files: Sequence[Path], backend: Backend
+    architecture: Architecture,
+    quantization: str,
+    files: Sequence[Path],
+    backend: Backend,
+    shard: Shard | None = None,
 ) -> Decoder:
     checkpoint = Checkpoint(files, architecture)
 
@@ -31,7 +36,7 @@ def load_decoder(
         return backend.pack_norm(weight, bias, architecture.norm_eps, architecture.layer_norm)
 
     def weights_of(owner: Architecture | LayerSource) -> dict[str, Any]:
-        weights = read_weights(checkpoint, owner, quantization, backend)
+        weights = read_weights(checkpoint, owner, quantization, backend, shard)
         return {name: pack(weight, bias) for name, weight, bias in weights}
 
     # The largest tensors go first, while there is the most room for the file's copy beside ours.

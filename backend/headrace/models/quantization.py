@@ -7,16 +7,21 @@ from torch import Tensor
 from headrace.errors import InvalidOptionError
 from headrace.models.architecture import Architecture, LayerSource, MatrixSource, sources_of
 from headrace.models.checkpoint import Checkpoint
+from headrace.models.sharding import Shard
 from headrace.ops.interface import Backend
 from headrace.ops.quantized import FORMATS, INT8, Format, Quantized
 
 
 def read_weights(
-    checkpoint: Checkpoint, owner: Architecture | LayerSource, quantization: str, backend: Backend
+    checkpoint: Checkpoint,
+    owner: Architecture | LayerSource,
+    quantization: str,
+    backend: Backend,
+    shard: Shard | None = None,
 ) -> Iterator[tuple[str, Tensor | Quantized, Tensor | None]]:
     """The name, weight and bias of each of the owner's own sources, one at a time."""
     for name, source in sources_of(owner).items():
-        weight, bias = checkpoint.read(source)
+        weight, bias = checkpoint.read(source, shard.part_of(owner, name) if shard else None)
         wanted = _format(checkpoint.architecture, name, quantization)
         if wanted and isinstance(weight, Quantized):
             if weight.format is not wanted:

@@ -11,6 +11,13 @@ class Lengths(NamedTuple):
     most: int
 
 
+class Pool(NamedTuple):
+    """A layer's KV cache: whose block table it follows, and its size."""
+
+    group: int
+    blocks: int
+
+
 class DynamicNtk(NamedTuple):
     factor: float
     trained_length: int

@@ -16,6 +16,10 @@ from headrace import resources
 from headrace.ops.edits import Edits
 from headrace.ops.interface import Backend, Batch, CacheRoom, KvCache, LentBatch, Ranking
 
+# For each byte of a mask, the most that its eight logits may be. Testing bits is far slower.
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
+
 
 def host_cache_room() -> CacheRoom:
     free = resources.free_memory()
@@ -49,8 +53,7 @@ class HostBackend(Backend):
         with np.errstate(all="ignore"):  # the sampler reports a row that is no longer finite
             edits.apply_entries(rows, lambda array: array, np.where)
         for row, mask in zip(edits.masks, edits.packed_masks(vocab_size), strict=True):
-            banned = np.unpackbits(~mask, count=vocab_size, bitorder="little").view(bool)
-            np.putmask(rows[row], banned, -np.inf)
+            np.minimum(rows[row], _CEILINGS.take(mask, 0).ravel()[:vocab_size], out=rows[row])
 
     def rank(
         self, logprobs: Tensor, token_ids: Tensor, counts: Sequence[int]

@@ -116,8 +116,17 @@ class Ops(ABC):
     """The steps of a forward pass. Each works on the rows of the current batch."""
 
     @abstractmethod
-    def embed(self, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Rows:
-        """Each token's row of `tokens` times `scale`, plus its position's row of `positions`."""
+    def embed(
+        self,
+        tokens: Matrix,
+        positions: Matrix | None,
+        scale: float = 1.0,
+        first_id: int | None = None,
+    ) -> Rows:
+        """Each token's row of `tokens` times `scale`, plus its position's row of `positions`.
+
+        With `first_id`, `tokens` is the part of the vocabulary from there, and others get zeros.
+        """
 
     @abstractmethod
     def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
@@ -152,6 +161,10 @@ class Ops(ABC):
     @abstractmethod
     def select_outputs(self, x: Rows) -> Rows:
         """Keeps only the rows of the batch's `outputs`."""
+
+    @abstractmethod
+    def exchange(self, x: Rows, change: Callable[[Tensor], None]) -> None:
+        """Has `change` work on the rows in place, in every pass, as ranks do to sum them."""
 
 
 class Backend(ABC):

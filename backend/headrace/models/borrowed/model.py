@@ -16,9 +16,9 @@ from headrace.errors import ModelError, brief, first_line
 from headrace.models.borrowed.hooks import IMPLEMENTATION, AttentionCall, attending
 from headrace.models.checkpoint import report_tensors
 from headrace.models.configuration import load_config, runs_own_code
-from headrace.models.shape import ModelShape
+from headrace.models.shape import ModelShape, Pool
 from headrace.models.weight_files import WeightFiles
-from headrace.ops.interface import Backend, Batch, KvCache, Span
+from headrace.ops.interface import Backend, Batch, Span
 from headrace.step import Retention
 
 _CHECK_TOKENS = 12
@@ -27,10 +27,14 @@ _CHECK_TOKENS = 12
 @dataclass(frozen=True)
 class BorrowedModel:
     modules: Any
+    shape: ModelShape
 
     def compile(
-        self, backend: Backend, caches: Sequence[KvCache], max_tokens: int, max_outputs: int
+        self, backend: Backend, pools: Sequence[Pool], max_tokens: int, max_outputs: int
     ) -> Callable[[Batch], Tensor]:
+        caches = [
+            backend.kv_cache(*each, self.shape.kv_heads, self.shape.head_dim) for each in pools
+        ]
         selects_rows = "logits_to_keep" in inspect.signature(self.modules.forward).parameters
         lend = backend.lend()
 
@@ -92,7 +96,7 @@ def load_borrowed(
     # A weight left mapped lies wherever its file has it, and alignment changes a product's bits.
     for weight in modules.parameters():
         weight.data = weight.data.to(backend.device, copy=True)
-    model = BorrowedModel(modules.to(backend.device).eval())
+    model = BorrowedModel(modules.to(backend.device).eval(), shape)
     _switch_attention(model, shape, backend)
     return model
 
@@ -109,8 +113,7 @@ def _switch_attention(model: BorrowedModel, shape: ModelShape, backend: Backend)
     model.modules.set_attn_implementation(IMPLEMENTATION)
 
     layers = range(len(shape.windows))
-    caches = [backend.kv_cache(layer, 2, shape.kv_heads, shape.head_dim) for layer in layers]
-    forward = model.compile(backend, caches, 2 * count, 2)
+    forward = model.compile(backend, [Pool(layer, 2) for layer in layers], 2 * count, 2)
     tables = np.tile(np.array([[0], [1]], np.int32), (len(layers), 1, 1))
     keeps = tuple(map(Retention, shape.windows))
     for start, end in ((0, cut), (cut, count)):

@@ -44,9 +44,16 @@ class RecordingOps(Ops):
 
     def __init__(self, program: Any) -> None:
         self._program = program
+        self._exchanges: list[tuple[Callable[[Tensor], None], Any]] = []
 
-    def embed(self, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Rows:
-        return self._program.embed(tokens, positions, scale)
+    def embed(
+        self,
+        tokens: Matrix,
+        positions: Matrix | None,
+        scale: float = 1.0,
+        first_id: int | None = None,
+    ) -> Rows:
+        return self._program.embed(tokens, positions, scale, first_id)
 
     def linear(self, x: Rows, matrix: Matrix) -> Rows:
         return self._program.linear(x, matrix)
@@ -71,6 +78,14 @@ class RecordingOps(Ops):
 
     def select_outputs(self, x: Rows) -> Rows:
         return self._program.select_outputs(x)
+
+    def exchange(self, x: Rows, change: Callable[[Tensor], None]) -> None:
+        self._program.pause(x, len(self._exchanges))
+        self._exchanges.append((change, self._program.array(x)))
+
+    def on_pause(self, number: int, rows: int) -> None:
+        change, array = self._exchanges[number]
+        change(torch.from_numpy(array[:rows]))
 
 
 class CpuBackend(HostBackend):
@@ -115,10 +130,13 @@ class CpuBackend(HostBackend):
         self, forward: Callable[[Ops], Rows], max_tokens: int, max_outputs: int
     ) -> Callable[[Batch], Tensor]:
         program = _native.Program(self._processor, max_tokens, max_outputs)
-        result = program.array(forward(RecordingOps(program)))
+        ops = RecordingOps(program)
+        result = program.array(forward(ops))
 
         def replay(batch: Batch) -> Tensor:
-            program.run(batch.token_ids, [*batch.spans], batch.block_tables, batch.outputs)
+            program.run(
+                batch.token_ids, [*batch.spans], batch.block_tables, batch.outputs, ops.on_pause
+            )
             return torch.from_numpy(result[: len(batch.outputs)])
 
         return replay
@@ -129,7 +147,7 @@ class CpuBackend(HostBackend):
         program.array(rows)[:] = qkv.numpy()
         program.rotate_and_store(rows, None, cache)
         attended = program.array(program.attention(rows, None, cache, scale))
-        program.run(batch.token_ids, [*batch.spans], batch.block_tables, [])
+        program.run(batch.token_ids, [*batch.spans], batch.block_tables, [], None)
         return torch.from_numpy(attended.copy())
 
     def sample(self, logits: Tensor, draws: npt.ArrayLike) -> Tensor:

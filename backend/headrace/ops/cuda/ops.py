@@ -1,7 +1,7 @@
 """The model's ops on one feed. Each only queues work, so a graph can record them all."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
@@ -21,8 +21,19 @@ class CudaOps(Ops):
     def __init__(self, feed: Feed, kernels: KernelSet) -> None:
         self._feed, self._kernel = feed, kernels.get
 
-    def embed(self, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Tensor:
-        rows = functional.embedding(self._feed.token_ids(), tokens.weight)
+    def embed(
+        self,
+        tokens: Matrix,
+        positions: Matrix | None,
+        scale: float = 1.0,
+        first_id: int | None = None,
+    ) -> Tensor:
+        if first_id is None:
+            rows = functional.embedding(self._feed.token_ids(), tokens.weight)
+        else:
+            ids = self._feed.token_ids() - first_id
+            own = ids.clamp(0, len(tokens.weight) - 1)
+            rows = functional.embedding(own, tokens.weight).where((own == ids)[:, None], 0)
         if scale != 1:
             rows *= scale
         if positions is not None:
@@ -65,6 +76,9 @@ class CudaOps(Ops):
 
     def select_outputs(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._feed.outputs)
+
+    def exchange(self, x: Tensor, change: Callable[[Tensor], None]) -> None:
+        change(x)
 
     def _norm(self, update: Tensor | None, x: Tensor, norm: Norm, out: Tensor) -> None:
         shape = *x.shape[1:], update is not None, norm.bias is not None, norm.centered

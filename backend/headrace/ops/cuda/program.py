@@ -57,9 +57,6 @@ class Program:
             feed = FixedFeed(mirror, size)
             # On padding alone. Whatever compiles, is checked or allocates for good does so now.
             logits = self._run(feed)
-            if self._kernels.failures:
-                self._sizes = []
-                return
             if not self._graphs:
                 self._logits = torch.empty_like(logits, dtype=torch.float32)
             self._graphs[size] = feed, self._record(feed)
@@ -68,4 +65,5 @@ class Program:
         def work() -> None:
             self._logits[: len(feed.tokens)] = self._run(feed)
 
-        return self._card.record(work)
+        # No graph can hold a twin. The padding stays, since other ranks may have their graphs.
+        return work if self._kernels.failures else self._card.record(work)

@@ -1,7 +1,7 @@
 """Cuts a batch's attention into pieces of about the same length, one for each program."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -92,7 +92,7 @@ def pieces_of(spans: SpanColumns, tile: Tile) -> Integers:
     # A piece must be long enough to pay for writing its result out and merging it.
     longest = max(-(-int(keys.sum()) // tile.enough_pieces), 8 * tile.rows)
 
-    pieces: Integers = np.empty((len(span), PIECE_FIELDS), np.int64)
+    pieces = np.empty((len(span), PIECE_FIELDS), np.int64)
     pieces[:, FIRST_TOKEN], pieces[:, TOKENS] = spans.first_tokens[span] + offset, tokens
     pieces[:, SPLIT], pieces[:, TO_MERGE] = 0, -1
     pieces[:, SPLITS] = np.minimum(-(-keys // longest), MOST_SPLITS)
@@ -101,7 +101,7 @@ def pieces_of(spans: SpanColumns, tile: Tile) -> Integers:
         owner, split = _counted_out(pieces[:, SPLITS])
         pieces, to_merge = pieces.take(owner, 0), np.flatnonzero(split == 1) - 1
         pieces[:, SPLIT], pieces[: len(to_merge), TO_MERGE] = split, to_merge
-    return pieces
+    return cast(Integers, pieces)
 
 
 def _counted_out(counts: Integers) -> tuple[Integers, Integers]:

@@ -37,8 +37,16 @@ class ReferenceOps(Ops):
         self._span_positions = [torch.arange(s.start, s.start + s.length) for s in batch.spans]
         self._positions = torch.cat(self._span_positions)
 
-    def embed(self, tokens: _Matrix, positions: _Matrix | None, scale: float = 1.0) -> Tensor:
-        rows = tokens.weight[self._batch.token_ids] * scale
+    def embed(
+        self,
+        tokens: _Matrix,
+        positions: _Matrix | None,
+        scale: float = 1.0,
+        first_id: int | None = None,
+    ) -> Tensor:
+        ids = torch.tensor(self._batch.token_ids) - (first_id or 0)
+        own = ids if first_id is None else ids.clamp(0, len(tokens.weight) - 1)
+        rows = tokens.weight[own].where((own == ids)[:, None], 0) * scale
         return rows if positions is None else rows + positions.weight[self._positions]
 
     def linear(self, x: Tensor, matrix: _Matrix) -> Tensor:
@@ -112,6 +120,9 @@ class ReferenceOps(Ops):
 
     def select_outputs(self, x: Tensor) -> Tensor:
         return x[self._batch.outputs]
+
+    def exchange(self, x: Tensor, change: Callable[[Tensor], None]) -> None:
+        change(x)
 
 
 class ReferenceBackend(HostBackend):

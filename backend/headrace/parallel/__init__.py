@@ -1,0 +1,1 @@
+"""Tensor parallelism: rank 0 leads, and every rank runs its shard of each forward pass."""

@@ -1,0 +1,119 @@
+"""The ranks' collectives, on torch.distributed: gloo for the host's tensors, NCCL for a GPU's.
+
+The groups are our own rather than torch's default one, so that a process may hold several models.
+"""
+
+import ctypes
+import ipaddress
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from importlib import import_module
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+# torch.distributed's own classes. Not all are exported there, and NCCL's needs a CUDA build.
+c10d: Any = import_module("torch._C._distributed_c10d")
+CONNECT = timedelta(seconds=60)
+# A rank waits as long as the server is idle. Lifelines end the wait for one that is gone.
+_FOR_EVER = timedelta(days=3650)
+_LOOK_UP = timedelta(seconds=0.5)
+_MOST_ARRAYS = 15
+
+
+class Group:
+    def __init__(
+        self,
+        store: Any,
+        rank: int,
+        size: int,
+        ip: str,
+        device: torch.device,
+        check: Callable[[], None],
+    ) -> None:
+        """It listens on `ip` alone. `check` raises once waiting has become hopeless."""
+        self.rank, self.size, self._check = rank, size, check
+        options = c10d.ProcessGroupGloo._Options()
+        options._devices = [c10d.ProcessGroupGloo.create_device(hostname=ip)]
+        options._timeout = CONNECT
+        self._gloo = c10d.ProcessGroupGloo(c10d.PrefixStore("gloo", store), rank, size, options)
+        self._nccl = None
+        if device.type == "cuda":
+            if ipaddress.ip_address(ip).is_loopback:
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            with torch.cuda.device(device):
+                self._nccl = c10d.ProcessGroupNCCL(c10d.PrefixStore("nccl", store), rank, size)
+                self.sum(torch.zeros(1, device=device))  # it connects at its first use
+
+    def sum(self, rows: Tensor) -> None:
+        """In place. On the host in rank order, so that a row's bits depend on nothing else."""
+        if not rows.numel():
+            return
+        if self._nccl:
+            self._nccl.allreduce([rows]).wait()
+            return
+        total, *others = (part.numpy() for part in self.from_all(rows.contiguous()))
+        for other in others:
+            total += other
+        rows.numpy()[...] = total
+
+    def from_all(self, own: Tensor) -> list[Tensor]:
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        self._run("allgather", c10d.AllgatherOptions(), [parts], [own])
+        return parts
+
+    def to_rank_0(self, own: Tensor) -> list[Tensor]:
+        """Every rank's, on rank 0; nothing on the others."""
+        parts = [torch.empty_like(own) for _ in range(self.size * (self.rank == 0))]
+        options = c10d.GatherOptions()
+        options.rootRank = 0
+        self._run("gather", options, [parts] if parts else [], [own])
+        return parts
+
+    def from_rank_0(self, tensor: Tensor) -> Tensor:
+        options = c10d.BroadcastOptions()
+        options.rootRank = 0
+        if tensor.numel():
+            self._run("broadcast", options, [tensor])
+        return tensor
+
+    def send(self, arrays: Sequence[npt.ArrayLike]) -> None:
+        """From rank 0 to all: some arrays of whole numbers, as one tensor behind their sizes."""
+        flat = [np.asarray(each, np.int64).ravel() for each in arrays]
+        sizes = [len(each) for each in flat] + [-1] * (_MOST_ARRAYS - len(flat))
+        self.from_rank_0(torch.tensor(sizes))
+        self.from_rank_0(torch.from_numpy(np.concatenate(flat)))
+
+    def receive(self) -> list[npt.NDArray[np.int64]]:
+        sizes = self.from_rank_0(torch.empty(_MOST_ARRAYS, dtype=torch.int64)).tolist()
+        bounds = list(accumulate((size for size in sizes if size >= 0), initial=0))
+        flat = self.from_rank_0(torch.empty(bounds[-1], dtype=torch.int64)).numpy()
+        return [flat[start:stop] for start, stop in pairwise(bounds)]
+
+    def abort(self) -> None:
+        """Gives up on a rank that may never answer. Any thread may call it."""
+        # gloo cannot abort, and its destructor would wait for that rank. So it must never run.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._gloo))
+        if self._nccl:
+            self._nccl.abort()
+
+    def _run(self, name: str, options: Any, *tensors: list[Any]) -> None:
+        if self._nccl and tensors[-1][0].is_cuda:
+            getattr(self._nccl, name)(*tensors, options).wait()  # it is the stream that waits
+            return
+        options.timeout = _FOR_EVER
+        work = getattr(self._gloo, name)(*tensors, options)
+        while True:
+            try:
+                work.wait(_LOOK_UP)
+                return
+            except RuntimeError:
+                if work.is_completed():
+                    work.wait()  # it has failed, or was done a moment too late
+                    return
+                self._check()

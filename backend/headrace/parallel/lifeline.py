@@ -1,0 +1,51 @@
+"""A plain connection between rank 0 and another, over which each learns that the other is gone.
+
+Collectives cannot tell: an idle rank is in none, and NCCL's wait for a dead one has no end.
+"""
+
+import json
+import socket
+from typing import Any
+
+BEAT_SECONDS = 0.5
+SILENCE_SECONDS = 8
+JOIN_SECONDS = 600
+# Changes with whatever the ranks say to each other.
+GREETING = {"headrace": 1}
+_LONGEST_MESSAGE = 2**20
+
+
+class Lifeline:
+    """Carries JSON objects, one a line. An empty one is a heartbeat."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection, self._received = connection, b""
+        # Or sending to a host that has vanished would succeed for a quarter of an hour.
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * SILENCE_SECONDS)
+        self.own_ip: str = connection.getsockname()[0]
+        self.peer_ip: str = connection.getpeername()[0]
+
+    def send(self, message: dict[str, Any]) -> None:
+        self._connection.sendall(json.dumps(message).encode() + b"\n")
+
+    def receive(self, seconds: float) -> dict[str, Any] | None:
+        """None if nothing came in time. Raises OSError if the other end is gone."""
+        self._connection.settimeout(seconds)
+        while b"\n" not in self._received:
+            try:
+                more = self._connection.recv(65536)
+            except TimeoutError as error:
+                if error.errno:  # the system's own, which ends the connection
+                    raise
+                return None
+            if not more or len(self._received) > _LONGEST_MESSAGE:
+                raise ConnectionError("the connection closed")
+            self._received += more
+        line, _, self._received = self._received.partition(b"\n")
+        try:
+            return dict(json.loads(line))
+        except (ValueError, TypeError, RecursionError):
+            raise ConnectionError("the other end is not a rank of Headrace") from None
+
+    def close(self) -> None:
+        self._connection.close()

@@ -1,0 +1,121 @@
+"""A further rank of a tensor-parallel model. It does as rank 0 says, and ends when that ends."""
+
+import argparse
+import logging
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+from typing import Any, NoReturn
+
+from headrace.errors import HeadraceError, first_line
+from headrace.parallel.lifeline import BEAT_SECONDS, GREETING, JOIN_SECONDS, Lifeline
+
+_log = logging.getLogger("headrace")
+# If another rank's death is what failed this one, rank 0 should hear of that first.
+_BLAME_SECONDS = 1
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("torchrun ... -m headrace.rank", description=__doc__)
+    parser.add_argument("address", help="rank 0's --master-addr and --master-port, as HOST:PORT")
+    parser.add_argument("--model", help="a hub id or a folder, if rank 0's folder is not here")
+    parser.add_argument("--started-by-rank-0", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    host, _, port = arguments.address.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 65536):
+        parser.error(f"the address is {arguments.address!r}; it must be HOST:PORT")
+    local = arguments.started_by_rank_0
+    if local:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for rank 0 to act on
+    logging.basicConfig(format="%(message)s")
+    _log.setLevel(logging.CRITICAL if local else logging.INFO)
+
+    lifeline = _connect(host.strip("[]"), int(port), 0 if local else JOIN_SECONDS)
+    inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+    threading.Thread(target=_hold_on, args=[lifeline, inbox], daemon=True).start()
+    try:
+        _serve(lifeline, inbox, arguments.model, verify=not local)
+    except Exception as error:
+        reason = str(error) if isinstance(error, HeadraceError) else first_line(error)
+        time.sleep(_BLAME_SECONDS)
+        try:
+            lifeline.send({"error": reason})
+        finally:
+            _leave(reason)
+
+
+def _connect(host: str, port: int, patience: float) -> Lifeline:
+    deadline = time.monotonic() + patience
+    _log.info("Joining rank 0 at %s, port %d", host, port)
+    while True:
+        try:
+            lifeline = Lifeline(socket.create_connection((host, port), timeout=5))
+            lifeline.send(GREETING)
+            return lifeline
+        except (OSError, UnicodeError) as error:
+            if time.monotonic() > deadline:
+                _leave(f"no rank 0 answers there ({error}); check its --master-addr and --nnodes")
+            time.sleep(BEAT_SECONDS)
+
+
+def _hold_on(lifeline: Lifeline, inbox: "queue.SimpleQueue[dict[str, Any]]") -> None:
+    try:
+        while "end" not in (message := lifeline.receive(BEAT_SECONDS) or {}):
+            if message:
+                inbox.put(message)
+            else:
+                lifeline.send({})
+        _leave(message["end"])
+    except OSError:
+        _leave("rank 0 is gone")
+
+
+def _serve(
+    lifeline: Lifeline, inbox: "queue.SimpleQueue[dict[str, Any]]", model: str | None, verify: bool
+) -> None:
+    # Slow to import, and by now this process ends with rank 0 whatever it is doing.
+    import torch
+
+    from headrace.engine.devices import backend_for
+    from headrace.models.families import read_architecture
+    from headrace.models.sharding import Shard
+    from headrace.options import EngineOptions
+    from headrace.parallel.follower import follow
+    from headrace.parallel.group import CONNECT, Group, c10d
+    from headrace.parallel.sharded import ShardedDecoder
+    from headrace.source import Source
+
+    invitation = inbox.get()
+    rank, size = invitation["rank"], invitation["size"]
+    gpu, neighbours = int(os.getenv("LOCAL_RANK", "0")), int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+    # Counting only this host's ranks, which are those that share its cores and memory.
+    own = {"tensor_parallel_size": neighbours, **({"model": model} if model else {})}
+    options = EngineOptions(**invitation["options"] | own)
+    source = Source.fetch(options)
+    backend = backend_for(options, source.folder, gpu)
+    torch.set_num_threads(1)
+    shard = Shard(read_architecture(source.folder), rank, size)
+    decoder = ShardedDecoder.load(shard, options.quantization, source.weights(verify), backend)
+    lifeline.send({"fingerprint": decoder.fingerprint})
+
+    inbox.get()
+    store = c10d.TCPStore(lifeline.peer_ip, invitation["store_port"], timeout=CONNECT)
+    group = Group(store, rank, size, lifeline.own_ip, backend.device, check=lambda: None)
+    _log.info("Serving as rank %d of %d: %s", rank, size, backend.description)
+    follow(group, decoder, backend, neighbours)
+
+
+def _leave(failure: str | None) -> NoReturn:
+    """At once, since the main thread may be in a collective that will never end."""
+    if failure:
+        _log.error("headrace: %s", failure)
+    sys.stderr.flush()
+    os._exit(1 if failure else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""Real ranks, as processes on gloo, under the Python API."""
+
+import gc
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+from benchmarks.server import Ports
+from headrace import LLM, EngineError, ModelError, RaggedEngine, SamplingParams
+from tests.support.checkpoints import edit_tensors, tiny_gemma3, tiny_llama
+from tests.support.cuda import assert_same_answers, cuda_llm
+from tests.support.engines import random_prompt, stats
+from tests.support.ranks import followers
+
+PROMPTS = [random_prompt(length) for length in (5, 40, 70)]
+CRAMPED = {"kv_cache_tokens": 160, "max_num_batched_tokens": 23, "max_model_len": 100}
+
+
+def test_ranks_give_one_ranks_tokens_the_same_bits_in_any_batch_and_end_with_the_engine(tmp_path):
+    folder = tiny_gemma3(tmp_path)
+    llm = LLM(folder, tensor_parallel_size=2, speculative=folder, **CRAMPED)
+    params = SamplingParams(max_tokens=25, logprobs=1, prompt_logprobs=0, temperature=0.7, seed=1)
+    together = llm.generate(PROMPTS, params)
+    assert_same_answers(together, LLM(folder).generate(PROMPTS, params))
+    assert together == [llm.generate([prompt], params)[0] for prompt in PROMPTS]
+    assert stats(llm).preemptions > 0
+
+    [follower] = followers(psutil.Process())
+    ranks = (psutil.Process(), follower)
+    listening = {
+        c.laddr.ip for each in ranks for c in each.net_connections() if c.status == "LISTEN"
+    }
+    assert listening == {"127.0.0.1"}
+    del llm
+    gc.collect()
+    assert not follower.is_running()
+
+
+def test_the_ragged_engine_runs_an_export_and_exports_the_whole_model(tiny, tmp_path):
+    whole = RaggedEngine(tiny)
+    whole.serialize(tmp_path / "first")
+    engine = RaggedEngine(tmp_path / "first", tensor_parallel_size=2)
+    for step in (([0, 1], PROMPTS[:2]), ([1, 2], [[7], PROMPTS[2]])):
+        torch.testing.assert_close(engine.put(*step), whole.put(*step), atol=1e-3, rtol=0)
+    engine.serialize(tmp_path / "second")
+    again = RaggedEngine(tmp_path / "second").put([0], PROMPTS[:1])
+    assert again.equal(RaggedEngine(tiny).put([0], PROMPTS[:1]))
+
+
+@pytest.mark.triton_kernels
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="it takes two GPUs, or the interpreter")
+def test_the_gpu_path_runs_a_step_ahead_on_every_rank(tiny):
+    llm, params = cuda_llm(tiny, tensor_parallel_size=2), SamplingParams(max_tokens=4, logprobs=0)
+    prompts = [[5, 300], [200] * 5]
+    assert_same_answers(llm.generate(prompts, params), LLM(tiny).generate(prompts, params))
+    assert llm._engine._runs_ahead
+
+
+@pytest.mark.parametrize(
+    ("blow", "reason"),
+    [
+        (signal.SIGKILL, "is gone"),
+        pytest.param(signal.SIGSTOP, "has been silent", marks=pytest.mark.slow),
+    ],
+)
+def test_a_rank_that_dies_or_freezes_fails_the_call_and_all_later_ones(tmp_path, blow, reason):
+    gc.collect()
+    llm = LLM(tiny_llama(tmp_path, num_key_value_heads=3), tensor_parallel_size=3)
+    ranks = followers(psutil.Process())
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(llm.generate, [5], SamplingParams(context_overflow="roll"))
+        while not stats(llm).generated_tokens:
+            time.sleep(0.01)
+        ranks[0].send_signal(blow)
+        with pytest.raises(EngineError, match=rf"rank \d \(at 127.0.0.1\) {reason}"):
+            call.result(timeout=30)
+    with pytest.raises(EngineError, match="must be restarted"):
+        llm.generate([5])
+    assert len(ranks) == 2 and not any(rank.is_running() for rank in ranks)
+
+
+FREEZES_ITS_PEER = """
+import os, signal, sys, headrace
+llm = headrace.LLM(sys.argv[1], tensor_parallel_size=2, nnodes=2, master_port=int(sys.argv[2]))
+os.kill(int(sys.argv[3]), signal.SIGSTOP)
+llm.generate([5])
+"""
+
+
+@pytest.mark.slow
+def test_a_program_can_exit_though_another_host_never_answers(tiny):
+    port = str(Ports.free().http)
+    with subprocess.Popen([sys.executable, "-m", "headrace.rank", f"127.0.0.1:{port}"]) as rank:
+        try:
+            command = [sys.executable, "-c", FREEZES_ITS_PEER, tiny, port, str(rank.pid)]
+            done = subprocess.run(command, capture_output=True, text=True, timeout=90)
+        finally:
+            rank.kill()
+    assert done.returncode == 1 and "has been silent" in done.stderr
+
+
+@pytest.mark.parametrize("problem", ["has another model", "failed: .*nowhere"])
+def test_a_rank_on_another_host_that_lacks_the_model_stops_the_start(tiny, tmp_path, problem):
+    other, port = tmp_path / "nowhere", Ports.free().http
+    if problem == "has another model":
+        edit_tensors(tiny_llama(other), lambda all: {name: 2 * each for name, each in all.items()})
+    command = [sys.executable, "-m", "headrace.rank", f"127.0.0.1:{port}", f"--model={other}"]
+    with subprocess.Popen(command) as rank:
+        try:
+            with pytest.raises(ModelError, match=rf"rank 1 \(at 127.0.0.1\) {problem}"):
+                LLM(tiny, tensor_parallel_size=2, nnodes=2, master_port=port)
+            rank.wait(30)
+        finally:
+            rank.kill()

@@ -1,0 +1,145 @@
+"""Shards, with threads for ranks and no network."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from headrace import LLM, InvalidOptionError
+from headrace.engine.export import export_model
+from headrace.models.families import read_architecture
+from headrace.models.shape import Pool
+from headrace.models.sharding import Shard
+from headrace.ops.cpu.backend import CpuBackend
+from headrace.ops.interface import Batch, Span
+from headrace.ops.reference.backend import ReferenceBackend
+from headrace.options import SourceOptions
+from headrace.parallel.sharded import ShardedDecoder
+from headrace.source import Source
+from headrace.step import Retention
+from tests.support import checkpoints
+from tests.support.checkpoints import SMOLLM, oracle, tiny_llama, tiny_model
+from tests.support.engines import random_prompt
+
+PROMPT = random_prompt(40)
+
+
+class ThreadGroup:
+    def __init__(self, rank, slots, barrier):
+        self.rank, self.slots, self.barrier = rank, slots, barrier
+
+    def from_all(self, own):
+        self.slots[self.rank] = own.clone()
+        self.barrier.wait()
+        parts = self.slots[:]
+        self.barrier.wait()
+        return parts
+
+    def sum(self, rows):
+        rows.copy_(sum(self.from_all(rows)))
+
+    def to_rank_0(self, own):
+        return self.from_all(own)[: len(self.slots) * (self.rank == 0)]
+
+
+def sharded_logits(folder, size, backend=lambda: CpuBackend(1), quantization="none"):
+    architecture, files = read_architecture(folder), Source.named(folder).weights()
+    windows, slots, barrier = (
+        architecture.shape.windows,
+        [None] * size,
+        threading.Barrier(size, timeout=60),
+    )
+    tables = np.tile(np.arange(3, dtype=np.int32), (len(windows), 1, 1))
+    batch = Batch(PROMPT, [Span(0, 0, 40, tuple(map(Retention, windows)))], tables, [*range(40)])
+    forwards = []
+    for rank in range(size):
+        own, pools = backend(), [Pool(layer, 3) for layer in range(len(windows))]
+        decoder = ShardedDecoder.load(Shard(architecture, rank, size), quantization, files, own)
+        forwards.append(decoder.compile(ThreadGroup(rank, slots, barrier), own, pools, 40, 40))
+    with ThreadPoolExecutor(size) as pool:
+        return next(pool.map(lambda forward: forward(batch).clone(), forwards))
+
+
+def gap(logits, folder):
+    with torch.no_grad():
+        return float((logits - oracle(folder)(torch.tensor([PROMPT])).logits[0]).abs().max())
+
+
+@pytest.mark.parametrize(
+    ("write", "sizes"),
+    [
+        (lambda folder: tiny_llama(folder, attention_bias=True, mlp_bias=True), (2, 6)),
+        (lambda folder: tiny_llama(folder, num_key_value_heads=1, intermediate_size=200), (2, 3)),
+        (lambda folder: tiny_model(folder, "qwen3", tie_word_embeddings=True), (2,)),
+        (checkpoints.tiny_gemma3, (2,)),
+        (checkpoints.tiny_gpt2, (3,)),
+    ],
+    ids=["biases, repeated KV heads", "one KV head", "tied, head norms", "windows", "gpt2"],
+)
+def test_shards_give_transformers_logits(tmp_path, write, sizes):
+    write(tmp_path)
+    for size in sizes:
+        assert gap(sharded_logits(tmp_path, size), tmp_path) < 1e-3
+    assert gap(sharded_logits(tmp_path, sizes[0], ReferenceBackend), tmp_path) < 1e-3
+
+
+def test_internlm2s_interleaved_heads(tmp_path):
+    llama = tiny_llama(tmp_path / "llama", head_dim=12, attention_bias=True)
+    folder = checkpoints.as_internlm2(llama, tmp_path / "internlm2", bias=True)
+    assert max(gap(sharded_logits(folder, size), llama) for size in (2, 6)) < 1e-3
+
+
+def exported(folder, quantization):
+    source = Source.fetch(SourceOptions(model=str(folder), quantization=quantization))
+    export_model(source, target := folder.with_name(quantization))
+    return target
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_a_quantized_export_is_cut_between_its_groups(tmp_path, quantization):
+    folder = tiny_llama(tmp_path / "model", head_dim=64, intermediate_size=300)
+    export = exported(folder, quantization)
+    logits = sharded_logits(export, 2)
+    assert logits.equal(sharded_logits(folder, 2, quantization=quantization))
+    # Only the rounding of inputs differs from one rank's.
+    whole = sharded_logits(export, 1)
+    assert (logits - whole).abs().mean() < (1e-3 if quantization == "int8" else 0.05)
+
+
+def test_a_quantized_export_that_cannot_be_cut_is_refused(tmp_path):
+    with pytest.raises(InvalidOptionError, match=r"cuts layers\.0\.attention_out within a group"):
+        sharded_logits(exported(tiny_llama(tmp_path / "model"), "int8"), 2)
+
+
+def test_each_of_three_ranks_holds_a_third_of_the_weights_and_of_the_cache():
+    source = Source.named(SMOLLM)
+    architecture = read_architecture(source.folder)
+
+    class Scales(ReferenceBackend):
+        held = 0
+
+        def pack_matrix(self, weight, bias=None):
+            self.held += weight.nbytes
+
+    whole = sum(file.stat().st_size for file in source.weights())
+    for rank in range(3):
+        scales = Scales()
+        model = ShardedDecoder.load(Shard(architecture, rank, 3), "none", source.weights(), scales)
+        assert scales.held / whole == pytest.approx(1 / 3, abs=0.002)
+        assert model.decoder.caches(scales, [Pool(0, 1)])[0].slots.shape[2] == 1
+
+
+@pytest.mark.parametrize(
+    ("write", "options", "problem"),
+    [
+        (tiny_llama, {"tensor_parallel_size": 3}, "is 3, but .*6 heads and 2 KV.*one of 1, 2, 6$"),
+        (tiny_llama, {"tensor_parallel_size": 2, "nnodes": 3}, "nnodes is 3; it must divide"),
+        (tiny_llama, {"tensor_parallel_size": 2, "master_addr": "0.0.0.0"}, "an address of this"),
+        (checkpoints.tiny_mixtral, {"tensor_parallel_size": 2}, "needs the tuned decoder"),
+    ],
+)
+def test_what_cannot_work_is_refused(tmp_path, write, options, problem):
+    with pytest.raises(InvalidOptionError, match=problem):
+        LLM(write(tmp_path), **options)
