@@ -68,6 +68,7 @@ def test_files_as_people_save_them(tmp_path, name, text, expected, saved):
         (b'[{"conversations": [{"from": "human"}]}]', "entry 1 has"),
         (b'{"messages": [{"content": "a"}]}', "line 1 has"),
         (b'[{"conversations": [{"from": "Ann", "value": "a"}]}]', '"from": "human"'),
+        (b'{"messages": [{"role": "user", "content": 5}]}', "role and content are text"),
         (b'{"messages": "hello"}', "a list of turns"),
         (b'\xef\xbb\xbf"a"\n"caf\xe9"', "line 2 is not UTF-8"),
         (b" \n", "holds no prompts"),

@@ -325,3 +325,10 @@ def test_a_client_that_leaves_cancels_its_request(smollm, stream, queued):
     assert smollm.metric("requests_running") == len(seated)
     for each in seated:
         each.cancel()
+
+
+def test_offsets_skip_a_special_token_that_the_text_leaves_out(script):
+    fields = {"max_tokens": 4, "logprobs": 0, "temperature": 0, "extra_body": {"ignore_eos": True}}
+    [choice] = script.openai.completions.create(model="", prompt="six", **fields).choices
+    assert choice.logprobs.tokens[:2] == ["</s>", " after"] and choice.text.startswith(" after")
+    assert choice.logprobs.text_offset[:3] == [0, 0, 6]

@@ -90,7 +90,8 @@ def test_with_a_response_format_the_answer_is_a_call_or_fits_it(guarded):
     form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 7}}}
     fields = {"response_format": form, "parallel_tool_calls": False, "temperature": 0}
     assert ask(guarded, "wide", logit_bias={7 + ord("7"): 100}, **fields) == ("7", [], "stop")
-    content, [(name, _)], _ = ask(guarded, "spaces", max_tokens=200, **fields)
+    to_a_list = {7 + ord("["): 100, 7 + ord("\n"): -100, 7 + ord("n"): -0.5}
+    content, [(name, _)], _ = ask(guarded, "spaces", max_tokens=200, logit_bias=to_a_list, **fields)
     assert (content, name) == (None, "weather")
 
 
@@ -103,3 +104,35 @@ def test_a_call_and_its_result_can_be_sent_back(smollm):
     result = {"role": "tool", "tool_call_id": called.tool_calls[0].id, "content": "Sunny"}
     second = create(model="", messages=[*messages, called, result], max_tokens=5, **fields)
     assert second.usage.prompt_tokens > first.usage.total_tokens
+
+
+def forced(triton, parameters, **fields):
+    tool = {"type": "function", "function": {"name": "look", "parameters": parameters}}
+    choice = {"type": "function", "function": {"name": "look"}}
+    fields |= {"tool_choice": choice, "temperature": 0, "max_tokens": 80}
+    _, [(_, arguments)], reason = ask(triton, "Is it raining in Oslo?", [tool], **fields)
+    assert reason == "tool_calls"
+    return json.loads(arguments)
+
+
+def test_a_forced_call_has_no_keys_but_its_parameters_and_no_stop_string_cuts_it(smollm):
+    assert forced(smollm, {"type": "object", "properties": {}}) == {}
+    city = {"properties": {"city": {"enum": ["Oslo"], "format": "path"}}, "required": ["city"]}
+    assert forced(smollm, city, stop=["Os", "\n"]) == {"city": "Oslo"}
+
+
+def test_a_schema_that_cannot_be_used_is_blamed_on_the_tool(guarded):
+    with pytest.raises(openai.BadRequestError, match="parameters of a function in tools cannot"):
+        forced(guarded, {"properties": {"x": {"type": "array", "uniqueItems": True}}})
+
+
+def test_a_free_call_that_a_stop_string_cuts_is_not_reported_as_made(guarded):
+    assert ask(guarded, "count", stop="Zürich")[2] == "stop"
+
+
+@pytest.mark.parametrize("answer", [{"name": "weather"}, {"name": "weather", "arguments": {}}])
+def test_an_answer_in_the_response_format_is_no_call_though_it_looks_like_one(guarded, answer):
+    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": answer}}}
+    no_list = {7 + ord("["): -100}
+    content, calls, _ = ask(guarded, "wide", response_format=form, logit_bias=no_list, seed=0)
+    assert (json.loads(content), calls) == (answer, [])

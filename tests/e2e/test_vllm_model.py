@@ -130,3 +130,10 @@ def test_a_cancel_frees_the_request(smollm, stream):
         wait_for(lambda: smollm.metric("requests_running") == 1)
         client.stop_stream(cancel_requests=True)
     wait_for(smollm.is_idle, 2)
+
+
+def test_it_takes_what_tritons_openai_front_end_sends(script):
+    guide = {"choice": ["no"], "json": None, "backend_was_auto": False, "disable_fallback": False}
+    given = {"logprobs": False, "max_tokens": 5.0, "temperature": ".5", "guided_decoding": guide}
+    [result] = script.grpc_responses(MODEL, **arrays("count", given, exclude_input_in_output=True))
+    assert result.as_numpy("text_output")[0] == b"no"

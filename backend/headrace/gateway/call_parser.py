@@ -59,14 +59,20 @@ class _Object:
 class CallParser:
     """Anything that does not call one of `names` is content."""
 
-    def __init__(self, names: Collection[str]) -> None:
+    def __init__(self, names: Collection[str], only_a_list: bool = False) -> None:
+        """With `only_a_list`, a grammar has written any calls, as one list and nothing else."""
         self.count = 0
+        self._only_a_list = only_a_list
         self._names = names
         self._held = ""
         self._expects_call = True
         self._follows_call = False
         self._object: _Object | None = None
         self._out = Parsed()
+
+    @property
+    def is_within_a_call(self) -> bool:
+        return self._object is not None and self._object.is_call
 
     def push(self, text: str, is_last: bool = False) -> Parsed:
         self._held += text
@@ -85,6 +91,9 @@ class CallParser:
 
     def _read_content(self) -> bool:
         held = self._held
+        if self._only_a_list:
+            self._give_content(len(held))
+            return False
         start = held.find(_OPEN)
         self._expects_call = start >= 0
         if start < 0:
@@ -98,7 +107,8 @@ class CallParser:
         start = self._end_of_marks()
         if any(mark.startswith(self._held[start:]) for mark in _MARKS):
             return False
-        if self._held[start] == "{":
+        is_listed = self.count or self._held[:start].strip() == "["
+        if self._held[start] == "{" and (is_listed or not self._only_a_list):
             self._object = _Object(start, start)
         else:
             self._not_a_call(start)
@@ -127,7 +137,8 @@ class CallParser:
 
     def _end_object(self, it: _Object) -> None:
         self._object = None
-        if it.is_call or self._try_whole(_loaded(self._held[it.start : it.position])):
+        text = self._held[it.start : it.position]
+        if it.is_call or (not self._only_a_list and self._try_whole(_loaded(text))):
             self._held, self._follows_call = self._held[it.position :], True
         else:
             self._not_a_call(it.position)

@@ -18,7 +18,11 @@ class ChatJob(Job):
 
     def __init__(self, body: ChatBody) -> None:
         self._tools = ToolUse.of(body)
-        super().__init__(body, self._tools.guide(guide_of(body)))
+        for_text = guide_of(body)
+        super().__init__(body, self._tools.guide(for_text))
+        self._calls_are_listed = for_text is not None and not self._tools.is_forced
+        if self._tools.is_forced:  # there is no text for them to end, only a call to break
+            self.inputs |= {"stop_words": None, "stop_token_ids": None}
         if body.top_logprobs and not body.logprobs:
             raise refusal("top_logprobs", body.top_logprobs, "left out, unless logprobs is true")
         self._top = body.top_logprobs if body.logprobs else None
@@ -59,7 +63,8 @@ class ChatJob(Job):
 
     def _parse(self, piece: Completion) -> Parsed:
         if piece.index not in self._parsers:
-            self._parsers[piece.index] = CallParser({each.name for each in self._tools.functions})
+            names = {each.name for each in self._tools.functions}
+            self._parsers[piece.index] = CallParser(names, self._calls_are_listed)
         if not self._tools.functions:
             return Parsed(piece.text)
         parsed = self._parsers[piece.index].push(piece.text, is_last=bool(piece.finish_reason))
@@ -68,8 +73,8 @@ class ChatJob(Job):
         return Parsed("" if self._tools.is_forced else parsed.content, calls)
 
     def _choice(self, piece: Completion, **said: Json) -> Json:
-        reason = finish_reason(piece)
-        has_called = reason == "stop" and self._parsers[piece.index].count
+        reason, parser = finish_reason(piece), self._parsers[piece.index]
+        has_called = reason == "stop" and parser.count and not parser.is_within_a_call
         ranked = None if self._top is None else logprobs.for_chat(piece.top_logprobs, self._top)
         return {
             "index": piece.index,

@@ -10,6 +10,7 @@ from headrace_client import ClientError
 
 _log = logging.getLogger(__name__)
 _STATUSES = {"INVALID_ARGUMENT": 400, "UNAUTHENTICATED": 502, "UNKNOWN": 500, "INTERNAL": 500}
+_SCHEMA = re.compile(r"the JSON schema .*? (cannot be used: .*)", re.DOTALL)
 _OF_A_BATCH = re.compile(r"(prompt \d+: )?(\w*)(.*)", re.DOTALL)
 
 
@@ -31,6 +32,9 @@ def from_triton(error: ClientError, field_names: Mapping[str, str]) -> ApiError:
     """`field_names` has the request's own name for each of the ensemble's inputs."""
     if error.status != "INVALID_ARGUMENT":
         return ApiError(str(error), status=_STATUSES.get(error.status, 503))
+    if field_names.get("guided_decoding_guide") == "tools" and (why := _SCHEMA.match(str(error))):
+        # The schema that Triton saw is ours, with the user's inside it.
+        return ApiError(f"the parameters of a function in tools {why[1]}", "tools")
     which, subject, rest = _OF_A_BATCH.findall(str(error))[0]
     param = field_names.get(subject)
     too_long = subject == "the" and re.match(r" prompt has \d+ tokens", rest)

@@ -43,7 +43,8 @@ class ForCompletion:
         offsets = []
         for ranking in rankings:
             offsets.append(self._offset)
-            self._offset += len(self._decoder.decode(bytes(ranking[0]["bytes"])))
+            if not ranking[0].get("special"):  # which the text leaves out
+                self._offset += len(self._decoder.decode(bytes(ranking[0]["bytes"])))
         return _columns(rankings, offsets)
 
 

@@ -9,7 +9,17 @@ from headrace.gateway.errors import ApiError, refusal
 from headrace.gateway.guides import Guide
 
 _CHOICES = 'none, auto, required or {"type": "function", "function": {"name": "…"}}'
-_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_NO_PARAMETERS: Json = {"properties": {}}
+# With any of these, an object may need keys beyond its properties.
+_WIDENING = {
+    "$ref",
+    "additionalProperties",
+    "allOf",
+    "anyOf",
+    "minProperties",
+    "oneOf",
+    "patternProperties",
+}
 
 
 @dataclass(frozen=True)
@@ -46,8 +56,9 @@ class ToolUse:
         parts = [_arguments(function) for function in self.functions]
         calls = [_call(each.name, _reference(i)) for i, each in enumerate(self.functions)]
         schema: Json = {"anyOf": calls}
-        if self.allows_several:
-            schema = {"type": "array", "items": schema, "minItems": 1}
+        if self.allows_several or not self.is_forced:  # beside an answer, the list marks calls
+            most = {} if self.allows_several else {"maxItems": 1}
+            schema = {"type": "array", "items": schema, "minItems": 1, **most}
         if for_text and not self.is_forced:
             schema = {"anyOf": [schema, _reference(len(parts))]}
             parts.append(_as_schema(for_text))
@@ -59,7 +70,20 @@ class ToolUse:
 
 
 def _arguments(function: Function) -> Json:
-    return {"type": "object"} | (function.parameters or _NO_PARAMETERS)
+    return {"type": "object"} | _closed(function.parameters or _NO_PARAMETERS)
+
+
+def _closed(schema: Json) -> Json:
+    """JSON Schema allows any further key. A function takes none, and a model may never stop."""
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if not isinstance(properties, dict) or not isinstance(required, list):
+        return schema
+    inner = {
+        name: _closed(each) if isinstance(each, dict) and each.get("properties") else each
+        for name, each in properties.items()
+    }
+    is_open = schema.keys() & _WIDENING or any(str(name) not in properties for name in required)
+    return schema | {"properties": inner} | ({} if is_open else {"additionalProperties": False})
 
 
 def _call(name: str, arguments: Json) -> Json:

@@ -12,7 +12,7 @@ _MESSAGES = '[{"role": "user", "content": "Hello"}]'
 _TOOLS = '[{"type": "function", "function": {"name": "now", "parameters": {}}}]'
 _HOW_TO_CALL = (
     "You can call these functions:\n<tools>\n{}\n</tools>\nTo call one, answer with\n"
-    '<tool_call>\n{{"name": "its name", "arguments": {{its arguments}}}}\n</tool_call>'
+    '<tool_call>\n{{"name": "its name", "arguments": {{...}}}}\n</tool_call>'
 )
 # Without it, a small model answers a result with the same call again.
 _AFTER_A_RESULT = "Use this to answer in plain words, unless you need another function."

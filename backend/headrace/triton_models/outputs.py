@@ -70,7 +70,8 @@ def _described(rankings: Iterable[Iterable[tuple[int, Any, Any]]], tokenizer: To
     def entry(token: int, logprob: float | None, rank: int | None) -> dict[str, Any]:
         raw = tokenizer.token_bytes(token)
         text = raw.decode(errors="replace")
-        return {"id": token, "logprob": logprob, "rank": rank, "text": text, "bytes": list(raw)}
+        fields = {"id": token, "logprob": logprob, "rank": rank, "text": text, "bytes": list(raw)}
+        return fields | {"special": True} if token in tokenizer.special_tokens else fields
 
     return json.dumps([[entry(*each) for each in ranking] for ranking in rankings])
 

@@ -1,7 +1,7 @@
 """Catches a request's mistaken names."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from headrace.errors import InvalidRequestError, brief
 from headrace.triton_models.contract import GENERATION_INPUTS, PROMPT_INPUTS
@@ -31,21 +31,25 @@ _UNSUPPORTED = (
     "no_repeat_ngram_size",
     "num_draft_tokens",
     "prompt_embedding_table",
+    "prompt_table_extra_id",
     "prompt_vocab_size",
     "return_kv_cache_reuse_stats",
     "return_perf_metrics",
     "use_draft_logits",
+    "video_",
 )
 
 
-def check_parameters(names: Iterable[str]) -> None:
+def check_parameters(parameters: Mapping[str, object]) -> None:
     """Refuses a request parameter that was surely meant as an input.
 
     On /generate, Triton turns any unknown key into a parameter. Some clients send keys of their
     own, so the rest are let through.
     """
-    for name in names:
+    for name, value in parameters.items():
         if name.startswith(_UNSUPPORTED):
+            if value is False:  # it asks for nothing
+                continue
             raise InvalidRequestError(f"{brief(name)} is not supported; leave it out")
         if name == "sampling_parameters":
             raise InvalidRequestError(

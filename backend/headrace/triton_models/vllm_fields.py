@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from headrace.errors import InvalidRequestError, bad_field, brief
@@ -81,6 +82,8 @@ def _fields(parameters: Mapping[str, Any]) -> dict[str, Any]:
                 int(token) if token.isdecimal() and len(token) < 20 else token: _parsed(bias)
                 for token, bias in value.items()
             }
+        elif name == "logprobs" and isinstance(value, bool):  # from Triton's OpenAI front end
+            fields |= {name: 0} if value else {}
         elif value is not None or name == "max_tokens":  # whose null is no limit
             fields[name] = value
     return fields
@@ -90,7 +93,12 @@ def _structure(name: str, value: Any) -> StructuredOutputsParams:
     wanted = "an object with one of " + ", ".join(_STRUCTURES)
     if not isinstance(value, dict):
         raise bad_field(name, value, wanted)
-    given = {key: each for key, each in value.items() if key != "backend" and each is not None}
+    # vLLM's own class has further keys, which ask for nothing while they are null or false.
+    given = {
+        key: each
+        for key, each in value.items()
+        if not key.startswith("backend") and each is not None and each is not False
+    }
     for key in given.keys() - _STRUCTURES:
         raise InvalidRequestError(f"{name} has the key {brief(key)}; it must be {wanted}")
     return StructuredOutputsParams(**given)
@@ -98,9 +106,9 @@ def _structure(name: str, value: Any) -> StructuredOutputsParams:
 
 def _parsed(value: Any) -> Any:
     """Clients of this contract send numbers, flags and objects as strings."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
-    except (ValueError, RecursionError):
-        return value  # for the field's own check to refuse
+    if isinstance(value, str):
+        # Text that is neither is left for the field's own check to refuse.
+        with suppress(ValueError, RecursionError):
+            text = {"True": "true", "False": "false", "None": "null"}.get(value, value)
+            value = float(text) if text.lstrip("-").startswith(".") else json.loads(text)
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -116,6 +116,10 @@ def _prompt(place: str, record: Any) -> Prompt | None:
             raise bad(turns, 'a turn with "role": "user", or "from": "human"')
         return None
     if "role" in turns[0]:
+        for turn in turns[: asked[-1] + 1]:
+            has_content = isinstance(turn.get("content"), str | list) or turn.get("tool_calls")
+            if not (isinstance(turn.get("role"), str) and has_content):
+                raise bad(turn, "a turn whose role and content are text")
         return Prompt(messages=turns[: asked[-1] + 1], max_tokens=length)
     text = turns[asked[0]].get("value")
     if not isinstance(text, str):
