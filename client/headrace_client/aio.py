@@ -80,12 +80,14 @@ class AsyncClient:
                 raise wire.failure(error, self._url) from None
 
     async def is_ready(self) -> bool:
-        request = wire.ready_request(self._model)
-        call = self._stub.ModelReady(
-            request, timeout=wire.CONNECT_SECONDS, metadata=self._credentials
+        """Whether the engine itself answers, and can serve."""
+        call = self._stub.ModelStreamInfer(
+            iter([wire.health_check(self._model)]),
+            timeout=wire.CONNECT_SECONDS,
+            metadata=self._credentials,
         )
         try:
-            return bool((await call).ready)
+            return not any([response.error_message async for response in call])
         except grpc.RpcError:
             return False
 

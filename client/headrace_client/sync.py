@@ -63,13 +63,14 @@ class Client:
                 raise wire.failure(error, self._url) from None
 
     def is_ready(self) -> bool:
-        request = wire.ready_request(self._model)
+        """Whether the engine itself answers, and can serve."""
+        call = self._stub.ModelStreamInfer(
+            iter([wire.health_check(self._model)]),
+            timeout=wire.CONNECT_SECONDS,
+            metadata=self._credentials,
+        )
         try:
-            return bool(
-                self._stub.ModelReady(
-                    request, timeout=wire.CONNECT_SECONDS, metadata=self._credentials
-                ).ready
-            )
+            return not any(response.error_message for response in call)
         except grpc.RpcError:
             return False
 

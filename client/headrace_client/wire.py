@@ -85,8 +85,17 @@ def metadata_request(model: str) -> Any:
     return service_pb2.ModelMetadataRequest(name=model)
 
 
-def ready_request(model: str) -> Any:
-    return service_pb2.ModelReadyRequest(name=model)
+def health_check(model: str) -> Any:
+    """Passes through every step, and past the engine's queue. Only a fault is answered.
+
+    Triton's own word will not do: it calls an ensemble ready whose engine is dead.
+    """
+    request = service_pb2.ModelInferRequest(model_name=model)
+    request.parameters["headrace_health_check"].bool_param = True
+    for name in ("input_ids", "max_tokens"):
+        request.inputs.add(name=name, datatype="INT32", shape=[1, 1])
+        request.raw_input_contents.append(bytes(4))
+    return request
 
 
 def infer_request(metadata: Any, prompt: Prompts, fields: Mapping[str, Any]) -> Any:

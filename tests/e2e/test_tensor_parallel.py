@@ -59,6 +59,7 @@ def assert_answers_as_one_rank(triton, model, prompt):
 def test_two_ranks_answer_as_one_and_the_death_of_one_fails_open_requests(model):
     with serving(model, 2) as (_, triton, [rank]):
         assert_answers_as_one_rank(triton, model, "count one two")
+        assert health(triton) == 200
         with triton.client.stream("count", **ENDLESS) as stream:
             pieces = iter(stream)
             next(pieces)
@@ -67,6 +68,12 @@ def test_two_ranks_answer_as_one_and_the_death_of_one_fails_open_requests(model)
                 list(pieces)
         with pytest.raises(ClientError, match="must be restarted"):
             triton.client.generate("count")
+        assert health(triton) == 503
+
+
+def health(triton):
+    with triton.http("openai", "/health") as response:
+        return response.status
 
 
 @pytest.mark.slow

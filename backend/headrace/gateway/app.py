@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -41,12 +42,16 @@ class Gateway:
         self.app = FastAPI(lifespan=self._connected, openapi_url=None)
         for kind in (ApiError, HTTPException, Exception):
             self.app.add_exception_handler(kind, _error_response)
-        self.app.add_api_route("/health", self._health, methods=["GET"])
+        self.app.get("/health")(self._health)
+        # Its names in NVIDIA's OpenAI front end, and in SageMaker.
+        self.app.get("/health/ready")(self._health)
+        self.app.api_route("/ping", methods=["GET", "POST"])(self._health)
         guarded = APIRouter(dependencies=[Depends(self._check_key)])
         guarded.get("/v1/models")(self._models)
         guarded.get("/v1/models/{name:path}")(self._model)
         guarded.post("/v1/completions")(self._completions)
         guarded.post("/v1/chat/completions")(self._chat)
+        guarded.post("/invocations")(self._invocation)  # SageMaker's one route for both
         if settings.metrics_address:
             guarded.get("/metrics")(self._metrics)
         self.app.include_router(guarded)
@@ -74,7 +79,7 @@ class Gateway:
 
     async def _health(self) -> Response:
         if not await self._client.is_ready():
-            raise ApiError("Triton is not ready", status=503)
+            raise ApiError("the engine is not ready; Triton's log says why", status=503)
         return json_response({"status": "ok"})
 
     async def _models(self) -> Response:
@@ -84,11 +89,21 @@ class Gateway:
         return json_response(self._card(self._known(name)))
 
     async def _completions(self, request: Request) -> Response:
-        body = parse(CompletionBody, await _read(request))
-        return self._reply(self._known(body.model), body, CompletionJob(body))
+        return self._completion_reply(await _read(request))
 
     async def _chat(self, request: Request) -> Response:
-        body = parse(ChatBody, await _read(request))
+        return self._chat_reply(await _read(request))
+
+    async def _invocation(self, request: Request) -> Response:
+        raw = await _read(request)
+        return self._chat_reply(raw) if _is_chat(raw) else self._completion_reply(raw)
+
+    def _completion_reply(self, raw: bytes) -> Reply:
+        body = parse(CompletionBody, raw)
+        return self._reply(self._known(body.model), body, CompletionJob(body))
+
+    def _chat_reply(self, raw: bytes) -> Reply:
+        body = parse(ChatBody, raw)
         return self._reply(self._known(body.model), body, ChatJob(body))
 
     def _metrics(self) -> Response:
@@ -123,6 +138,16 @@ async def _read(request: Request) -> bytes:
     except ClientDisconnect:
         raise ApiError("the body was cut short") from None
     return bytes(body)
+
+
+def _is_chat(raw: bytes) -> bool:
+    try:
+        given = from_json(raw)
+    except ValueError:
+        return False  # either route says what is wrong with it
+    if not isinstance(given, dict) or not given.keys() & {"messages", "prompt"}:
+        raise ApiError("the body has neither messages nor prompt; send one of them")
+    return "messages" in given
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

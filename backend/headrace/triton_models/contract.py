@@ -179,6 +179,9 @@ CANCEL_KEY = TensorSpec("cancel_key", "STRING", "Internal.")
 RECEIPT = TensorSpec("receipt", "INT64", "Internal.")
 ACKNOWLEDGE = TensorSpec("acknowledge", "BOOL", "Internal: send the first heartbeat at once.")
 
+# A request parameter: the engine only says whether it can serve. The client sends it by this name.
+HEALTH_CHECK = "headrace_health_check"
+
 # Triton answers a step that gets no input with a riddle. With the inputs that nearly every request
 # has, the tokenizer gets to say that the prompt is missing.
 TOKENIZER_INPUTS = (

@@ -16,7 +16,13 @@ from headrace.engine.request import Event, Request
 from headrace.errors import InvalidRequestError, first_line
 from headrace.options import EngineOptions
 from headrace.triton_models.call import Call
-from headrace.triton_models.contract import ACKNOWLEDGE, CANCEL_KEY, ENGINE_INPUTS, RECEIPT
+from headrace.triton_models.contract import (
+    ACKNOWLEDGE,
+    CANCEL_KEY,
+    ENGINE_INPUTS,
+    HEALTH_CHECK,
+    RECEIPT,
+)
 from headrace.triton_models.metrics import Metrics
 from headrace.triton_models.order import Order
 from headrace.triton_models.outbox import Outbox
@@ -55,6 +61,10 @@ class EngineModel:
             with _refusing(call):
                 self._accept(request, call)
 
+    def is_ready(self) -> bool:
+        """Triton asks from release 26.03 on, from a thread of its own."""
+        return self._loop.failure is None
+
     def finalize(self) -> None:
         self._compilers.shutdown()
         self._loop.close()
@@ -71,7 +81,11 @@ class EngineModel:
             self._outbox.confirm(rows[0][RECEIPT.name])
             call.close()
             return
-        orders = self._orders(rows, json.loads(request.parameters() or "{}"))
+        parameters = json.loads(request.parameters() or "{}")
+        if parameters.get(HEALTH_CHECK):
+            call.close(None if self.is_ready() else ("UNAVAILABLE", str(self._loop.failure)))
+            return
+        orders = self._orders(rows, parameters)
         acknowledges = rows[0].get(ACKNOWLEDGE.name, False)
         if any(order.params.structured_outputs for order in orders):
             # A grammar can take a second to compile, and all arrivals and cancels pass here.
