@@ -4,12 +4,23 @@ from typing import Annotated, Any
 
 import typer
 
-from headrace.cli.talking import ApiKey, MaxTokens, Seed, Temperature, TopP, Url, show_stream
+from headrace.cli.talking import (
+    ApiKey,
+    MaxTokens,
+    Seed,
+    Temperature,
+    TopP,
+    TritonModel,
+    Url,
+    show_stream,
+)
+from headrace.launch.repository import ENSEMBLE
 from headrace_client import DEFAULT_URL, Client, ClientError
 
 
 def chat(
     url: Url = DEFAULT_URL,
+    triton_model: TritonModel = ENSEMBLE,
     api_key: ApiKey = None,
     system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
     max_tokens: MaxTokens = 1024,
@@ -31,7 +42,7 @@ def chat(
         "seed": seed,
         "exclude_input_in_output": True,
     }
-    with Client(url, api_key=api_key) as client:
+    with Client(url, triton_model, api_key) as client:
         client.connect()
         if interactive:
             print("Ctrl-C stops an answer, /clear starts anew, Ctrl-D leaves.")

@@ -8,6 +8,7 @@ from headrace.cli.chat import chat
 from headrace.cli.export import export
 from headrace.cli.gateway import gateway
 from headrace.cli.generate import generate
+from headrace.cli.repository import repository
 from headrace.cli.serve import serve
 from headrace.errors import HeadraceError
 from headrace_client import ClientError
@@ -18,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, gateway, generate, chat, bench, export):
+for command in (serve, gateway, generate, chat, bench, export, repository):
     app.command()(command)
 
 

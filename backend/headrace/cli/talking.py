@@ -9,6 +9,7 @@ import typer
 from headrace_client import Stream
 
 Url = Annotated[str, typer.Option(envvar="HEADRACE_URL", help="The server's gRPC address.")]
+TritonModel = Annotated[str, typer.Option(help="The ensemble's name in Triton.")]
 ApiKey = Annotated[
     str | None, typer.Option(envvar="HEADRACE_API_KEY", help="The server's key, if it has one.")
 ]

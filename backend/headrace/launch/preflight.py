@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from headrace.errors import ModelError, NotTunedError, about_the_draft_model
 from headrace.models.families import check_not_quantizing, read_architecture
+from headrace.models.sharding import check_size
 from headrace.options import EngineOptions
 from headrace.source import Source
 from headrace.text.tokenizer import Tokenizer
@@ -14,26 +15,33 @@ from headrace.text.tokenizer import Tokenizer
 
 def fetch_checked(options: EngineOptions, show: Callable[[str], None]) -> EngineOptions:
     """The same options with folders for names, so that Triton's processes need no network."""
-    source = Source.fetch(options)
-    _check(source)
-    tokenizer = Tokenizer(source)
-    folders = {"model": source.folder, "tokenizer": source.tokenizer_folder}
-    sources = [source]
-    if draft := options.of_draft_model():
-        with about_the_draft_model(draft.model):
-            sources.append(Source.fetch(draft))
-            _check(sources[-1])
-            tokenizer.check_draft_model(sources[-1])
-        folders["speculative"] = sources[-1].folder
+    sources = checked_sources(options)
+    folders = {"model": sources[0].folder, "tokenizer": sources[0].tokenizer_folder}
+    if options.of_draft_model():
+        folders["speculative"] = sources[1].folder
     for each in sources:
         show(f"Fetching {each.options.model}")
         each.weights()
     return EngineOptions.resolve(dataclasses.asdict(options) | folders)
 
 
-def _check(source: Source) -> None:
+def checked_sources(options: EngineOptions) -> list[Source]:
+    """The model, and then its draft model if it has one. No weights are fetched."""
+    source = Source.fetch(options)
+    _check(source, options.tensor_parallel_size)
+    tokenizer = Tokenizer(source)
+    sources = [source]
+    if draft := options.of_draft_model():
+        with about_the_draft_model(draft.model):
+            sources.append(Source.fetch(draft))
+            _check(sources[-1])
+            tokenizer.check_draft_model(sources[-1])
+    return sources
+
+
+def _check(source: Source, ranks: int = 1) -> None:
     try:
-        read_architecture(source.folder)
+        check_size(read_architecture(source.folder), ranks)
     except NotTunedError as reason:
         check_not_quantizing(source.options.quantization, reason)
         _survey(source)

@@ -1,15 +1,17 @@
 """Writes a Triton model repository from the declared tensors and options."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
+from headrace.errors import InvalidOptionError, brief
 from headrace.options import SourceOptions
 from headrace.triton_models import contract
 from headrace.triton_models.contract import TensorSpec
 
-ENSEMBLE, _UNARY, _VLLM = "ensemble", "ensemble_unary", "vllm_model"
-_TOKENIZER, _ENGINE, _DETOKENIZER = "tokenizer", "engine", "detokenizer"
+ENSEMBLE = "ensemble"
 _INPUTS = (*contract.PROMPT_INPUTS, *contract.GENERATION_INPUTS)
 # The tokenizer's output. An ensemble has one set of names, and `input_ids` is taken by an input.
 _TOKENIZED = {contract.INPUT_IDS.name: "tokenized"}
@@ -20,9 +22,33 @@ _OPTIONS_NOTE = """\
 #   parameters { key: "max_num_seqs" value { string_value: "32" } }"""
 
 
-def repository_files(options: Mapping[str, str]) -> dict[str, str]:
+class Names(NamedTuple):
+    """The Triton models that together serve one language model."""
+
+    ensemble: str = ENSEMBLE
+    unary: str = "ensemble_unary"
+    vllm: str = "vllm_model"
+    tokenizer: str = "tokenizer"
+    engine: str = "engine"
+    detokenizer: str = "detokenizer"
+
+    @classmethod
+    def starting_with(cls, name: str) -> "Names":
+        # It becomes a folder's name, a part of URLs and a string in the configurations.
+        if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", name, re.ASCII):
+            raise InvalidOptionError(
+                f"--name is {brief(name)}; it must be up to 100 letters, digits, dots, dashes and"
+                " underscores, and start with a letter or a digit"
+            )
+        return cls(name, *(f"{name}_{role}" for role in cls._fields[1:]))
+
+
+USUAL_NAMES = Names()
+
+
+def repository_files(options: Mapping[str, str], names: Names = USUAL_NAMES) -> dict[str, str]:
     """Each file's path and content. `options` become the engine's parameters."""
-    text_options = {contract.ENGINE_PARAMETER: _ENGINE}
+    text_options = {contract.ENGINE_PARAMETER: names.engine}
     text_options |= {o.name: options[o.name] for o in SourceOptions.declared() if o.name in options}
     tokenizer = [
         _tensors("input", contract.TOKENIZER_INPUTS, optional=True),
@@ -46,9 +72,9 @@ def repository_files(options: Mapping[str, str]) -> dict[str, str]:
         _parameters(text_options),
     ]
     steps = {
-        contract.TOKENIZER_PARAMETER: _TOKENIZER,
-        contract.ENGINE_PARAMETER: _ENGINE,
-        contract.DETOKENIZER_PARAMETER: _DETOKENIZER,
+        contract.TOKENIZER_PARAMETER: names.tokenizer,
+        contract.ENGINE_PARAMETER: names.engine,
+        contract.DETOKENIZER_PARAMETER: names.detokenizer,
     }
     unary = [
         _tensors("input", _INPUTS, optional=True),
@@ -57,17 +83,17 @@ def repository_files(options: Mapping[str, str]) -> dict[str, str]:
         _parameters(steps),
     ]
     return {
-        **_python_model(_TOKENIZER, "tokenizer", tokenizer),
-        **_python_model(_ENGINE, "engine", engine),
-        **_python_model(_DETOKENIZER, "detokenizer", detokenizer),
-        **_python_model(_UNARY, "unary", unary),
-        **_ensemble_model(ENSEMBLE, contract.MAX_BATCH, _ensemble()),
-        **_ensemble_model(_VLLM, 0, _vllm_ensemble()),
+        **_python_model(names.tokenizer, "tokenizer", tokenizer),
+        **_python_model(names.engine, "engine", engine),
+        **_python_model(names.detokenizer, "detokenizer", detokenizer),
+        **_python_model(names.unary, "unary", unary),
+        **_ensemble_model(names.ensemble, contract.MAX_BATCH, _ensemble(names)),
+        **_ensemble_model(names.vllm, 0, _vllm_ensemble(names)),
     }
 
 
-def write_repository(folder: Path, options: Mapping[str, str]) -> None:
-    for name, content in repository_files(options).items():
+def write_repository(folder: Path, options: Mapping[str, str], names: Names = USUAL_NAMES) -> None:
+    for name, content in repository_files(options, names).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(content, encoding="utf-8")
 
@@ -94,11 +120,12 @@ def _config(kind: str, max_batch: int, sections: list[str]) -> str:
     return "\n\n".join([f"{kind}\nmax_batch_size: {max_batch}", *sections]) + "\n"
 
 
-def _ensemble() -> list[str]:
+def _ensemble(names: Names) -> list[str]:
     return [
         _tensors("input", _INPUTS, optional=True),
         _tensors("output", contract.OUTPUTS),
         _steps(
+            names,
             _same(contract.TOKENIZER_INPUTS),
             _same(contract.GENERATION_INPUTS),
             _same(contract.OUTPUTS),
@@ -106,7 +133,7 @@ def _ensemble() -> list[str]:
     ]
 
 
-def _vllm_ensemble() -> list[str]:
+def _vllm_ensemble(names: Names) -> list[str]:
     def renamed(specs: Iterable[TensorSpec]) -> dict[str, str]:
         return {contract.inside(spec).name: spec.name for spec in specs}
 
@@ -114,6 +141,7 @@ def _vllm_ensemble() -> list[str]:
         _tensors("input", contract.VLLM_INPUTS, optional=True, but=contract.VLLM_PROMPT),
         _tensors("output", contract.VLLM_OUTPUTS),
         _steps(
+            names,
             _same([contract.VLLM_PROMPT]),
             renamed(contract.VLLM_INPUTS),
             renamed(contract.VLLM_OUTPUTS),
@@ -125,13 +153,15 @@ def _same(specs: Iterable[TensorSpec]) -> dict[str, str]:
     return {spec.name: spec.name for spec in specs}
 
 
-def _steps(prompt: dict[str, str], generation: dict[str, str], outputs: dict[str, str]) -> str:
+def _steps(
+    names: Names, prompt: dict[str, str], generation: dict[str, str], outputs: dict[str, str]
+) -> str:
     """Each map goes from a step's name for a tensor to the ensemble's."""
     relay = _same([contract.RELAY])
     steps = [
-        _step(_TOKENIZER, prompt, _TOKENIZED),
-        _step(_ENGINE, _TOKENIZED | generation, relay),
-        _step(_DETOKENIZER, relay, outputs),
+        _step(names.tokenizer, prompt, _TOKENIZED),
+        _step(names.engine, _TOKENIZED | generation, relay),
+        _step(names.detokenizer, relay, outputs),
     ]
     return "ensemble_scheduling {\n" + "".join(steps) + "}"
 

@@ -1,0 +1,60 @@
+import dataclasses
+import os
+import shutil
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from headrace.cli.flags import give_flags
+from headrace.cli.running import show
+from headrace.errors import InvalidOptionError
+from headrace.launch.repository import USUAL_NAMES, Names, write_repository
+from headrace.options import EngineOptions
+from headrace.text.torchless import keep_torch_out
+
+
+def repository(
+    model: Annotated[str, typer.Argument(help="A Hugging Face hub id, or a folder.")],
+    folder: Annotated[Path, typer.Argument(help="A model repository, new or with other models.")],
+    name: Annotated[
+        str | None,
+        typer.Option(help="The ensemble's name, and the start of the other models' names."),
+    ] = None,
+    **given: Any,
+) -> None:
+    """Write the Triton models that serve a model, for a Triton of your own."""
+    names = USUAL_NAMES if name is None else Names.starting_with(name)
+    options = _with_absolute_paths(EngineOptions.resolve({"model": model, **given}))
+    if taken := [each for each in names if os.path.lexists(folder / each)]:
+        raise InvalidOptionError(
+            f"{folder} already has {', '.join(taken)}; give another --name, or remove those first"
+        )
+    keep_torch_out()
+    from headrace.launch.preflight import checked_sources  # late, as it is slow to import
+
+    checked_sources(options)
+    try:
+        write_repository(folder, options.to_parameters(), names)
+    except OSError as error:
+        for each in names:  # a part of them would stop Triton from starting
+            shutil.rmtree(folder / each, ignore_errors=True)
+        raise InvalidOptionError(
+            f"cannot write to {folder}: {error.strerror}; give another folder"
+        ) from None
+    show(f"Wrote to {folder}: {', '.join(names)}")
+
+
+def _with_absolute_paths(options: EngineOptions) -> EngineOptions:
+    """Triton will not run in this folder."""
+    paths: dict[str, Any] = {}
+    draft = ["speculative"] if options.of_draft_model() else []
+    for option in ("model", "tokenizer", "chat_template", *draft):
+        # Not pathlib, which raises on a template that is too long to be a file's name.
+        path = os.path.expanduser(getattr(options, option) or "")  # noqa: PTH111
+        if os.path.exists(path):  # noqa: PTH110
+            paths[option] = str(Path(path).absolute())
+    return dataclasses.replace(options, **paths)
+
+
+give_flags(repository, [option for option in EngineOptions.declared() if option.name != "model"])
