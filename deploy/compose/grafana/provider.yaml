@@ -1,0 +1,4 @@
+apiVersion: 1
+providers:
+  - name: Headrace
+    options: {path: /etc/dashboards}

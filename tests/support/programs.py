@@ -1,0 +1,27 @@
+"""Programs that PyPI does not have from their makers: installed once from conda-forge."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+_PACKAGES = {
+    "docker-compose": "docker-compose=5.5.1",
+    "helm": "kubernetes-helm=4.2.0",
+    "prometheus": "prometheus=2.34.0",
+}
+
+
+def program(name):
+    """Without micromamba, the one on PATH will do."""
+    home = Path(sys.prefix) / "programs" / _PACKAGES[name].replace("=", "-")
+    path = home / "bin" / name
+    if not path.exists() and shutil.which("micromamba"):
+        shutil.rmtree(home, ignore_errors=True)
+        channel = ["--override-channels", "--channel=conda-forge"]
+        create = ["micromamba", "create", "--yes", "--quiet", f"--prefix={home}", *channel]
+        subprocess.run([*create, _PACKAGES[name]], check=True)
+    found = shutil.which(path) or shutil.which(name)
+    return found or pytest.fail(f"this test needs {name}; install it, or micromamba")
