@@ -6,7 +6,7 @@ BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find backend/csrc -type f)
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: serve test test-full lint bench generated
+.PHONY: serve test test-full test-image lint bench generated
 
 serve: .venv/.serve-ready
 	@exec $(BIN)/headrace serve $${MODEL:+"$$MODEL"} $(ARGS)
@@ -17,11 +17,16 @@ test: .venv/.dev-ready
 test-full: .venv/.dev-ready .venv-clients/.ready
 	$(BIN)/pytest $(ARGS)
 
+test-image: .venv/.dev-ready
+	bash scripts/build_image.sh
+	$(BIN)/pytest tests/image $(ARGS)
+
 lint: .venv/.dev-ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/hadolint Dockerfile
 
 bench: .venv/.dev-ready .venv-peers/.ready
 	$(BIN)/python -m benchmarks.versus_peers $(ARGS)

@@ -1,0 +1,11 @@
+"""Prints what the image needs from pyproject.toml, which depends on whether it has a Triton."""
+
+from pathlib import Path
+
+import tomllib
+
+project = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["project"]
+requirements = project["dependencies"]
+if not Path("/opt/tritonserver/bin/tritonserver").exists():
+    requirements += project["optional-dependencies"]["embedded"]
+print(*requirements, sep="\n")
