@@ -11,7 +11,7 @@ import pytest
 
 IMAGE = "localhost/headrace-test"
 # buildah mounts these, and cannot create them once the root is read-only.
-_MOUNT_POINTS = ("run/.containerenv", "etc/hosts", "etc/hostname", "etc/resolv.conf")
+_MOUNT_POINTS = ("etc/hosts", "etc/hostname", "etc/resolv.conf")
 
 
 def _buildah(*arguments):
@@ -27,10 +27,11 @@ class Container:
         for point in _MOUNT_POINTS:
             (root / point).touch()
         (root / "opt/ml/model").mkdir(parents=True)
-        read_only = 'mount -o remount,bind,ro "$0" && exec "$@"'
+        # buildah itself writes in /run, which only root can.
+        mounts = 'mount -o remount,bind,ro "$0"; mount -t tmpfs -o mode=755 run "$0/run"; exec "$@"'
         self._prefix = [
             *(["nsenter", f"--net=/run/netns/{network}"] if network else []),
-            *("unshare", "--mount", "sh", "-c", read_only, root),
+            *("unshare", "--mount", "sh", "-ec", mounts, root),
             *("buildah", "run", "--isolation=chroot", *options, name, "--"),
         ]
 

@@ -10,6 +10,7 @@ from tests.support.stock_triton import model_process
 from tests.support.triton import wait_for
 
 USER = 10001
+HUB = [f"{k}={v}" for k, v in os.environ.items() if k.startswith(("HF_HUB_", "SSL_CERT_"))]
 
 
 def test_it_downloads_a_model_to_its_volume_and_needs_no_network_after(container, tmp_path):
@@ -19,16 +20,18 @@ def test_it_downloads_a_model_to_its_volume_and_needs_no_network_after(container
     prompt = {"text_input": "The capital of France is", "max_tokens": 2}
 
     ports = Ports.free()
-    hub = [f"{k}={v}" for k, v in os.environ.items() if k.startswith(("HF_HUB_", "SSL_CERT_"))]
-    first = container([f"{volume}:/data"], hub, online=True)
+    first = container([f"{volume}:/data"], HUB, online=True)
     assert first.writable_places() == {"/data", "/tmp"}
     with first.serving("serve", SMOLLM, "--host=127.0.0.1", *ports.flags()) as server:
         assert {each.uids().real for each in [server, *server.children(recursive=True)]} == {USER}
         url = f"http://127.0.0.1:{ports.http}/v2/models/ensemble/generate"
         assert json.loads(first.request(url, prompt)[1])["text_output"] == " Paris."
 
-    second = container([f"{volume}:/data:ro"], [f"HEADRACE_MODEL={SMOLLM}", "HF_HUB_OFFLINE=1"])
+    variables = [f"HEADRACE_MODEL={SMOLLM}", "HF_HUB_OFFLINE=1", "SAGEMAKER_BIND_TO_PORT=8111"]
+    second = container([f"{volume}:/data:ro"], variables)
     with second.serving():
+        assert second.request("http://127.0.0.1:8111/ping")[0] == 200
+        assert second.health_check().returncode == 0
         _, text = second.request("http://127.0.0.1:8000/v2/models/ensemble/generate", prompt)
         assert json.loads(text)["text_output"] == " Paris."
 
@@ -55,6 +58,14 @@ def test_it_runs_as_sagemaker_runs_it_and_its_health_is_the_engines(container, s
         assert hosted.request("http://127.0.0.2:8080/ping")[0] == 503
 
 
+def test_with_no_volume_to_write_to_it_downloads_to_the_temporary_folder(container, tmp_path):
+    (tmp_path / "nothing").mkdir()
+    bare = container([f"{tmp_path / 'nothing'}:/data:ro"], HUB, online=True)
+    done = bare.run("headrace-entrypoint", "repository", SMOLLM, "/tmp/models")
+    assert done.returncode == 0, done.stderr
+    assert "SmolLM2" in bare.run("ls", "/tmp/huggingface/hub").stdout
+
+
 def test_it_can_compile_and_load_a_python_extension_as_gpu_kernels_do(container):
     script = """
         mkdir -p "$TRITON_CACHE_DIR" && cd "$TRITON_CACHE_DIR"
@@ -63,4 +74,4 @@ def test_it_can_compile_and_load_a_python_extension_as_gpu_kernels_do(container)
         python -c 'import ctypes; print(ctypes.CDLL("./a.out").major())'
     """
     done = container().run("sh", "-ec", script)
-    assert done.stdout == "3\n", done.stderr
+    assert (done.returncode, done.stdout) == (0, "3\n"), done.stderr
