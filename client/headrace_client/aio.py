@@ -62,7 +62,7 @@ class AsyncClient:
     ) -> None:
         self._url, self._model = url, model
         self._credentials = wire.credentials(api_key)
-        self._channel = grpc.aio.insecure_channel(url, wire.CHANNEL_OPTIONS)
+        self._channel = grpc.aio.insecure_channel(wire.target(url), wire.CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._metadata: Any = None
 
@@ -75,7 +75,7 @@ class AsyncClient:
                 metadata=self._credentials,
             )
             try:
-                self._metadata = await call
+                self._metadata = wire.checked(await call)
             except grpc.RpcError as error:
                 raise wire.failure(error, self._url) from None
 

@@ -47,7 +47,7 @@ class Client:
     ) -> None:
         self._url, self._model = url, model
         self._credentials = wire.credentials(api_key)
-        self._channel = grpc.insecure_channel(url, wire.CHANNEL_OPTIONS)
+        self._channel = grpc.insecure_channel(wire.target(url), wire.CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._metadata: Any = None
 
@@ -56,11 +56,12 @@ class Client:
         if self._metadata is None:
             request = wire.metadata_request(self._model)
             try:
-                self._metadata = self._stub.ModelMetadata(
+                metadata = self._stub.ModelMetadata(
                     request, timeout=wire.CONNECT_SECONDS, metadata=self._credentials
                 )
             except grpc.RpcError as error:
                 raise wire.failure(error, self._url) from None
+            self._metadata = wire.checked(metadata)
 
     def is_ready(self) -> bool:
         """Whether the engine itself answers, and can serve."""

@@ -85,6 +85,21 @@ def metadata_request(model: str) -> Any:
     return service_pb2.ModelMetadataRequest(name=model)
 
 
+def target(url: str) -> str:
+    if url.startswith(("http://", "https://")):
+        raise ClientError(f"the address is {url!r}; it must be gRPC's HOST:PORT, with no scheme")
+    return url
+
+
+def checked(metadata: Any) -> Any:
+    if "messages" not in {tensor.name for tensor in metadata.inputs}:
+        raise ClientError(
+            f"the Triton model {metadata.name!r} takes other inputs; name the one for text, such as"
+            f" {DEFAULT_MODEL}"
+        )
+    return metadata
+
+
 def health_check(model: str) -> Any:
     """Passes through every step, and past the engine's queue. Only a fault is answered.
 

@@ -110,3 +110,12 @@ def test_with_no_server_a_command_says_how_to_start_one(arguments):
     done = command(*arguments, "--url", f"127.0.0.1:{Ports.free().grpc}", stdin="")
     [line] = done.stderr.splitlines()
     assert done.returncode == 1 and "headrace serve" in line
+
+
+def test_a_url_with_a_scheme_and_a_model_of_another_contract_are_named(script):
+    for given, problem in [
+        ((f"http://{script.url}",), "no scheme"),
+        ((script.url, "engine"), "other inputs"),
+    ]:
+        with pytest.raises(ClientError, match=problem), Client(*given) as client:
+            client.connect()

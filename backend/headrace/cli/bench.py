@@ -15,8 +15,9 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from headrace.cli.talking import ApiKey, Url
+from headrace.cli.talking import ApiKey, TritonModel, Url
 from headrace.errors import HeadraceError, InvalidOptionError, brief
+from headrace.launch.repository import ENSEMBLE
 from headrace_client import DEFAULT_URL, AsyncClient
 from headrace_client.load import report
 from headrace_client.load.prompts import read_prompts, synthetic
@@ -30,6 +31,7 @@ _Number = TypeVar("_Number", int, float)
 
 def bench(
     url: Url = DEFAULT_URL,
+    triton_model: TritonModel = ENSEMBLE,
     api_key: ApiKey = None,
     concurrency: Annotated[
         str | None, typer.Option(help="Numbers of requests to keep open. Default: 1,4,16.")
@@ -72,7 +74,7 @@ def bench(
     summaries: list[Summary] = []
 
     async def sweep() -> None:
-        async with AsyncClient(url, api_key=api_key) as client:
+        async with AsyncClient(url, triton_model, api_key) as client:
             await client.generate("Hello", max_tokens=2)  # connects and warms up
             for level in levels:
                 batch = list(itertools.islice(source, level.requests))

@@ -1,13 +1,11 @@
 import contextlib
 import json
 import time
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from headrace.cli.flags import give_flags
 from headrace.cli.running import curl, interrupt_on_signals, show, warn_if_exposed
-from headrace.cli.talking import Url
+from headrace.cli.talking import TritonModel, Url
 from headrace.errors import InvalidOptionError
 from headrace.launch.addresses import DEFAULT_OPENAI_PORT, from_here, listen, resolve
 from headrace.launch.repository import ENSEMBLE
@@ -19,7 +17,7 @@ _OPTIONS = ("host", "openai_port", "api_key", "served_model_name")
 
 def gateway(
     url: Url = DEFAULT_URL,
-    triton_model: Annotated[str, typer.Option(help="The ensemble's name in Triton.")] = ENSEMBLE,
+    triton_model: TritonModel = ENSEMBLE,
     **given: Any,
 ) -> None:
     """Serve the OpenAI API in front of a running Triton, until Ctrl-C."""

@@ -128,7 +128,6 @@ class ChatBody(Generation):
     idle_values: ClassVar[Json] = Generation.idle_values | {
         "add_generation_prompt": True,
         "modalities": ["text"],
-        "service_tier": "auto",
         "store": False,
     }
 
@@ -144,6 +143,7 @@ class ChatBody(Generation):
     metadata: Json | None = None
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
+    service_tier: Literal["auto", "default"] = "auto"
 
 
 def parse(kind: type[_Body], raw: bytes) -> _Body:
