@@ -4,13 +4,16 @@ It needs no network, server or compiled extension, and runs from a bare checkout
 """
 
 import argparse
+import faulthandler
 import logging
 import os
 import sys
 import time
+import traceback
 from pathlib import Path
 
 _ROOT = Path(__file__).resolve().parents[1]
+_MOST_SECONDS = 470
 _USUAL = ("checks", "attention", "stream", "batch", "prompt")
 
 
@@ -43,13 +46,22 @@ def main() -> None:
         TOY if arguments.toy else FULL,
     )
     print(f"{card.name}, sm_{card.capability[0]}{card.capability[1]}", flush=True)
+    if not arguments.toy:
+        faulthandler.dump_traceback_later(_MOST_SECONDS, exit=True)
     if "checks" in parts and not checks.all_pass(card, sizes):
         sys.exit("A check failed, so nothing was timed.")
+    failed = []
     if timed := [part for part in parts if part != "checks"]:
         bench = speed.Bench(card, sizes)
         for part in timed:
-            getattr(bench, part)()
+            try:
+                getattr(bench, part)()
+            except Exception:  # time on a GPU is dear, so the other parts still run
+                traceback.print_exc()
+                failed.append(part)
     print(f"Done in {time.monotonic() - started:.0f} s")
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -105,9 +105,9 @@ def _oracles_view(
 
 @contextmanager
 def _no_hidden_waits(card: StandIn) -> Iterator[None]:
-    """torch warns of any call that makes the host wait, but for the events that we wait on."""
+    """torch raises at any call that makes the host wait, but for the events that we wait on."""
     if isinstance(card, Card):
-        torch.cuda.set_sync_debug_mode("warn")
+        torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:

@@ -94,7 +94,7 @@ def test_odd_heads_wide_heads_and_more_sharers_than_a_tile_has_rows(kind, head_d
 
 
 @pytest.mark.parametrize("length", [1, 26])
-@pytest.mark.parametrize("keep", [Retention(), Retention(2100, 4)])
+@pytest.mark.parametrize("keep", [Retention(), Retention(8300, 4)])
 def test_long_histories_are_split_and_merged(monkeypatch, length, keep):
     from headrace.ops.cuda.kernels import attention
 
@@ -106,7 +106,7 @@ def test_long_histories_are_split_and_merged(monkeypatch, length, keep):
 
     monkeypatch.setattr(attention, "merge", counted)
     rng = seeded(length)
-    batches = after_history(rng, [Span(0, 2500, length, (keep,)), Span(1, 3, 1, (keep,))])
+    batches = after_history(rng, [Span(0, 8500, length, (keep,)), Span(1, 3, 1, (keep,))])
     assert_attention_matches("triton", torch.float16, rng, 16, *batches, True, sharers=2)
     assert len(splits) == 1 and splits[0] > 2
 

@@ -100,7 +100,8 @@ def test_drafts(tiny, monkeypatch, drafter):
     monkeypatch.setattr(StepCosts, "seconds", lambda self, work: 10 * work.steps + work.tokens / 2)
     llm = cuda_llm(tiny, speculative=tiny if drafter == "model" else drafter)
     repeating = {20: 30.0} if drafter == "ngram" else {}
-    params = SamplingParams(max_tokens=9, logprobs=1, logit_bias=repeating, frequency_penalty=0.1)
+    # With a processor each draft is sampled in turn, and with none all at once.
+    params = SamplingParams(max_tokens=9, logprobs=1, logit_bias=repeating, temperature=1, seed=0)
     assert_same_answers(llm.generate([[20] * 3], params), LLM(tiny).generate([[20] * 3], params))
     assert stats(llm).accepted_draft_tokens >= 3
     assert_idle(llm)

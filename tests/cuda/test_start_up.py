@@ -8,6 +8,7 @@ import torch
 from headrace import LLM, InvalidOptionError, ModelError, SamplingParams
 from headrace.engine.devices import find_card
 from headrace.engine.export import export_model
+from headrace.ops.cuda.backend import CudaBackend
 from headrace.ops.cuda.card import StandIn
 from headrace.ops.interface import CacheRoom
 from headrace.options import SourceOptions
@@ -64,6 +65,15 @@ def test_auto_takes_the_cpu_and_cuda_is_refused_with_the_remedy(tiny, monkeypatc
     monkeypatch.delenv("TRITON_INTERPRET")
     with pytest.raises(InvalidOptionError, match=r"device is 'cuda', but .* pass --device cpu"):
         LLM(tiny, device="cuda")
+
+
+def test_running_out_of_gpu_memory_at_start_up_names_the_remedy(tiny, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(CudaBackend, "kv_cache", full)
+    with pytest.raises(ModelError, match=r"GPU lacks the memory.*--max-num-batched-tokens"):
+        cuda_llm(tiny)
 
 
 def test_quantization_is_refused_by_name(tiny, tmp_path):

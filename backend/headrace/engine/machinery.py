@@ -1,14 +1,17 @@
 """A loaded model with its cache: what any scheduler drives, ours or a RaggedEngine user's."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+
+import torch
 
 from headrace.engine.limits import Limits, why_not_roll
 from headrace.engine.rehearsal import rehearse
 from headrace.engine.sizing import checked_length, plan_cache
-from headrace.errors import InvalidOptionError
+from headrace.errors import InvalidOptionError, ModelError
 from headrace.execution.runner import ModelRunner
 from headrace.models.blueprint import Blueprint
 from headrace.models.shape import ModelShape, Pool
@@ -31,10 +34,25 @@ class Machinery:
     kv: KvManager
     runner: ModelRunner
     max_num_seqs: int
-    # Says why it can run no more steps, if it has parts that may fail between them.
-    failure: Callable[[], str | None] | None
+    ranks: Leader | None
+
+    def failure(self) -> str | None:
+        """Why it can run no more steps, if so."""
+        return (self.ranks.failure() if self.ranks else None) or self.backend.failure()
 
 
+@contextmanager
+def _fitting_the_gpu() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ModelError(
+            "the GPU lacks the memory for the weights, a step and the cache; raise"
+            " --tensor-parallel-size, or lower --max-num-batched-tokens or --kv-cache-tokens"
+        ) from error
+
+
+@_fitting_the_gpu()
 def build_machinery(
     options: EngineOptions, blueprint: Blueprint, backend: Backend, rows: int | None = None
 ) -> Machinery:
@@ -81,6 +99,4 @@ def build_machinery(
         " and ".join(str(count * BLOCK_TOKENS) for count in blocks),
         sum(blocks[group] for group in layer_groups) * block_bytes / 1e9,
     )
-    return Machinery(
-        shape, backend, limits, KvManager(layout), runner, seqs, ranks.failure if ranks else None
-    )
+    return Machinery(shape, backend, limits, KvManager(layout), runner, seqs, ranks)

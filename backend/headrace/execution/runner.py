@@ -58,14 +58,14 @@ class ModelRunner:
         parts = iter(logits.split(counts) if len(counts) > 1 else [logits])
         sampling = sampler.sample(next(parts), rows, positions)
         scores = {row: sampler.score(next(parts), row, ids) for row, ids in plan.scores.items()}
-        drafted = {row: (next(parts), positions[rows.index(row)]) for row in plan.drafts}
+        drafted = {
+            row: sampler.follow_drafts(next(parts), row, positions[rows.index(row)], drafts)
+            for row, drafts in plan.drafts.items()
+        }
 
         def result() -> StepResult:
-            samples = sampling.result()
-            after_drafts = {
-                row: sampler.follow_drafts(own, row, position, samples[row], plan.drafts[row])
-                for row, (own, position) in drafted.items()
-            }
+            samples = dict(zip(rows, sampling.result(), strict=True))
+            after_drafts = {row: after(samples[row]) for row, after in drafted.items()}
             return StepResult(samples, after_drafts, {row: read() for row, read in scores.items()})
 
         return Pending(result)
@@ -88,7 +88,8 @@ class ModelRunner:
         retentions = [self._retentions[row] for row in plan.rows]
         stretches = [self._stretches[row] for row in plan.rows]
         spans = Spans(plan.rows, plan.starts, lengths, retentions, stretches)
-        awaited = self._sampler.latest.token_ids if self._sampler.latest else None
+        latest = self._sampler.latest
+        awaited = latest.token_ids if latest and min(token_ids) < 0 else None
         changed = self._enter(plan.new_blocks)
         return self._forward(Batch(token_ids, spans, self._block_tables, outputs, changed, awaited))
 

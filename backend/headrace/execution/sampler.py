@@ -16,7 +16,7 @@ from headrace.step import Arrival, RankedToken, Sample, SamplingSpec
 # JSON has no -inf.
 _LOWEST_LOGPROB = -9999.0
 
-Samples = dict[int, Sample | None]
+Samples = list[Sample | None]
 
 
 class Sampling:
@@ -60,7 +60,7 @@ class Sampler:
             self._special.add(row)
 
     def sample(self, logits: Tensor, rows: Sequence[int], positions: Sequence[int]) -> Sampling:
-        """Starts on a token for each of the sequences in `rows`. It alters their `logits`."""
+        """Starts on a token for each row of `logits`, which it alters; `rows` says whose."""
         backend = self._backend
         special = [(i, row) for i, row in enumerate(rows) if row in self._special]
         counts = {i: n for i, row in special if (n := self._specs[row].logprobs) is not None}
@@ -83,23 +83,36 @@ class Sampler:
             for i, own in processors.items():
                 for processor in own if samples[i] else ():
                     processor.accept(ids[i])
-            return dict(zip(rows, samples, strict=True))
+            return samples
 
         self.latest = Sampling(token_ids, read)
         return self.latest
 
     def follow_drafts(
-        self, logits: Tensor, row: int, position: int, latest: Sample | None, drafts: Sequence[int]
-    ) -> list[Sample | None]:
-        """Samples on for as long as each draft is the very token that was sampled in its place."""
-        samples = []
-        for index, draft in enumerate(drafts):
-            if latest is None or latest.token_id != draft:
-                break
-            own = logits[index : index + 1]
-            latest = self.sample(own, [row], [position + 1 + index]).result()[row]
-            samples.append(latest)
-        return samples
+        self, logits: Tensor, row: int, position: int, drafts: Sequence[int]
+    ) -> Callable[[Sample | None], Samples]:
+        """The function takes the sample at `position`, and gives those after it.
+
+        They go on for as long as each draft is the very token that was sampled in its place.
+        """
+        positions, all_at_once = range(position + 1, position + 1 + len(drafts)), None
+        # A device is dear to wait for; but processors must learn each token before the next.
+        if self._backend.queues_work and not self._processors[row]:
+            all_at_once = self.sample(logits, [row] * len(drafts), positions)
+
+        def after(latest: Sample | None) -> Samples:
+            samples = []
+            for i, draft in enumerate(drafts):
+                if latest is None or latest.token_id != draft:
+                    break
+                if all_at_once:
+                    latest = all_at_once.result()[i]
+                else:
+                    [latest] = self.sample(logits[i : i + 1], [row], positions[i : i + 1]).result()
+                samples.append(latest)
+            return samples
+
+        return after
 
     def score(
         self, logits: Tensor, row: int, token_ids: Sequence[int]

@@ -218,6 +218,10 @@ class Backend(ABC):
         Whatever that gives back is kept until the memory has been measured.
         """
 
+    def failure(self) -> str | None:
+        """Why its device can do no more work, if so. Any thread may ask."""
+        return None
+
     @abstractmethod
     def upload(self, array: npt.NDArray[Any]) -> Tensor: ...
 

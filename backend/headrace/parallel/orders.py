@@ -23,7 +23,7 @@ class Order(IntEnum):
 def send_step(group: Group, batch: Batch) -> None:
     spans, tables = Spans.of(batch.spans), batch.block_tables
     changed = np.arange(tables.size) if batch.changed is None else np.array(batch.changed, np.intp)
-    awaited = batch.awaited if min(batch.token_ids) < 0 else None
+    awaited = batch.awaited
     group.send(
         [
             [Order.STEP, 0 if awaited is None else len(awaited), *tables.shape],

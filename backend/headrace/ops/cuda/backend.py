@@ -82,6 +82,9 @@ class CudaBackend(Backend):
     def cache_room(self, rehearse: Callable[[], object] | None = None) -> CacheRoom:
         return self.card.cache_room(self._utilization, rehearse)
 
+    def failure(self) -> str | None:
+        return self.card.failure()
+
     def upload(self, array: npt.NDArray[Any]) -> Tensor:
         return self.card.upload(array)
 
@@ -98,6 +101,8 @@ class CudaBackend(Backend):
             logits[rows] = logits[rows].masked_fill_(banned, -torch.inf)
 
     def sample(self, logits: Tensor, draws: npt.ArrayLike) -> Tensor:
+        if logits.data_ptr() % 16:  # or the kernel would be compiled again, while streams wait
+            logits = logits.clone()
         with self.card.current():
             kernel = self.kernels.get("sample", logits.shape[1])
             token_ids: Tensor = kernel(

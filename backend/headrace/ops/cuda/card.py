@@ -3,13 +3,13 @@
 import gc
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from typing import Any
 
 import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from headrace.errors import ModelError, first_line
 from headrace.ops.host import host_cache_room
 from headrace.ops.interface import CacheRoom
 
@@ -42,6 +42,9 @@ class StandIn:
         """Gives a function that repeats the work on the same memory."""
         return work
 
+    def failure(self) -> str | None:
+        return None
+
     def cache_room(self, utilization: float, rehearse: Callable[[], object] | None) -> CacheRoom:
         return host_cache_room()
 
@@ -52,7 +55,7 @@ class Card(StandIn):
         properties = torch.cuda.get_device_properties(index)
         self.name, self.multiprocessors = properties.name, properties.multi_processor_count
         self.capability = (properties.major, properties.minor)
-        self._graph_memory: Any = None
+        self._recording: tuple[Any, Any] | None = None
         self._held_before = self._held()
 
     def current(self) -> AbstractContextManager[Any]:
@@ -79,12 +82,28 @@ class Card(StandIn):
         return wait
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        # Graphs run one at a time and leave nothing behind, so all can use the same memory.
-        self._graph_memory = self._graph_memory or torch.cuda.graph_pool_handle()
-        graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self.device)
-        with torch.cuda.graph(graph, self._graph_memory, stream, "thread_local"):
-            work()
+        # Graphs run one at a time and leave nothing behind, so all can use the same memory. cuBLAS
+        # keeps a workspace in it for the stream, so the two begin and end together.
+        if self._recording is None:
+            self._recording = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device)
+        graph, (pool, stream) = torch.cuda.CUDAGraph(), self._recording
+        try:
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                work()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise ModelError(
+                f"a CUDA graph could not be recorded ({first_line(error)}); pass --enforce-eager"
+            ) from error
         return graph.replay
+
+    def failure(self) -> str | None:
+        try:
+            torch.cuda.current_stream(self.device).query()
+        except RuntimeError as error:  # after an illegal access, every call fails for good
+            return f"the GPU has failed, and the engine must be restarted: {first_line(error)}"
+        return None
 
     def cache_room(self, utilization: float, rehearse: Callable[[], object] | None) -> CacheRoom:
         self._held()
@@ -93,7 +112,7 @@ class Card(StandIn):
         taken = torch.cuda.memory_reserved(self.device) - self._held_before
         free, total = torch.cuda.mem_get_info(self.device)
         del rehearsed
-        self._graph_memory = None  # a pool whose graphs are all gone cannot be used again
+        self._recording = None  # a pool whose graphs are all gone cannot be used again
         self._held()
         share = int(utilization * total) - taken
         return CacheRoom(min(share, free) - _UNTRACKED_BYTES, free - _UNTRACKED_BYTES)
@@ -110,9 +129,3 @@ def _pinned(array: npt.NDArray[Any]) -> Tensor:
     pinned = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
     pinned.numpy()[...] = array  # torch would wake its threads for a large one
     return pinned
-
-
-@cache
-def _capture_stream(device: torch.device) -> Any:
-    """torch's own is on whichever device first made a graph."""
-    return torch.cuda.Stream(device)

@@ -26,8 +26,10 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
-    # About as many pieces as fill the device a few times over.
+    # About as many pieces as fill the device so many times over that the last time hardly counts.
     enough_pieces: int
+    # With fewer, a piece would not pay for writing its result out and merging it.
+    least_keys: int
 
 
 def padded(size: int) -> int:
@@ -47,11 +49,14 @@ def tiles_for(
     group: int, kv_heads: int, head_dim: int, itemsize: int, capability: tuple[int, int], cores: int
 ) -> tuple[Tile, Tile]:
     """For short spans and for long ones. `group` is the query heads of a KV head."""
-    row_bytes, enough = padded(head_dim) * itemsize, -(-4 * cores // kv_heads)
+    row_bytes = padded(head_dim) * itemsize
     has_wgmma = capability[0] == 9 and itemsize == 2
 
     def tile(short: bool, rows: int, most_keys: int) -> Tile:
         rows = max(rows, padded(group))
+        # A multiprocessor runs several short tiles at a time, but only one long one.
+        waves, least = (4, 128) if short else (16, 4096)
+        enough = -(-waves * cores // kv_heads)
         for keys in (keys for keys in (128, 64, 32, 16) if keys <= most_keys):
             # A key is found through the block table, and the two loads share the stages.
             for stages in (5, 3):
@@ -60,7 +65,7 @@ def tiles_for(
                 odds = 0 if has_wgmma and rows >= 64 else rows * keys * 4
                 if tiles + odds + 2048 <= shared_memory(capability):
                     warps = 8 if rows >= 128 or itemsize == 4 else 4
-                    return Tile(short, rows // group, rows, keys, warps, stages, enough)
+                    return Tile(short, rows // group, rows, keys, warps, stages, enough, least)
         raise ValueError(f"{group} query heads of size {head_dim} do not fit in shared memory")
 
     if itemsize == 4:  # with no tensor cores, the registers hold less
@@ -89,8 +94,7 @@ def pieces_of(spans: SpanColumns, tile: Tile) -> Integers:
     offset *= tile.tokens
     tokens = np.minimum(spans.lengths[span] - offset, tile.tokens)
     keys = np.minimum(spans.starts[span] + offset, spans.reaches[span]) + tokens
-    # A piece must be long enough to pay for writing its result out and merging it.
-    longest = max(-(-int(keys.sum()) // tile.enough_pieces), 8 * tile.rows)
+    longest = max(-(-int(keys.sum()) // tile.enough_pieces), tile.least_keys)
 
     pieces = np.empty((len(span), PIECE_FIELDS), np.int64)
     pieces[:, FIRST_TOKEN], pieces[:, TOKENS] = spans.first_tokens[span] + offset, tokens

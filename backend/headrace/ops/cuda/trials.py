@@ -12,18 +12,33 @@ from headrace.ops.cuda.card import StandIn
 from headrace.ops.cuda.feed import Feed, Mirror
 from headrace.ops.cuda.operands import Cache, Norm
 from headrace.ops.interface import Activation, Batch, Draw, Span
-from headrace.step import BLOCK_TOKENS, Retention
+from headrace.step import BLOCK_TOKENS, Retention, blocks_for, table_entry
 
 Kernel = Callable[..., Any]
-# Streams and prompts; whole and split; with no window, with one, and with sinks as well.
-_SPANS = (
-    Span(0, 270, 1),
-    Span(1, 0, 2),
-    Span(2, 131, 30),
-    Span(3, 400, 1, (Retention(50),)),
-    Span(4, 330, 26, (Retention(150, 4),)),
-)
-_TABLE_WIDTH = 18
+
+
+def _batch(depth: int) -> Batch:
+    """Streams and prompts, whole and split, with windows and sinks, and round the table's ring."""
+    spans = [
+        Span(0, 270, 1),
+        Span(1, 0, 2),
+        Span(2, depth, 30),
+        Span(3, 2 * depth + 99, 1, (Retention(50),)),
+        Span(4, depth + 210, 26, (Retention(150, 4),)),
+    ]
+    tables = np.zeros((1, len(spans), blocks_for(depth + 200)), np.int32)
+    entries = {
+        (span.row, table_entry(index, tables.shape[2]))
+        for span in spans
+        for index in (0, *range(_first_block(span), blocks_for(span.start + span.length)))
+    }
+    rows, places = np.array(sorted(entries)).T
+    tables[0, rows, places] = np.random.default_rng(0).permutation(len(entries))
+    return Batch([0] * sum(span.length for span in spans), spans, tables, [])
+
+
+def _first_block(span: Span) -> int:
+    return span.retentions[0].first_in_window(span.start) // BLOCK_TOKENS
 
 
 class Trials:
@@ -64,9 +79,9 @@ class Trials:
     def _attention_inputs(
         self, width: int, kv_heads: int, head_dim: int, rotates: int
     ) -> tuple[Feed, Tensor, Tensor | None, Cache]:
-        blocks, tokens = len(_SPANS) * _TABLE_WIDTH, sum(span.length for span in _SPANS)
-        tables = np.random.default_rng(0).permutation(blocks).astype(np.int32)
-        batch = Batch([0] * tokens, list(_SPANS), tables.reshape(1, -1, _TABLE_WIDTH), [])
+        # Deep enough that a prompt's tile is split, which the interpreter would take minutes over.
+        batch = _batch(depth=131 if self._card.device.type == "cpu" else 4500)
+        blocks, tokens = int(batch.block_tables.max()) + 1, len(batch.token_ids)
         cache = Cache(0, *self._random(2, blocks, kv_heads, BLOCK_TOKENS, head_dim))
         angles = self._random(tokens, 2, head_dim // 2).float()
         rotation = plain.cosines_and_sines(angles) if rotates else None
