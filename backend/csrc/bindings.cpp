@@ -57,7 +57,9 @@ void quantize_into(Processor& processor, const Bytes& weights, WeightType type, 
 
 int vocabulary_of(const Logits& logits) {
   require(logits.shape(1) > 0 && logits.shape(1) < (1 << 24), "the vocabulary is out of range");
-  require(logits.shape(1) == 1 || logits.stride(1) == 1, "a row of logits must be contiguous");
+  // An array with no rows, or one column, may have any strides.
+  require(logits.shape(0) == 0 || logits.shape(1) == 1 || logits.stride(1) == 1,
+          "a row of logits must be contiguous");
   return int(logits.shape(1));
 }
 
