@@ -23,6 +23,12 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 using Bytes = Dense<const uint8_t, 2>;
 
+// numpy lets an array start at any byte.
+template <class T>
+bool is_aligned(const void* data) {
+  return reinterpret_cast<uintptr_t>(data) % alignof(T) == 0;
+}
+
 // Both arrays are raw bytes, since numpy has no bfloat16.
 StoredMatrix stored(const Bytes& weights, WeightType type, int inputs,
                     const std::optional<Bytes>& scales) {
@@ -30,7 +36,7 @@ StoredMatrix stored(const Bytes& weights, WeightType type, int inputs,
   require(outputs > 0 && inputs > 0, "a matrix must not be empty");
   require(outputs < (1 << 28) && inputs < (1 << 26), "the matrix is too large");
   const StoredMatrix matrix{type, int(outputs), inputs, weights.data(),
-                            scales ? reinterpret_cast<const uint16_t*>(scales->data()) : nullptr};
+                            scales ? scales->data() : nullptr};
   require(weights.shape(1) == matrix.row_bytes(), "the rows do not hold so many weights");
   require(!is_integer(type) || (scales && scales->shape(0) == outputs &&
                                 scales->shape(1) == 2 * size_t(matrix.groups())),
@@ -42,6 +48,7 @@ std::shared_ptr<Matrix> pack(Processor& processor, const Bytes& weights, WeightT
                              const std::optional<Bytes>& scales,
                              const std::optional<Dense<const float, 1>>& bias) {
   require(!bias || bias->size() == weights.shape(0), "the bias's length is not the matrix's");
+  require(!bias || is_aligned<float>(bias->data()), "the bias is not aligned");
   return std::make_shared<Matrix>(processor, stored(weights, type, inputs, scales),
                                   bias ? bias->data() : nullptr);
 }
@@ -52,6 +59,7 @@ void quantize_into(Processor& processor, const Bytes& weights, WeightType type, 
   const StoredMatrix floats = stored(weights, type, inputs, {});
   require(stored(Bytes(codes), to, inputs, Bytes(scales)).outputs == floats.outputs,
           "the codes have the wrong number of rows");
+  require(is_aligned<uint16_t>(scales.data()), "the scales are not aligned");
   quantize(processor, floats, to, codes.data(), reinterpret_cast<uint16_t*>(scales.data()));
 }
 
@@ -60,6 +68,7 @@ int vocabulary_of(const Logits& logits) {
   // An array with no rows, or one column, may have any strides.
   require(logits.shape(0) == 0 || logits.shape(1) == 1 || logits.stride(1) == 1,
           "a row of logits must be contiguous");
+  require(is_aligned<float>(logits.data()), "the logits are not aligned");
   return int(logits.shape(1));
 }
 
@@ -84,6 +93,7 @@ void log_softmax(Processor& processor, const Logits& logits, const std::vector<i
   const size_t width = vocabulary_of(logits);
   require(all_below(rows, logits.shape(0)), "a row is outside the logits");
   require(out.shape(0) == rows.size() && out.shape(1) == width, "the output has the wrong shape");
+  require(is_aligned<float>(out.data()), "the output is not aligned");
   std::lock_guard lock(processor.in_use);
   processor.pool.run(int(rows.size()), [&](int index, int) {
     processor.kernels.log_softmax(logits.data() + rows[index] * logits.stride(0), int(width),
@@ -97,11 +107,14 @@ using SpanTuple = std::tuple<int, int64_t, int, std::vector<std::tuple<int, int>
 void run(Program& program, std::vector<int32_t> token_ids, const std::vector<SpanTuple>& spans,
          const Dense<const int32_t, 3>& tables, std::vector<int32_t> outputs,
          const std::function<void(int, int)>& pause) {
+  program.seal();  // under the GIL, which all recording holds
+  nb::gil_scoped_release released;
+  require(is_aligned<int32_t>(tables.data()), "the block tables are not aligned");
   const size_t rows = tables.shape(1), width = tables.shape(2);
   Batch batch;
   batch.token_ids = std::move(token_ids);
   batch.outputs = std::move(outputs);
-  batch.pause = [&](int number, int count) { pause(number, count); };
+  if (pause) batch.pause = [&](int number, int count) { pause(number, count); };
   batch.groups.resize(tables.shape(0));
   for (const auto& [row, start, length, pairs, stretch] : spans) {
     require(row >= 0 && size_t(row) < rows, "a span's row is outside the block table");
@@ -171,8 +184,7 @@ NB_MODULE(_native, module) {
       .def("rotation", &Program::rotation, "frequencies"_a, "stretches"_a)
       .def("rotate_and_store", &Program::rotate_and_store, "qkv"_a, "rotation"_a.none(), "cache"_a)
       .def("attention", &Program::attention, "qkv"_a, "rotation"_a.none(), "cache"_a, "scale"_a)
-      .def("run", &run, "token_ids"_a, "spans"_a, "block_tables"_a, "outputs"_a, "pause"_a.none(),
-           WithoutGil());
+      .def("run", &run, "token_ids"_a, "spans"_a, "block_tables"_a, "outputs"_a, "pause"_a.none());
 }
 
 }  // namespace headrace

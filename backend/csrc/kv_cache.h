@@ -13,6 +13,8 @@ class KvCache {
       : group(group), blocks(blocks), heads(heads), head_dim(head_dim), pages_(checked_bytes()) {}
 
   static size_t block_bytes(int heads, int head_dim) {
+    require(heads > 0 && heads <= 4096 && head_dim > 0 && head_dim <= 4096,
+            "a KV cache has from 1 to 4096 heads, of a size from 1 to 4096");
     return heads * head_floats(head_dim) * sizeof(float);
   }
 
@@ -31,8 +33,7 @@ class KvCache {
   }
   size_t checked_bytes() const {
     require(group >= 0 && group < 1024, "a cache group is out of range");
-    require(blocks > 0 && heads > 0 && head_dim > 0, "a KV cache must not be empty");
-    require(heads <= 4096 && head_dim <= 4096, "a KV cache has at most 4096 heads of size 4096");
+    require(blocks > 0, "a KV cache must not be empty");
     return blocks * block_bytes(heads, head_dim);
   }
 

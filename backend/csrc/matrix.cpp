@@ -19,9 +19,17 @@ float from_f16(uint32_t half) {
   return half & 0x8000 ? -value : value;
 }
 
+// A checkpoint's tensors may start at any byte.
+template <class Word>
+Word word_at(const void* words, size_t index) {
+  Word word;
+  std::memcpy(&word, static_cast<const char*>(words) + index * sizeof word, sizeof word);
+  return word;
+}
+
 float widened(WeightType type, const void* weights, size_t at) {
-  if (type == WeightType::f32) return static_cast<const float*>(weights)[at];
-  const uint32_t half = static_cast<const uint16_t*>(weights)[at];
+  if (type == WeightType::f32) return word_at<float>(weights, at);
+  const uint32_t half = word_at<uint16_t>(weights, at);
   return type == WeightType::bf16 ? from_bits(half << 16) : from_f16(half);
 }
 
@@ -100,9 +108,11 @@ void Matrix::pack_floats(const StoredMatrix& stored, int index) {
     const int end = std::min(inputs, first + kRun);
     for (int column = 0; column < columns; ++column) {
       const size_t output = index * kPanelColumns + column;
-      const Word* from = static_cast<const Word*>(stored.weights) + output * inputs;
+      const char* from = static_cast<const char*>(stored.weights) + output * inputs * sizeof(Word);
       Word* to = lines + place_in_line(type, column);
-      for (int input = first; input < end; ++input) to[size_t(input) * kPanelColumns] = from[input];
+      for (int input = first; input < end; ++input) {
+        to[size_t(input) * kPanelColumns] = word_at<Word>(from, input);
+      }
     }
   }
 }
@@ -115,7 +125,7 @@ void Matrix::pack_integers(const StoredMatrix& stored, int index) {
     for (int group = 0; group < stored.groups(); ++group) {
       char* to = data_.get() + index * panel_bytes + group * group_bytes(type);
       reinterpret_cast<uint16_t*>(to)[place_in_line(WeightType::bf16, column)] =
-          stored.scales[output * stored.groups() + group];
+          word_at<uint16_t>(stored.scales, output * stored.groups() + group);
       if (type == WeightType::i8) {
         for (int i = 0; i < kInt8Group; i += 2, from += 2) {
           std::memcpy(to + int8_place(column, i), from, 2);

@@ -20,7 +20,7 @@ struct StoredMatrix {
   WeightType type;
   int outputs, inputs;
   const void* weights;
-  const uint16_t* scales;  // [outputs][groups] in bfloat16, for integers
+  const void* scales;  // [outputs][groups] in bfloat16, for integers
 
   int groups() const { return divide_up(inputs, group_size(type)); }
   size_t row_bytes() const;

@@ -10,7 +10,8 @@ extern const Kernels portable, avx2, avx512, avx512_vnni;
 }
 namespace {
 
-constexpr size_t kArenaBytes = 256 << 20;
+// Where margins are watched, each matrix needs its own.
+constexpr size_t kArenaBytes = kMarginBytes ? 0 : 256 << 20;
 
 std::vector<const Kernels*> runnable_kernels() {
   std::vector<const Kernels*> found;
@@ -39,7 +40,7 @@ const Kernels& kernels_named(const std::string& name) {
 }
 
 int checked_threads(int threads) {
-  require(threads >= 1, "at least one thread is needed");
+  require(threads >= 1 && threads <= 4096, "there must be from 1 to 4096 threads");
   return threads;
 }
 

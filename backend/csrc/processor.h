@@ -28,7 +28,8 @@ class Processor {
 
   const Kernels& kernels;
   ThreadPool pool;
-  std::mutex in_use;  // held around any of the above, since callers have released the GIL
+  // Held around any of the above, since callers have released the GIL. A pause may call back in.
+  std::recursive_mutex in_use;
 
  private:
   std::shared_ptr<Pages> arena_;

@@ -7,15 +7,18 @@ namespace {
 
 constexpr int kLinearTaskFloats = 100000;  // a task's inputs stay in the second-level cache
 constexpr int kLinearRowUnit = 48;         // whole tiles on every instruction set
+constexpr int kLinearTaskRows = 4800;      // its square fits an int, for cutting it into tiles
 
 }  // namespace
 
 Program::Program(std::shared_ptr<Processor> processor, int max_tokens, int max_outputs)
     : processor_(std::move(processor)), max_tokens_(max_tokens), max_outputs_(max_outputs) {
   require(max_tokens > 0 && max_outputs > 0, "a program needs room for a token and an output");
+  require(max_tokens <= (1 << 30) && max_outputs <= (1 << 30), "a program has too many rows");
 }
 
 Buffer Program::buffer(int width, bool per_output) {
+  require_unsealed();
   require(width > 0 && width < (1 << 28), "a buffer's width is out of range");
   auto slot = std::find_if(slots_.begin(), slots_.end(), [&](const Slot& other) {
     return other.claim.expired() && other.buffer.width == width &&
@@ -25,6 +28,7 @@ Buffer Program::buffer(int width, bool per_output) {
     // The extra vector also keeps rows from falling into the same cache sets.
     const size_t stride = round_up(width, kPanelColumns) + kMaxLanes;
     const size_t rows = per_output ? max_outputs_ : max_tokens_;
+    require(rows * stride < (size_t{1} << 36), "a buffer is too large");  // tasks count in ints
     auto pages = std::make_unique<Pages>(rows * stride * sizeof(float));
     const Buffer fresh{nullptr, pages->as<float>(), width, stride, per_output};
     slot = slots_.insert(slot, Slot{std::move(pages), fresh, {}});
@@ -47,9 +51,9 @@ int Program::capacity(const Buffer& buffer) const {
 Buffer Program::embed(std::shared_ptr<Matrix> tokens, std::shared_ptr<Matrix> positions,
                       float scale, std::optional<int> first_id) {
   require(!positions || positions->inputs == tokens->inputs, "the embeddings differ in width");
+  const Buffer result = buffer(tokens->inputs, false);
   if (!first_id) token_limit_ = std::min<int64_t>(token_limit_, tokens->outputs);
   if (positions) position_limit_ = std::min<int64_t>(position_limit_, positions->outputs);
-  const Buffer result = buffer(tokens->inputs, false);
   record_rowwise(result, [=, out = result.view()](const Batch& batch, int row) {
     std::fill_n(out.row(row), out.width, 0.0f);
     const int64_t own_id = int64_t{batch.token_ids[row]} - first_id.value_or(0);
@@ -74,7 +78,8 @@ Buffer Program::linear(const Buffer& floats, std::shared_ptr<Matrix> matrix) {
   const Buffer x = integer ? quantized(floats, matrix->type) : floats;
   const auto kernel = integer ? processor_->kernels.integers.linear : processor_->kernels.linear;
   const Buffer result = buffer(matrix->outputs, x.per_output);
-  const int most_rows = int(round_up(divide_up(kLinearTaskFloats, x.width), kLinearRowUnit));
+  const int most_rows =
+      std::min(kLinearTaskRows, int(round_up(divide_up(kLinearTaskFloats, x.width), kLinearRowUnit)));
   ops_.push_back([=, in = own(x), out = result.view()](const Batch& batch) {
     const int64_t rows = in.rows(batch);
     const int bands = divide_up(int(rows), most_rows), panels = matrix->panels();
@@ -122,7 +127,9 @@ Buffer Program::select_outputs(const Buffer& x) {
 }
 
 void Program::pause(const Buffer& x, int number) {
+  require_unsealed();
   ops_.push_back([number, in = own(x)](const Batch& batch) { batch.pause(number, in.rows(batch)); });
+  pauses_ = true;
 }
 
 void Program::run(const Batch& batch) {
@@ -133,6 +140,7 @@ void Program::run(const Batch& batch) {
   require(all_below(batch.outputs, tokens), "an output is not one of the batch's tokens");
   require(all_below(batch.token_ids, token_limit_), "a token id is outside the vocabulary");
   require(all_below(batch.positions, position_limit_), "a position is past the learned ones");
+  require(!pauses_ || batch.pause, "a program with pauses needs a function to call");
   require(batch.groups.size() >= block_limits_.size(), "a cache group has no block table");
   for (size_t group = 0; group < block_limits_.size(); ++group) {
     require(all_below(batch.groups[group].blocks, block_limits_[group]),

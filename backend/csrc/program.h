@@ -67,6 +67,8 @@ class Program {
   Buffer attention(const Buffer& qkv, const Buffer* rotation, std::shared_ptr<KvCache> cache,
                    float scale);
 
+  // Ends the recording, so that nothing changes under a run: not a pause, nor another thread.
+  void seal() { sealed_ = true; }
   void run(const Batch& batch);
 
   // The rows that a buffer has room for. It must be one of this program's.
@@ -79,6 +81,7 @@ class Program {
     std::weak_ptr<void> claim;
   };
 
+  void require_unsealed() const { require(!sealed_, "a program that has run takes no more ops"); }
   Buffer own(const Buffer& buffer) const;
   Buffer quantized(const Buffer& x, WeightType type);
   int query_heads(const Buffer& qkv, const KvCache& cache);
@@ -99,6 +102,7 @@ class Program {
 
   std::shared_ptr<Processor> processor_;
   int max_tokens_, max_outputs_;
+  bool sealed_ = false, pauses_ = false;
   int64_t token_limit_ = INT32_MAX, position_limit_ = INT64_MAX;
   std::vector<int> block_limits_;  // by cache group
   std::vector<Slot> slots_;

@@ -33,6 +33,7 @@ void write_rotation(int64_t position, const std::vector<double>& frequencies, do
 
 // A row is the rotation to the token's position, then the one from there to its sink position.
 Buffer Program::rotation(std::vector<double> frequencies, bool stretches) {
+  require(frequencies.size() <= 2048, "a rotation is wider than any head");
   const int dim = 2 * int(frequencies.size());
   const Buffer result = buffer(2 * dim, false);
   record_rowwise(result, [=, out = result.view()](const Batch& batch, int row) {
@@ -52,10 +53,13 @@ Buffer Program::own_rotation(const Buffer* rotation, const KvCache& cache) const
 }
 
 int Program::query_heads(const Buffer& qkv, const KvCache& cache) {
+  require_unsealed();
   const int heads = qkv.width / cache.head_dim - 2 * cache.heads;
   require(!qkv.per_output && qkv.width % cache.head_dim == 0 && heads > 0 &&
               heads % cache.heads == 0,
           "the queries, keys and values do not fit the cache's heads");
+  require(heads <= (1 << 14) && int64_t{max_tokens_} * cache.heads < INT32_MAX,
+          "there are too many heads");
   if (int(block_limits_.size()) <= cache.group) block_limits_.resize(cache.group + 1, INT32_MAX);
   block_limits_[cache.group] = std::min(block_limits_[cache.group], cache.blocks);
   return heads;

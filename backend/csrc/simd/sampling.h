@@ -21,7 +21,7 @@ float peak_of(const float* logits, int width) {
 int index_of(const float* logits, int width, float wanted) {
   int i = 0;
   while (i + kLanes <= width && max_of(load(logits + i)) != wanted) i += kLanes;
-  while (logits[i] != wanted) ++i;
+  while (i + 1 < width && logits[i] != wanted) ++i;  // another thread may have changed the row
   return i;
 }
 
