@@ -3,23 +3,28 @@ MODEL ?= $(HEADRACE_MODEL)
 export MODEL
 
 BIN := .venv/bin
+# Two at a time, grouped as tests/conftest.py says.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find backend/csrc -type f)
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: serve test test-full test-image lint bench generated
+.PHONY: serve test test-full test-image sanitize lint bench generated
 
 serve: .venv/.serve-ready
 	@exec $(BIN)/headrace serve $${MODEL:+"$$MODEL"} $(ARGS)
 
 test: .venv/.dev-ready
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-full: .venv/.dev-ready .venv-clients/.ready
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-image: .venv/.dev-ready
 	bash scripts/build_image.sh
 	$(BIN)/pytest tests/image $(ARGS)
+
+sanitize: .venv/.dev-ready
+	bash scripts/sanitize.sh $(ARGS)
 
 lint: .venv/.dev-ready
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ import time
 from typing import Any, NoReturn
 
 from headrace.errors import HeadraceError, first_line
-from headrace.parallel.lifeline import BEAT_SECONDS, GREETING, JOIN_SECONDS, Lifeline
+from headrace.parallel.lifeline import BEAT_SECONDS, JOIN_SECONDS, Lifeline, greeting
 
 _log = logging.getLogger("headrace")
 # If another rank's death is what failed this one, rank 0 should hear of that first.
@@ -54,7 +54,7 @@ def _connect(host: str, port: int, patience: float) -> Lifeline:
     while True:
         try:
             lifeline = Lifeline(socket.create_connection((host, port), timeout=5))
-            lifeline.send(GREETING)
+            lifeline.send(greeting())
             return lifeline
         except (OSError, UnicodeError) as error:
             if time.monotonic() > deadline:
@@ -104,7 +104,7 @@ def _serve(
 
     inbox.get()
     store = c10d.TCPStore(lifeline.peer_ip, invitation["store_port"], timeout=CONNECT)
-    group = Group(store, rank, size, lifeline.own_ip, backend.device, check=lambda: None)
+    group = Group(store, rank, size, lifeline.own_ip, backend.device, check=lambda waited: None)
     _log.info("Serving as rank %d of %d: %s", rank, size, backend.description)
     follow(group, decoder, backend, neighbours)
 

@@ -11,6 +11,10 @@ env: []
 
 # Unused with autoscaling.
 replicas: 1
+# An old pod goes first, since a new one could wait for its GPU for ever. With devices to spare,
+# set maxSurge 1 and maxUnavailable 0, and an upgrade leaves no gap.
+strategy:
+  rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
 # Whether a replica asks for GPUs, one for each rank, or runs on CPUs.
 gpu: true
 tensorParallelSize: 1

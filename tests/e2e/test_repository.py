@@ -99,3 +99,9 @@ def test_a_mistake_is_one_line_and_writes_nothing(models, scripted, arguments, m
 def test_a_folder_that_cannot_be_made_is_named(scripted):
     done = headrace("repository", scripted, scripted / "config.json")
     assert done.returncode == 1 and "config.json: Not a directory" in done.stderr
+
+
+def test_only_the_options_that_were_given_are_written(scripted, tmp_path):
+    subprocess.run([HEADRACE, "repository", scripted, tmp_path, "--nnodes=1"], check=True)
+    config = (tmp_path / "engine" / "config.pbtxt").read_text()
+    assert '"model"' in config and '"nnodes"' in config and '"master_addr"' not in config

@@ -66,8 +66,9 @@ def test_two_ranks_answer_as_one_and_the_death_of_one_fails_open_requests(model)
             rank.kill()
             with pytest.raises(ClientError, match=r"rank 1 \(at 127.0.0.1\) is gone"):
                 list(pieces)
-        with pytest.raises(ClientError, match="must be restarted"):
+        with pytest.raises(ClientError, match="must be restarted") as refusal:
             triton.client.generate("count")
+        assert refusal.value.status == "UNAVAILABLE"
         assert health(triton) == 503
 
 

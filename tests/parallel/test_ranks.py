@@ -85,6 +85,26 @@ def test_a_rank_that_dies_or_freezes_fails_the_call_and_all_later_ones(tmp_path,
     assert len(ranks) == 2 and not any(rank.is_running() for rank in ranks)
 
 
+STUCK = """
+import sys, time, headrace.rank, headrace.parallel.orders as orders
+orders.StepReader.batch = lambda *_: time.sleep(600)
+headrace.rank.main()
+"""
+
+
+def test_a_rank_that_is_alive_but_stuck_fails_the_call(tiny, monkeypatch):
+    monkeypatch.setattr("headrace.parallel.leader._STUCK_SECONDS", 3)
+    port = Ports.free().http
+    with subprocess.Popen([sys.executable, "-c", STUCK, f"127.0.0.1:{port}"]) as rank:
+        try:
+            llm = LLM(tiny, tensor_parallel_size=2, nnodes=2, master_port=port)
+            with pytest.raises(EngineError, match="stuck in a step"):
+                llm.generate([5])
+            assert rank.wait(30) == 1
+        finally:
+            rank.kill()
+
+
 FREEZES_ITS_PEER = """
 import os, signal, sys, headrace
 llm = headrace.LLM(sys.argv[1], tensor_parallel_size=2, nnodes=2, master_port=int(sys.argv[2]))
@@ -109,7 +129,9 @@ def test_a_program_can_exit_though_another_host_never_answers(tiny):
 def test_a_rank_on_another_host_that_lacks_the_model_stops_the_start(tiny, tmp_path, problem):
     other, port = tmp_path / "nowhere", Ports.free().http
     if problem == "has another model":
-        edit_tensors(tiny_llama(other), lambda all: {name: 2 * each for name, each in all.items()})
+        edit_tensors(
+            tiny_llama(other), lambda all: {n: t * (1 + ("v_proj" in n)) for n, t in all.items()}
+        )
     command = [sys.executable, "-m", "headrace.rank", f"127.0.0.1:{port}", f"--model={other}"]
     with subprocess.Popen(command) as rank:
         try:

@@ -34,8 +34,15 @@ def repository(
     from headrace.launch.preflight import checked_sources  # late, as it is slow to import
 
     checked_sources(options)
+    # Defaults are left out, so that variables where Triton runs can still change them.
+    usual = {each.name: str(each.default) for each in options.declared() if each.name != "model"}
+    parameters = {
+        key: value
+        for key, value in options.to_parameters().items()
+        if given.get(key) is not None or value != usual.get(key)
+    }
     try:
-        write_repository(folder, options.to_parameters(), names)
+        write_repository(folder, parameters, names)
     except OSError as error:
         for each in names:  # a part of them would stop Triton from starting
             shutil.rmtree(folder / each, ignore_errors=True)

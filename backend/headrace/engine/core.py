@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from headrace.engine.request import Abort, Choice, Event, Request, Token
 from headrace.engine.speculation.speculator import Speculator
-from headrace.errors import first_line
+from headrace.errors import EngineError, first_line
 from headrace.execution.runner import Pending, Runner
 from headrace.scheduling.costs import StepCosts
 from headrace.scheduling.scheduler import Scheduler
@@ -127,7 +127,7 @@ class Engine:
             if self._speculator:
                 self._speculator.add_drafts(plan)
             start = time.perf_counter()
-            result = self._runner.launch(plan).result()
+            result = self._result_of(self._runner.launch(plan))
             if self._costs:
                 self._costs.record(plan, self._scheduler.by_row, time.perf_counter() - start)
             if self._speculator:
@@ -154,13 +154,20 @@ class Engine:
 
     def _read(self, step: _Step) -> list[Event]:
         try:
-            result = step.pending.result()
+            result = self._result_of(step.pending)
         except Exception as error:
             # Its blocks already count as written, and any sequence with a row may share them.
             self._scheduler.kv.forget_prefixes()
             self._unread = None
             return self._fail(self._by_row.values(), error)
         return self._deliver(result, step.choices)
+
+    def _result_of(self, pending: Pending) -> StepResult:
+        result = pending.result()
+        # A GPU that was freed from waiting for a lost rank finishes its step with nonsense.
+        if reason := self.failure():
+            raise EngineError(reason)
+        return result
 
     def _in(self, plan: StepPlan) -> list[Choice]:
         """Newcomers too, even with no chunk, since the runner may not have taken them in."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from headrace.errors import InvalidOptionError
+from headrace.errors import InvalidOptionError, NotTunedError
 from headrace.models.architecture import Architecture, LayerSource, MatrixSource
 
 # Quantized weights share a scale among so many inputs at most, and can be cut only between those.
@@ -15,6 +15,13 @@ class Part(NamedTuple):
     inputs: range
     # Where the ranks' products are summed, only one may add the bias.
     has_bias: bool = True
+
+
+def not_sharded(size: int, reason: NotTunedError) -> InvalidOptionError:
+    return InvalidOptionError(
+        f"tensor_parallel_size is {size}, which needs the tuned decoder, and the model does not"
+        f" run on that since {reason}; leave the option out"
+    )
 
 
 def check_size(architecture: Architecture, size: int) -> None:

@@ -17,10 +17,10 @@ from headrace.errors import EngineError, InvalidOptionError, ModelError, brief
 from headrace.options import EngineOptions
 from headrace.parallel.lifeline import (
     BEAT_SECONDS,
-    GREETING,
     JOIN_SECONDS,
     SILENCE_SECONDS,
     Lifeline,
+    greeting,
 )
 
 _log = logging.getLogger(__name__)
@@ -138,7 +138,7 @@ class Crew:
         """Whatever else connects, such as a probe, takes no rank."""
         with contextlib.ExitStack() as refusal:
             refusal.callback(lifeline.close)
-            if lifeline.receive(2) != GREETING:
+            if lifeline.receive(2) != greeting():
                 lifeline.send({"end": "rank 0 runs another version of Headrace"})
                 return
             lifeline.send(invitation)

@@ -6,6 +6,8 @@ The groups are our own rather than torch's default one, so that a process may ho
 import ctypes
 import ipaddress
 import os
+import threading
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from importlib import import_module
@@ -34,9 +36,9 @@ class Group:
         size: int,
         ip: str,
         device: torch.device,
-        check: Callable[[], None],
+        check: Callable[[float], None],
     ) -> None:
-        """It listens on `ip` alone. `check` raises once waiting has become hopeless."""
+        """It listens on `ip` alone. `check` hears how long a wait has lasted, and may raise."""
         self.rank, self.size, self._check = rank, size, check
         options = c10d.ProcessGroupGloo._Options()
         options._devices = [c10d.ProcessGroupGloo.create_device(hostname=ip)]
@@ -46,8 +48,11 @@ class Group:
         if device.type == "cuda":
             if ipaddress.ip_address(ip).is_loopback:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            # Or torch would end this process on an error, before its requests were told why.
+            os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
             with torch.cuda.device(device):
                 self._nccl = c10d.ProcessGroupNCCL(c10d.PrefixStore("nccl", store), rank, size)
+                _keep_for_ever(self._nccl)  # ending it waits for every graph that uses it
                 self.sum(torch.zeros(1, device=device))  # it connects at its first use
 
     def sum(self, rows: Tensor) -> None:
@@ -97,17 +102,17 @@ class Group:
 
     def abort(self) -> None:
         """Gives up on a rank that may never answer. Any thread may call it."""
-        # gloo cannot abort, and its destructor would wait for that rank. So it must never run.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._gloo))
+        _keep_for_ever(self._gloo)  # it cannot abort, and ending it would wait for that rank
         if self._nccl:
-            self._nccl.abort()
+            # That frees the GPU at once, but returns only when no graph is left.
+            threading.Thread(target=self._nccl.abort, daemon=True).start()
 
     def _run(self, name: str, options: Any, *tensors: list[Any]) -> None:
         if self._nccl and tensors[-1][0].is_cuda:
             getattr(self._nccl, name)(*tensors, options).wait()  # it is the stream that waits
             return
         options.timeout = _FOR_EVER
-        work = getattr(self._gloo, name)(*tensors, options)
+        work, started = getattr(self._gloo, name)(*tensors, options), time.monotonic()
         while True:
             try:
                 work.wait(_LOOK_UP)
@@ -116,4 +121,9 @@ class Group:
                 if work.is_completed():
                     work.wait()  # it has failed, or was done a moment too late
                     return
-                self._check()
+                self._check(time.monotonic() - started)
+
+
+def _keep_for_ever(group: object) -> None:
+    """Its destructor never runs, not even as Python exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))

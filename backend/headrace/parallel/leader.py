@@ -14,7 +14,7 @@ from headrace.errors import EngineError, InvalidOptionError, ModelError, NotTune
 from headrace.models.blueprint import Blueprint, read_blueprint
 from headrace.models.families import read_architecture
 from headrace.models.shape import Pool
-from headrace.models.sharding import Shard, check_size
+from headrace.models.sharding import Shard, check_size, not_sharded
 from headrace.ops.interface import Backend, Batch, CacheRoom
 from headrace.options import EngineOptions
 from headrace.parallel.crew import Crew, listen
@@ -28,6 +28,8 @@ _log = logging.getLogger(__name__)
 _SHARED = ("revision", "quantization", "gpu_memory_utilization", "enforce_eager", "num_threads")
 # A collective may fail a moment before the lifeline says whose fault that is.
 _BLAME_SECONDS = 0.5
+# Ranks do equal work, so one waits for another far less than this.
+_STUCK_SECONDS = 120
 
 
 def blueprint_for(source: Source, options: EngineOptions) -> Blueprint:
@@ -38,10 +40,7 @@ def blueprint_for(source: Source, options: EngineOptions) -> Blueprint:
     try:
         architecture = read_architecture(source.folder)
     except NotTunedError as reason:
-        raise InvalidOptionError(
-            f"tensor_parallel_size is {size}, which needs the tuned decoder, and the model does not"
-            f" run on that since {reason}; leave the option out"
-        ) from None
+        raise not_sharded(size, reason) from None
     check_size(architecture, size)
     shard = Shard(architecture, 0, size)
     shape = replace(architecture.shape, kv_heads=shard.kv_heads)
@@ -128,7 +127,9 @@ class Leader:
             raise
 
 
-def _check(crew: Crew) -> None:
+def _check(crew: Crew, waited: float = 0) -> None:
+    if waited > _STUCK_SECONDS:
+        crew.end(f"a rank is alive, but has been stuck in a step for {_STUCK_SECONDS} s")
     if crew.failure:
         raise EngineError(crew.failure)
 

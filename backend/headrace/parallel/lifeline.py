@@ -5,14 +5,20 @@ Collectives cannot tell: an idle rank is in none, and NCCL's wait for a dead one
 
 import json
 import socket
+from importlib import metadata
 from typing import Any
 
 BEAT_SECONDS = 0.5
 SILENCE_SECONDS = 8
 JOIN_SECONDS = 600
-# Changes with whatever the ranks say to each other.
-GREETING = {"headrace": 1}
 _LONGEST_MESSAGE = 2**20
+
+
+def greeting() -> dict[str, Any]:
+    try:
+        return {"headrace": metadata.version("headrace")}
+    except metadata.PackageNotFoundError:
+        return {"headrace": "not installed"}
 
 
 class Lifeline:

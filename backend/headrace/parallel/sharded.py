@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.models.checkpoint import Checkpoint
+from headrace.models.architecture import Architecture
 from headrace.models.decoder import Decoder
 from headrace.models.loading import load_decoder
 from headrace.models.shape import Pool
 from headrace.models.sharding import Shard
+from headrace.models.weight_files import WeightFiles
 from headrace.ops.interface import Backend, Batch, Matrix, Ops, Rows
 from headrace.parallel.group import Group
 
@@ -66,11 +67,9 @@ class ShardedDecoder:
             for each in decoder.layers
         ]
         own = replace(whole, kv_heads=shard.kv_heads)
-        # Any training changes the last norm, and every rank has it.
-        norm, _ = Checkpoint(files, whole).read(whole.final_norm)
-        described = repr((whole, cast(Tensor, norm).tolist())).encode()
-        fingerprint = hashlib.sha256(described).hexdigest()
-        return cls(replace(decoder, architecture=own, layers=layers), shard, fingerprint)
+        return cls(
+            replace(decoder, architecture=own, layers=layers), shard, _fingerprint(whole, files)
+        )
 
     def compile(
         self,
@@ -100,3 +99,11 @@ class ShardedDecoder:
             return torch.cat(cut, 1) if cut else own
 
         return logits
+
+
+def _fingerprint(architecture: Architecture, files: Sequence[Path]) -> str:
+    """Of the start of every tensor, since a merged adapter changes only some."""
+    digest, stored = hashlib.sha256(repr(architecture).encode()), WeightFiles(files)
+    for name in sorted(stored.homes):
+        digest.update(repr(stored.tensor(name).flatten()[:256].tolist()).encode())
+    return digest.hexdigest()

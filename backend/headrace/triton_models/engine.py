@@ -82,8 +82,8 @@ class EngineModel:
             call.close()
             return
         parameters = json.loads(request.parameters() or "{}")
-        if parameters.get(HEALTH_CHECK):
-            call.close(None if self.is_ready() else ("UNAVAILABLE", str(self._loop.failure)))
+        if (failure := self._loop.failure) or parameters.get(HEALTH_CHECK):
+            call.close(("UNAVAILABLE", failure) if failure else None)
             return
         orders = self._orders(rows, parameters)
         acknowledges = rows[0].get(ACKNOWLEDGE.name, False)

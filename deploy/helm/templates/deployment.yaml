@@ -11,6 +11,7 @@ spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ int .Values.replicas }}
   {{- end }}
+  strategy: {{- toYaml .Values.strategy | nindent 4 }}
   progressDeadlineSeconds: {{ add .Values.startupSeconds 600 }}
   selector:
     matchLabels: {{- include "headrace.selector" . | nindent 6 }}
