@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from headrace import request_limits
 from headrace.launch.repository import repository_files
 from headrace.options import EngineOptions, Options, RaggedOptions, ServerOptions
 from headrace.triton_models import contract, metric_names
@@ -37,7 +38,17 @@ def _tables() -> dict[str, str]:
         "vllm_inputs": _inputs_table(contract.VLLM_INPUTS),
         "vllm_outputs": _outputs_table(contract.VLLM_OUTPUTS),
         "metrics": _table(("Metric", "Kind", "Meaning"), metrics),
+        "limits": _limits_table(),
     }
+
+
+def _limits_table() -> str:
+    rows = []
+    for limit in vars(request_limits).values():
+        if isinstance(limit, request_limits.Limit):
+            most = f"{limit.most >> 20} MiB" if limit.unit == "bytes" else None
+            rows.append((limit.help, most or f"{limit.most:,} {limit.unit}"))
+    return _table(("What", "At most"), rows)
 
 
 def _inputs_table(specs: Iterable[contract.TensorSpec]) -> str:

@@ -161,6 +161,7 @@ NB_MODULE(_native, module) {
 
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
+      .def("ops_begun", [](const Processor& processor) { return processor.pool.runs(); })
       .def("pack", &pack, "weights"_a, "type"_a, "inputs"_a, "scales"_a.none(), "bias"_a.none(),
            WithoutGil())
       .def("quantize", &quantize_into, "weights"_a, "type"_a, "inputs"_a, "to"_a,

@@ -20,11 +20,14 @@ class ThreadPool {
   ~ThreadPool();
 
   int size() const { return int(shares_.size()); }
+  // Calls of `run` so far. Any thread may ask, to tell a long step from a stuck one.
+  uint64_t runs() const { return runs_.load(std::memory_order_relaxed); }
 
   // Calls body(task, thread) for every task, and returns when all are done. The caller works
   // too. One caller at a time; `body` must not throw.
   template <class Body>
   void run(int tasks, const Body& body) {
+    runs_.store(runs() + 1, std::memory_order_relaxed);
     if (tasks <= 1 || size() == 1) {
       for (int task = 0; task < tasks; ++task) body(task, 0);
       return;
@@ -68,6 +71,7 @@ class ThreadPool {
   // Read only after a task is claimed, which proves that their op is still running.
   const void* body_ = nullptr;
   void (*call_)(const void*, int, int) = nullptr;
+  alignas(64) std::atomic<uint64_t> runs_{0};
   alignas(64) std::atomic<int> unfinished_{0};
   alignas(64) std::atomic<uint64_t> generation_{0};
   std::atomic<bool> stopping_{false};

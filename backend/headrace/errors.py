@@ -4,6 +4,10 @@ import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+SHUTTING_DOWN = "the server is shutting down"
+# The gateway knows an overload by these first words.
+OVERLOADED = "the server is overloaded"
+
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 80
 
@@ -18,6 +22,13 @@ class InvalidOptionError(HeadraceError, ValueError):
 
 class InvalidRequestError(HeadraceError, ValueError):
     """A request is refused. No other request is affected."""
+
+
+class OverloadedError(HeadraceError):
+    """A request is refused for lack of room, and may be sent again."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{OVERLOADED}: {reason}; try again shortly")
 
 
 class ModelError(HeadraceError):

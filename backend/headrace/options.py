@@ -253,6 +253,25 @@ class EngineOptions(SourceOptions):
         "Time between a stream's tokens to keep while prompts arrive; they get what is left.",
         automatic="none",
     )
+    max_queued_requests: int = _option(
+        int,
+        1024,
+        "Most requests that wait for their turn; more are refused at once.",
+        bounds=(0, 2**30 - 1),
+    )
+    request_timeout: int = _option(
+        int,
+        3600,
+        "Seconds after which a request is ended, if its own timeout is not sooner; 0 is never.",
+        bounds=(0, 2**30 - 1),
+    )
+    stall_timeout: int | None = _option(
+        int,
+        None,
+        "Seconds without progress after which a step counts as stuck, and the engine as failed.",
+        automatic="7 on a CPU, 30 on a GPU",
+    )
+    enable_log_requests: bool = _option(bool, False, "Log the start of each prompt.")
     stream_delay_ms: int = _option(
         int,
         50,
@@ -319,6 +338,15 @@ class ServerOptions(Options):
     )
     api_key: str | None = _option(
         str, None, "A key that every request must bring, on every port.", automatic="none"
+    )
+    drain_seconds: int = _option(
+        int, 25, "Time that open requests get to finish after SIGTERM.", bounds=(0, 2**30 - 1)
+    )
+    max_restarts: int = _option(
+        int,
+        3,
+        "Restarts of a failed Triton before giving up. Five minutes of service reset the count.",
+        bounds=(0, 2**30 - 1),
     )
     verbose: bool = _option(bool, False, "Show Triton's own log.")
 

@@ -12,7 +12,7 @@ import time
 from typing import Any, NoReturn
 
 from headrace.errors import HeadraceError, first_line
-from headrace.parallel.lifeline import BEAT_SECONDS, JOIN_SECONDS, Lifeline, greeting
+from headrace.lifeline import BEAT_SECONDS, JOIN_SECONDS, Lifeline, greeting
 
 _log = logging.getLogger("headrace")
 # If another rank's death is what failed this one, rank 0 should hear of that first.

@@ -7,10 +7,8 @@ from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
+from headrace import request_limits
 from headrace.errors import InvalidRequestError, bad_field, first_line
-
-MAX_SEQUENCES = 1024
-MAX_LOGPROBS = 100
 
 _Check = Callable[[str, Any], Any]
 
@@ -55,17 +53,24 @@ def checked_text(name: str, value: Any) -> str:
     return value
 
 
-def _texts(name: str, value: Any) -> tuple[str, ...]:
+def _phrase(name: str, value: Any) -> str:
+    request_limits.PHRASE.check(name, len(checked_text(name, value)), "shorten it")
+    return str(value)
+
+
+def phrases(name: str, value: Any, limit: request_limits.Limit) -> tuple[str, ...]:
     items = [value] if isinstance(value, str) else value or ()
     if not isinstance(items, Sequence):
         raise bad_field(name, value, "text or a list of texts")
+    limit.check(name, len(items))
     # Clients of the TensorRT-LLM contract send [""] for none.
-    return tuple(item for item in items if checked_text(name, item))
+    return tuple(item for item in items if _phrase(name, item))
 
 
 def _token_ids(name: str, value: Any) -> tuple[int, ...]:
     if not isinstance(value, Sequence | None):
         raise bad_field(name, value, "a list of token ids")
+    request_limits.WORDS.check(name, len(value or ()))
     return tuple(whole_number(f"an id in {name}", item, 0) for item in value or ())
 
 
@@ -77,6 +82,7 @@ def checked_bias(name: str, value: Any) -> float:
 def _biases(name: str, value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping | None):
         raise bad_field(name, value, "a mapping from token ids to numbers")
+    request_limits.BIASES.check(name, len(value or ()))
     return {
         whole_number(f"an id in {name}", token, 0): checked_bias(f"{name}[{token}]", bias)
         for token, bias in (value or {}).items()
@@ -93,29 +99,50 @@ def _optional(check: _Check) -> _Check:
     return lambda name, value: None if value is None else check(name, value)
 
 
+def _definition(name: str, value: Any) -> str:
+    request_limits.DEFINITION.check(name, len(checked_text(name, value).encode()), "shorten it")
+    return str(value)
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [each for each in level if isinstance(each, dict | list | tuple)]:
+        depth += 1
+        level = [
+            item for each in level for item in (each.values() if isinstance(each, dict) else each)
+        ]
+    return depth
+
+
 def _schema(name: str, value: Any) -> Any:
     try:
         schema = json.loads(value) if isinstance(value, str) else value
-        json.dumps(schema, allow_nan=False, ensure_ascii=False).encode()
+        text = json.dumps(
+            schema, allow_nan=False, ensure_ascii=False, separators=(",", ":")
+        ).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise bad_field(name, value, f"valid JSON ({first_line(error)})") from None
     if not isinstance(schema, dict):
         raise bad_field(name, value, 'a JSON schema, such as {"type": "object"}')
+    request_limits.DEFINITION.check("the JSON schema", len(text), "shorten it")
+    request_limits.NESTING.check("the JSON schema", _depth(schema), "flatten it with $defs")
     return schema
 
 
 def _choices(name: str, value: Any) -> tuple[str, ...]:
     if not isinstance(value, list | tuple) or not value:
         raise bad_field(name, value, "a list of at least one text")
-    return tuple(checked_text(f"an item of {name}", item) for item in value)
+    choices = tuple(checked_text(f"an item of {name}", item) for item in value)
+    _definition(name, ",".join(choices))
+    return choices
 
 
 _STRUCTURE_CHECKS: dict[str, _Check] = {
     "json": _optional(_schema),
     "json_object": lambda name, value: value is not None and _flag(name, value),
-    "regex": _optional(checked_text),
+    "regex": _optional(_definition),
     "choice": _optional(_choices),
-    "grammar": _optional(checked_text),
+    "grammar": _optional(_definition),
 }
 
 
@@ -147,7 +174,7 @@ def _structure(name: str, value: Any) -> StructuredOutputsParams:
 
 
 _CHECKS: dict[str, _Check] = {
-    "n": _whole(1, MAX_SEQUENCES),
+    "n": _whole(1, request_limits.SEQUENCES.most),
     "max_tokens": _optional(_whole(1)),
     "min_tokens": _whole(0),
     "temperature": _optional(_between(0, 1e6)),
@@ -161,14 +188,16 @@ _CHECKS: dict[str, _Check] = {
     "presence_penalty": _between(-1000, 1000),
     "frequency_penalty": _between(-1000, 1000),
     "logit_bias": _biases,
-    "bad_words": _texts,
-    "stop": _texts,
+    "bad_words": lambda name, value: phrases(name, value, request_limits.WORDS),
+    "stop": lambda name, value: phrases(name, value, request_limits.STOP_STRINGS),
     "stop_token_ids": _token_ids,
     "ignore_eos": _flag,
-    "logprobs": _optional(_whole(0, MAX_LOGPROBS)),
-    "prompt_logprobs": _optional(_whole(0, MAX_LOGPROBS)),
+    "logprobs": _optional(_whole(0, request_limits.TOP_LOGPROBS.most)),
+    "prompt_logprobs": _optional(_whole(0, request_limits.TOP_LOGPROBS.most)),
     "context_overflow": _optional(_overflow),
     "structured_outputs": _optional(_structure),
+    "priority": _whole(-(2**31)),
+    "cache_salt": _phrase,
 }
 
 
@@ -206,6 +235,8 @@ class SamplingParams:
     # None follows the engine's option of this name.
     context_overflow: str | None = None
     structured_outputs: StructuredOutputsParams | None = None
+    priority: int = 0
+    cache_salt: str = field(default="", repr=False)
 
     def __post_init__(self) -> None:
         for name in _CHECKS:

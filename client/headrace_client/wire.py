@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import math
 import re
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -30,6 +31,7 @@ Messages = Sequence[Mapping[str, Any]]
 # `triton_grpc_error` would give the real one, but it can crash Triton 2.51.
 _STATUS = re.compile(r"(?:in ensemble '[^']*', )?([A-Z_]+): (.*)", re.DOTALL)
 _SENT_AS_JSON = ("messages", "tools", "chat_template_kwargs", "logit_bias", "guided_decoding_guide")
+_CUT_OFF = re.compile("Socket closed|Connection reset|Broken pipe|Cancelling all calls")
 _PADDING = -1
 
 
@@ -75,9 +77,11 @@ def failure(error: Any, url: str) -> ClientError:
     if "protocol is restricted" in message:
         message = f"the server at {url} wants its API key; pass --api-key, or api_key in Python"
         return ClientError(message, "UNAUTHENTICATED")
-    if code == grpc.StatusCode.UNAVAILABLE and "connect" in message:
+    if code == grpc.StatusCode.UNAVAILABLE and "to connect" in message:
         message = f"no gRPC server answers at {url}; start one with `headrace serve`,"
         message += " and give its gRPC port, not its HTTP port"
+    elif code == grpc.StatusCode.UNAVAILABLE and _CUT_OFF.search(message):
+        message = f"the connection to {url} was lost; the server's log says why"
     return ClientError(message, code.name)
 
 
@@ -118,6 +122,8 @@ def infer_request(metadata: Any, prompt: Prompts, fields: Mapping[str, Any]) -> 
     declared = {tensor.name: tensor for tensor in metadata.inputs}
     request = service_pb2.ModelInferRequest(model_name=metadata.name)
     inputs = {"text_input": prompt, **fields}
+    if (timeout := inputs.pop("timeout", None)) is not None:
+        request.parameters["timeout"].int64_param = _microseconds(timeout)
     batch = _batch(inputs)
     size = max(map(len, batch.values()), default=1)
     for name, value in inputs.items():
@@ -152,6 +158,12 @@ def infer_request(metadata: Any, prompt: Prompts, fields: Mapping[str, Any]) -> 
     for name in outputs:
         request.outputs.add(name=name)
     return request
+
+
+def _microseconds(seconds: Any) -> int:
+    if isinstance(seconds, bool) or not isinstance(seconds, Real) or not float(seconds) > 0:
+        raise ClientError(f"timeout is {reprlib.repr(seconds)}; it must be seconds, above 0")
+    return math.ceil(min(float(seconds) * 1e6, 2**62))
 
 
 def _batch(inputs: Mapping[str, Any]) -> dict[str, list[list[Any]]]:
@@ -231,7 +243,9 @@ def _json(name: str, value: Any) -> str:
 
 def _serialized(name: str, datatype: str, values: list[Any]) -> bytes:
     dtype = np.dtype(triton_to_np_dtype(datatype))
-    for value in values:
+    # A million token ids are not worth a call each.
+    are_ints = dtype.kind == "i" and set(map(type, values)) == {int}
+    for value in (min(values), max(values)) if are_ints else values:
         if wanted := _mismatch(value, dtype):
             raise ClientError(f"{name} is {reprlib.repr(value)}; it must be {wanted}")
     if dtype.kind != "O":

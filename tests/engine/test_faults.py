@@ -71,9 +71,10 @@ def test_a_step_that_raises_fails_its_requests_and_the_engine_goes_on(tiny, monk
 def test_when_the_loop_itself_fails_nobody_is_left_waiting(tiny, monkeypatch):
     llm, reported = LLM(tiny), queue.Queue()
     break_once(monkeypatch, llm._engine._scheduler, "schedule")
-    loop = EngineLoop(llm._engine, lambda events, *_: [reported.put(event) for event in events])
+    loop = EngineLoop(llm._engine, lambda events, *_: [reported.put(event) for event in events], 8)
     for _ in range(2):
         request = llm._intake.prepare([5], SamplingParams())
+        loop.admission.enter(1)
         loop.submit(request)
         event = reported.get(timeout=30)
         assert (event.request, event.reason) == (request, "error")

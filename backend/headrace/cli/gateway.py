@@ -1,10 +1,16 @@
 import contextlib
 import json
-import time
 from typing import Any
 
 from headrace.cli.flags import give_flags
-from headrace.cli.running import curl, interrupt_on_signals, show, warn_if_exposed
+from headrace.cli.running import (
+    Terminated,
+    curl,
+    drain_deadline,
+    interrupt_on_signals,
+    show,
+    warn_if_exposed,
+)
 from headrace.cli.talking import TritonModel, Url
 from headrace.errors import InvalidOptionError
 from headrace.launch.addresses import DEFAULT_OPENAI_PORT, from_here, listen, resolve
@@ -12,7 +18,7 @@ from headrace.launch.repository import ENSEMBLE
 from headrace.options import ServerOptions
 from headrace_client import DEFAULT_URL, Client, ClientError
 
-_OPTIONS = ("host", "openai_port", "api_key", "served_model_name")
+_OPTIONS = ("host", "openai_port", "api_key", "served_model_name", "drain_seconds")
 
 
 def gateway(
@@ -28,20 +34,21 @@ def gateway(
     ip, port = resolve(options.host), options.openai_port or DEFAULT_OPENAI_PORT
     listener = listen(ip, port, "openai")
     from headrace.gateway.app import Settings
-    from headrace.gateway.server import in_background
+    from headrace.gateway.server import GatewayServer
 
     name = options.served_model_name or triton_model
     interrupt_on_signals()
     with contextlib.suppress(KeyboardInterrupt):
         _check_triton(url, triton_model, options.api_key)
-        with in_background(Settings(url, triton_model, name, options.api_key), listener) as thread:
+        with GatewayServer(Settings(url, triton_model, name, options.api_key), listener) as server:
             base = f"http://{from_here(ip, port)}/v1"
             body = json.dumps({"prompt": "The capital of France is", "max_tokens": 20})
-            show(
-                f"Ready: {name}\n  OpenAI   {base}\n\n{curl(options, base + '/completions', body)}"
-            )
-            while thread.is_alive():  # an interrupted `join` would take the thread for ended
-                time.sleep(1)
+            example = curl(options, base + "/completions", body)
+            try:
+                show(f"Ready: {name}\n  OpenAI   {base}\n\n{example}")
+                server.watch()
+            except Terminated:
+                server.drain(drain_deadline(options))
 
 
 def _check_triton(url: str, model: str, api_key: str | None) -> None:

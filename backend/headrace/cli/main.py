@@ -11,6 +11,7 @@ from headrace.cli.generate import generate
 from headrace.cli.repository import repository
 from headrace.cli.serve import serve
 from headrace.errors import HeadraceError
+from headrace.logs import SafeFormatter
 from headrace_client import ClientError
 
 app = typer.Typer(
@@ -24,9 +25,11 @@ for command in (serve, gateway, generate, chat, bench, export, repository):
 
 
 def main() -> None:
-    log = logging.getLogger("headrace")
-    log.addHandler(logging.StreamHandler(sys.stdout))
-    log.setLevel(logging.INFO)
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(SafeFormatter())
+    for name in ("headrace", "uvicorn"):
+        logging.getLogger(name).addHandler(handler)
+    logging.getLogger("headrace").setLevel(logging.INFO)
     try:
         app()
     except (HeadraceError, ClientError) as error:

@@ -2,14 +2,25 @@
 
 import signal
 import sys
+import time
+from typing import NoReturn
 
 from headrace.launch.addresses import exposure_warning
 from headrace.options import ServerOptions
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM has come. Unlike Ctrl-C, it lets open requests finish."""
+
+
+def _terminate(*_: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second one must not cut the draining short
+    raise Terminated
+
+
 def interrupt_on_signals() -> None:
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.default_int_handler)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _terminate)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         signal.signal(signal.SIGHUP, signal.default_int_handler)
 
@@ -17,6 +28,11 @@ def interrupt_on_signals() -> None:
 def warn_if_exposed(options: ServerOptions) -> None:
     if warning := exposure_warning(options):
         show(warning)
+
+
+def drain_deadline(options: ServerOptions) -> float:
+    show(f"Stopping: open requests have {options.drain_seconds} s to finish")
+    return time.monotonic() + options.drain_seconds
 
 
 def curl(options: ServerOptions, url: str, body: str) -> str:

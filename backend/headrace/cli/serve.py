@@ -1,15 +1,25 @@
 import contextlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace.cli.flags import give_flags
-from headrace.cli.running import curl, interrupt_on_signals, show, warn_if_exposed
+from headrace.cli.running import (
+    Terminated,
+    curl,
+    drain_deadline,
+    interrupt_on_signals,
+    show,
+    warn_if_exposed,
+)
 from headrace.errors import LaunchError
 from headrace.launch.addresses import DEFAULT_OPENAI_PORT, Addresses, from_here, listen
 from headrace.launch.repository import ENSEMBLE
 from headrace.options import EngineOptions, ServerOptions
 from headrace.text.torchless import keep_torch_out
+
+if TYPE_CHECKING:
+    from headrace.gateway.server import GatewayServer
 
 
 def serve(**given: Any) -> None:
@@ -19,31 +29,38 @@ def serve(**given: Any) -> None:
     warn_if_exposed(options)
     keep_torch_out()
     # Imported late, so that the other commands start quickly.
-    from headrace.launch.server import serving
+    from headrace.launch.supervisor import supervised
 
     interrupt_on_signals()
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as running:
-        server = running.enter_context(serving(engine, options, show))
-        openai = _start_gateway(running, options, engine.model, server.addresses)
-        http = f"http://{server.addresses.local('http')}"
+        supervisor = running.enter_context(supervised(engine, options, show))
+        addresses = supervisor.addresses
+        gateway, openai = _start_gateway(running, options, engine.model, addresses)
+        http = f"http://{addresses.local('http')}"
         body = json.dumps({"text_input": "The capital of France is", "max_tokens": 20})
-        show(
-            f"\nReady: {Path(engine.model).name or engine.model}\n"
-            f"  HTTP     {http}\n"
-            f"  gRPC     {server.addresses.local('grpc')}\n"
-            f"  OpenAI   {openai}\n"
-            f"  Metrics  http://{server.addresses.local('metrics')}/metrics\n\n"
-            f"{curl(options, f'{http}/v2/models/{ENSEMBLE}/generate', body)}\n"
-        )
-        server.wait()
+        try:
+            show(
+                f"\nReady: {Path(engine.model).name or engine.model}\n"
+                f"  HTTP     {http}\n"
+                f"  gRPC     {addresses.local('grpc')}\n"
+                f"  OpenAI   {openai}\n"
+                f"  Metrics  http://{addresses.local('metrics')}/metrics\n\n"
+                f"{curl(options, f'{http}/v2/models/{ENSEMBLE}/generate', body)}\n"
+            )
+            supervisor.keep_serving()
+        except Terminated:
+            deadline = drain_deadline(options)
+            supervisor.drain(deadline)
+            if gateway:  # its clients may read more slowly than the engine wrote
+                gateway.drain(deadline)
 
 
 def _start_gateway(
     running: contextlib.ExitStack, options: ServerOptions, model: str, triton: Addresses
-) -> str:
-    """Returns its URL, or why there is none."""
+) -> "tuple[GatewayServer | None, str]":
+    """Returns it and its URL, or else why there is none."""
     if options.openai_port == 0:
-        return "off"
+        return None, "off"
     ip, port = triton.services["http"][0], options.openai_port or DEFAULT_OPENAI_PORT
     try:
         listener = listen(ip, port, "openai")
@@ -51,9 +68,9 @@ def _start_gateway(
         if options.openai_port:
             raise
         # Nobody asked for this port, so it must not stop a second server on the machine.
-        return f"off, since {error}"
+        return None, f"off, since {error}"
     from headrace.gateway.app import Settings
-    from headrace.gateway.server import in_background
+    from headrace.gateway.server import GatewayServer
 
     settings = Settings(
         triton_url=triton.local("grpc"),
@@ -62,8 +79,9 @@ def _start_gateway(
         api_key=options.api_key,
         metrics_address=triton.local("metrics"),
     )
-    running.enter_context(in_background(settings, listener))
-    return f"http://{from_here(ip, port)}/v1"
+    return running.enter_context(
+        GatewayServer(settings, listener)
+    ), f"http://{from_here(ip, port)}/v1"
 
 
 give_flags(serve, (*ServerOptions.declared(), *EngineOptions.declared()))

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from headrace.engine.core import Engine
+from headrace.engine.core import Engine, Vitals
 from headrace.engine.defaults import GenerationDefaults, read_defaults
 from headrace.engine.devices import backend_for
 from headrace.engine.intake import Intake
@@ -63,15 +63,16 @@ def assemble_on(
     costs, target = StepCosts(parts.kv.layout), options.target_itl_ms
     budget = partial(PacedBudget, costs, target / 1000) if target else StepBudget
     scheduler = Scheduler(parts.kv, parts.max_num_seqs, budget)
+    # A GPU shows no progress until its whole step is done.
+    stall_seconds = options.stall_timeout or (30 if backend.queues_work else 7)
+    vitals = Vitals(parts.failure, backend.progress, stall_seconds)
     if not (target or options.speculative):
-        return intake, Engine(
-            scheduler, parts.runner, runs_ahead=backend.queues_work, failure=parts.failure
-        )
+        return intake, Engine(scheduler, parts.runner, None, None, backend.queues_work, vitals)
     # Streams wait while a draft model catches up on a prompt, so that gets a part of their target.
     seconds = target / 4000 if target else math.inf
     drafter = ModelDrafter(draft, parts.shape, costs, seconds) if draft else NgramDrafter()
     speculator = Speculator(drafter, scheduler, costs) if options.speculative else None
-    return intake, Engine(scheduler, parts.runner, costs, speculator, failure=parts.failure)
+    return intake, Engine(scheduler, parts.runner, costs, speculator, vitals=vitals)
 
 
 def _draft_machinery(

@@ -3,11 +3,11 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from headrace.engine.request import Abort, Choice, Event, Request, Token
 from headrace.engine.speculation.speculator import Speculator
+from headrace.engine.stats import Latencies, Stats
 from headrace.errors import EngineError, first_line
 from headrace.execution.runner import Pending, Runner
 from headrace.scheduling.costs import StepCosts
@@ -22,26 +22,14 @@ _NO_TOKEN = (
 )
 
 
-@dataclass(frozen=True)
-class Stats:
-    requests_running: int = 0
-    requests_waiting: int = 0
-    kv_blocks_used: int = 0
-    kv_blocks: int = 0
-    prompt_tokens: int = 0
-    generated_tokens: int = 0
-    prefix_cache_hit_tokens: int = 0
-    preemptions: int = 0
-    draft_tokens: int = 0
-    accepted_draft_tokens: int = 0
+class Vitals(NamedTuple):
+    """What any thread may ask about the machinery under an engine."""
 
-
-@dataclass
-class Latencies:
-    """Seconds, one entry a token."""
-
-    first_token: list[float] = field(default_factory=list)
-    between_tokens: list[float] = field(default_factory=list)
+    # Why no step can run any more, if so.
+    failure: Callable[[], str | None] = lambda: None
+    # A count that rises during a step, which is stuck if it stands still for `stall_seconds`.
+    progress: Callable[[], int] = lambda: 0
+    stall_seconds: int = 60
 
 
 class _Step(NamedTuple):
@@ -60,15 +48,15 @@ class Engine:
         costs: StepCosts | None = None,
         speculator: Speculator | None = None,
         runs_ahead: bool = False,
-        failure: Callable[[], str | None] | None = None,
+        vitals: Vitals | None = None,
     ) -> None:
         """Running ahead, it launches a step before it reads the last, so a device never waits.
 
         That rules out timing steps for `costs`, and drafting, which needs the latest token.
         """
         assert not (runs_ahead and (costs or speculator))
-        # Any thread may ask it why no step can run any more.
-        self.failure = failure or (lambda: None)
+        self.vitals = vitals or Vitals()
+        self.max_num_seqs = scheduler.max_num_seqs
         self._costs = costs
         self._speculator = speculator
         self._scheduler = scheduler
@@ -81,6 +69,8 @@ class Engine:
         self._prompt_tokens = self._generated_tokens = 0
         # Of the latest step.
         self.latencies = Latencies()
+        # The requests that ran in it, and whether it left any waiting.
+        self.occupancy = 0, False
 
     def add(self, request: Request) -> None:
         self.requests[request.key] = request
@@ -100,6 +90,8 @@ class Engine:
     def step(self) -> list[Event]:
         plan = self._scheduler.schedule()
         self.latencies = Latencies()
+        is_full = len(self._scheduler.running) < len(self._choices)
+        self.occupancy = self._requests_running() if is_full else len(self.requests), is_full
         for arrival in plan.arrivals:
             choice = self._by_row[arrival.row] = self._choices[self._scheduler.by_row[arrival.row]]
             if choice.index == 0:
@@ -107,8 +99,7 @@ class Engine:
         return self._step_ahead(plan) if self._runs_ahead else self._step_in_turn(plan)
 
     def stats(self) -> Stats:
-        scheduler = self._scheduler
-        running = len({self._choices[sequence].request for sequence in scheduler.running})
+        scheduler, running = self._scheduler, self._requests_running()
         return Stats(
             requests_running=running,
             requests_waiting=len(self.requests) - running,
@@ -121,6 +112,9 @@ class Engine:
             draft_tokens=self._speculator.drafted if self._speculator else 0,
             accepted_draft_tokens=self._speculator.accepted if self._speculator else 0,
         )
+
+    def _requests_running(self) -> int:
+        return len({self._choices[sequence].request for sequence in self._scheduler.running})
 
     def _step_in_turn(self, plan: StepPlan) -> list[Event]:
         try:
@@ -165,7 +159,7 @@ class Engine:
     def _result_of(self, pending: Pending) -> StepResult:
         result = pending.result()
         # A GPU that was freed from waiting for a lost rank finishes its step with nonsense.
-        if reason := self.failure():
+        if reason := self.vitals.failure():
             raise EngineError(reason)
         return result
 
@@ -175,7 +169,7 @@ class Engine:
         return [self._by_row[row] for row in rows]
 
     def _fail(self, choices: Iterable[Choice], error: Exception) -> list[Event]:
-        _log.error("a step failed", exc_info=error)
+        _log.error("a step failed: %s", first_line(error), exc_info=error)
         message = f"the engine failed in a step: {first_line(error)}"
         aborts = [Abort(choice.request, "error", message) for choice in choices]
         return [event for abort in aborts for event in self.abort(abort)]
@@ -214,7 +208,13 @@ class Engine:
             else:
                 gaps.append(now - choice.last_token_at)
             choice.last_token_at = now
-            if finish := choice.receive(sample.token_id):
+            try:
+                finish = choice.receive(sample.token_id)
+            except Exception as error:
+                _log.exception("a token could not be decoded")
+                events += self.abort(Abort(request, "error", first_line(error)))
+                continue
+            if finish:
                 self._retire(choice)
             events.append(Token(request, choice.index, sample, finish, not request.unfinished))
         return events

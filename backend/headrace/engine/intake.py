@@ -10,6 +10,9 @@ from functools import cached_property, partial
 from itertools import chain
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from headrace import request_limits
 from headrace.engine.defaults import GenerationDefaults
 from headrace.engine.limits import Limits
 from headrace.engine.request import Choice, Request
@@ -31,11 +34,36 @@ _GREEDY_TEMPERATURE = 1e-5
 
 def checked_token_ids(where: str, token_ids: Iterable[int], vocab_size: int) -> "array[int]":
     name, last = f"a token id in {where}", vocab_size - 1
+    if isinstance(token_ids, memoryview) and token_ids.format == "i":
+        # A tensor's, which may be millions: one by one, they would keep the GIL from the loop.
+        ids = np.asarray(token_ids)
+        for token in ids[(ids < 0) | (ids > last)][:1]:
+            whole_number(name, int(token), 0, last)
+        return array("i", token_ids.tobytes())
     checked = (
         token if type(token) is int and 0 <= token <= last else whole_number(name, token, 0, last)
         for token in token_ids
     )
     return array("i", checked)
+
+
+def _most_output(prompt_tokens: int, params: SamplingParams, room: float) -> int:
+    """Tokens for each sequence. It bounds what an answer takes while nobody reads it."""
+    request_limits.SEQUENCE_TOKENS.check(
+        "the prompt, times n,", prompt_tokens * params.n, "lower n"
+    )
+    if params.prompt_logprobs is not None:
+        wanted = (prompt_tokens - 1) * (1 + params.prompt_logprobs)
+        remedy = "shorten the prompt, or ask for fewer of the likeliest tokens"
+        request_limits.PROMPT_LOGPROBS.check("the prompt's scoring", wanted, remedy)
+    most = int(min(room, request_limits.OUTPUT_TOKENS.most // params.n))
+    if params.logprobs is None:
+        return most
+    each_step = params.n * (1 + params.logprobs)
+    remedy = "lower max_tokens or n, or ask for fewer of the likeliest tokens"
+    wanted = min(params.max_tokens or 1, most) * each_step
+    request_limits.OUTPUT_LOGPROBS.check("the longest answer", wanted, remedy)
+    return min(most, request_limits.OUTPUT_LOGPROBS.most // each_step)
 
 
 @dataclass(frozen=True)
@@ -60,17 +88,18 @@ class Intake:
         rolls = may_roll and self.limits.must_roll(len(prompt), max_tokens)
         if not rolls:
             self.limits.check_prompt(len(prompt))
+        room = math.inf if rolls else self.limits.sequence_tokens - len(prompt)
+        capacity = len(prompt) + _most_output(len(prompt), params, room)
         token_ids = checked_token_ids("the prompt", prompt, self.vocab_size)
         spec = self._sampling_spec(params)
         if params.structured_outputs is not None:
             spec = self._constrained(spec, params.structured_outputs, token_ids)
         # With the prefix cache off, a request's own sequences still share their prompt.
         private_salt = secrets.token_bytes(16) if params.n > 1 else None
-        salt = b"" if self.prefix_caching else private_salt
+        salt = params.cache_salt.encode() if self.prefix_caching else private_salt
 
         stretch = self.ntk.stretch(len(prompt)) if self.ntk else 1.0
         request = Request(token_ids, params)
-        capacity = None if rolls else self.limits.sequence_tokens
         for index in range(params.n):
             text = None
             if params.stop:
@@ -78,6 +107,7 @@ class Intake:
             tokens = sequence.Sequence(
                 token_ids[:], replace(spec, index=index), salt, rolls, stretch
             )
+            tokens.priority = params.priority
             if index == 0 and params.prompt_logprobs is not None:
                 tokens.unscored = range(len(prompt) - 1)
             request.unfinished.append(Choice(request, index, tokens, max_tokens, capacity, text))

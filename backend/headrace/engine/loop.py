@@ -3,84 +3,144 @@
 import gc
 import logging
 import queue
+import sys
 import threading
+import traceback
+from collections import Counter
 from collections.abc import Callable
 
-from headrace.engine.core import Engine, Latencies, Stats
-from headrace.engine.request import Abort, Event, Request
-from headrace.errors import first_line
+from headrace.engine.admission import Admission
+from headrace.engine.core import Engine
+from headrace.engine.deadlines import Deadlines
+from headrace.engine.request import Abort, AbortReason, Event, Request
+from headrace.engine.stats import Latencies, Stats
+from headrace.engine.watchdog import Watchdog
+from headrace.errors import SHUTTING_DOWN, first_line
 
 _log = logging.getLogger(__name__)
-_SHUTDOWN = "the engine is shutting down"
 
 
 class EngineLoop:
-    """`report` is called on the loop's thread after every change, and must not block."""
+    """Each request submitted gets exactly one event that ends it, even if the thread hangs.
+
+    `report` is called after every change, by one thread at a time, and must not block.
+    """
 
     def __init__(
-        self, engine: Engine, report: Callable[[list[Event], Stats, Latencies], None]
+        self,
+        engine: Engine,
+        report: Callable[[list[Event], Stats, Latencies], None],
+        max_queued: int,
     ) -> None:
         # Or every full collection would walk torch and transformers, and stall all streams.
         gc.freeze()
+        self.admission = Admission(engine.max_num_seqs, max_queued)
         self._engine = engine
         self._report = report
-        self._failure: str | None = None
+        self._deadlines = Deadlines()
         self._inbox: queue.SimpleQueue[Request | Abort | None] = queue.SimpleQueue()
+        self._rounds = 0
+        self._reporting = threading.Lock()
+        self._open: dict[str, Request] = {}
+        self._endings: Counter[str] = Counter()
+        self._stats = Stats()
+        # Once set, the engine is left alone, and every request ends with this.
+        self._end: tuple[AbortReason, str] | None = None
         self._thread = threading.Thread(target=self._run, name="headrace-engine", daemon=True)
         self._thread.start()
+        self._watchdog = Watchdog(self._progress, engine.vitals.stall_seconds, self._on_stall)
 
     @property
     def failure(self) -> str | None:
         """Why the engine can no longer serve, if so."""
-        return self._failure or self._engine.failure()
+        return self._end[1] if self._end else self._engine.vitals.failure()
 
     def submit(self, request: Request) -> None:
-        self._inbox.put(request)
+        """It must have entered `admission`, and leaves as it ends."""
+        with self._reporting:
+            self._open[request.key] = request
+        if self._end:
+            self._give_up(*self._end)
+        else:
+            self._inbox.put(request)
 
     def cancel(self, request: Request) -> None:
         self._inbox.put(Abort(request, "cancelled", "the request was cancelled"))
 
+    def stop(self) -> None:
+        """Ends the open requests now, whatever step is under way."""
+        self._give_up("shutdown", SHUTTING_DOWN)
+
     def close(self) -> None:
-        """Ends the open requests, and waits for the thread."""
-        self._inbox.put(None)
-        self._thread.join()
+        self.stop()
+        self._watchdog.close()
+        self._thread.join(self._engine.vitals.stall_seconds)
 
     def _run(self) -> None:
         engine = self._engine
-        self._report([], engine.stats(), Latencies())
         try:
+            self._tell([])
             while self._take_messages():
                 if engine.requests:
-                    self._report(engine.step(), engine.stats(), engine.latencies)
-        except Exception as error:
+                    events = engine.step()
+                    self.admission.learn(*engine.occupancy)
+                    self._tell(events, engine.latencies)
+                self._rounds += 1
+        except BaseException as error:
             _log.exception("the engine has failed")
-            self._failure = f"the engine has failed and must be restarted: {first_line(error)}"
-            self._refuse_all(self._failure)
-            return
-        aborts = [Abort(request, "shutdown", _SHUTDOWN) for request in engine.requests.values()]
-        events = [event for abort in aborts for event in engine.abort(abort)]
-        self._report(events, engine.stats(), Latencies())
+            self._fail(first_line(error))
 
     def _take_messages(self) -> bool:
-        """Applies what has come in, waiting if the engine is idle. False means close."""
-        events: list[Event] = []
-        messages = [] if self._engine.requests else [self._inbox.get()]
+        """Applies what has come in, waiting if the engine is idle. False means stop."""
+        engine, aborts = self._engine, []
+        messages = [] if engine.requests else [self._inbox.get()]
         messages += [self._inbox.get() for _ in range(self._inbox.qsize())]
         for message in messages:
             if isinstance(message, Request):
-                self._engine.add(message)
+                engine.add(message)
+                self._deadlines.note(message)
             elif message is not None:
-                events += self._engine.abort(message)
-        if messages:
-            self._report(events, self._engine.stats(), Latencies())
-        return None not in messages
+                aborts.append(message)
+        aborts += self._deadlines.passed(engine.requests.values())
+        if messages or aborts:
+            self._tell([event for abort in aborts for event in engine.abort(abort)])
+        return self._end is None
 
-    def _refuse_all(self, message: str) -> None:
-        """The engine's state cannot be trusted any more, but nobody may be left waiting."""
-        aborts: list[Event] = [
-            Abort(each, "error", message) for each in self._engine.requests.values()
-        ]
-        self._report(aborts, Stats(), Latencies())
-        while (received := self._inbox.get()) is not None:
-            if isinstance(received, Request):
-                self._report([Abort(received, "error", message)], Stats(), Latencies())
+    def _tell(self, events: list[Event], latencies: Latencies | None = None) -> None:
+        stats = self._engine.stats()
+        with self._reporting:
+            if self._end is None:
+                self._stats = stats
+                self._settle(events, latencies or Latencies())
+
+    def _settle(self, events: list[Event], latencies: Latencies) -> None:
+        for event in events:
+            if event.ends_request:
+                del self._open[event.request.key]
+                self._endings[event.reason if isinstance(event, Abort) else "completed"] += 1
+                self.admission.leave(1)
+        stats, endings = self._stats, self._endings
+        stats.completed, stats.cancelled = endings["completed"], endings["cancelled"]
+        stats.timed_out, stats.failed = endings["timeout"], endings["error"] + endings["shutdown"]
+        stats.refused = self.admission.refused
+        self._report(events, stats, latencies)
+
+    def _progress(self) -> object:
+        return (self._rounds, self._engine.vitals.progress()) if self._open else None
+
+    def _on_stall(self) -> None:
+        frame = sys._current_frames().get(self._thread.ident or 0)
+        _log.error("the engine is stuck at:\n%s", "".join(traceback.format_stack(frame)).rstrip())
+        seconds = self._engine.vitals.stall_seconds
+        self._fail(f"a step has made no progress for {seconds} s (see --stall-timeout)")
+
+    def _fail(self, cause: str) -> None:
+        self._give_up("error", f"the engine has failed and must be restarted: {cause}")
+
+    def _give_up(self, reason: AbortReason, message: str) -> None:
+        """For any thread. It does not touch the engine, whose state may be anything."""
+        self._end = end = self._end or (reason, message)
+        self._inbox.put(None)
+        with self._reporting:
+            self._stats = self._stats.with_nothing_open()
+            self._settle([Abort(request, *end) for request in self._open.values()], Latencies())

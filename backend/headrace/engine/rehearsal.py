@@ -1,7 +1,7 @@
 """The largest step, run before any request: it compiles the kernels and shows a step's memory."""
 
 from headrace.execution.runner import Runner
-from headrace.sampling_params import MAX_LOGPROBS
+from headrace.request_limits import TOP_LOGPROBS
 from headrace.scheduling.budget import EXTRA_LOGITS_A_STEP
 from headrace.scheduling.cache_layout import CacheLayout
 from headrace.step import BLOCK_TOKENS, Arrival, SamplingSpec, StepPlan
@@ -21,8 +21,8 @@ def rehearse(runner: Runner, layout: CacheLayout, sequences: int, vocab_size: in
         temperature=1.0,
         top_p=0.5,
         repetition_penalty=2.0,
-        logprobs=MAX_LOGPROBS,
-        prompt_logprobs=MAX_LOGPROBS,
+        logprobs=TOP_LOGPROBS.most,
+        prompt_logprobs=TOP_LOGPROBS.most,
         constraint=_FirstTokenOnly,
     )
     longest = min(layout.max_model_len, (layout.table_width - 1) * BLOCK_TOKENS)

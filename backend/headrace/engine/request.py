@@ -1,10 +1,11 @@
 """A request inside the engine, how each of its sequences ends, and what it reports."""
 
+import math
 import secrets
 import time
 from array import array
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 from headrace.sampling_params import SamplingParams
 from headrace.scheduling.sequence import Sequence
@@ -12,6 +13,7 @@ from headrace.step import Sample
 from headrace.text.stream import TextStream
 
 FinishReason = Literal["stop", "length", "capacity"]
+AbortReason = Literal["cancelled", "timeout", "error", "shutdown"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ class Request:
     prompt_scores: list[Sample] = field(default_factory=list)
     # Prompt tokens that sequence 0 found in the cache. Known by its first token.
     cached_tokens: int = 0
+    # Seconds from its arrival.
+    timeout: float = math.inf
+
+    @property
+    def deadline(self) -> float:
+        return self.arrived_at + self.timeout
 
 
 @dataclass(eq=False, slots=True)
@@ -43,15 +51,15 @@ class Choice:
     index: int
     sequence: Sequence
     max_tokens: int | None
-    # None if it rolls.
-    capacity: int | None
+    # The length, with the prompt, at which it ends whatever it asked for.
+    capacity: int
     # Only there to find stop strings.
     text: TextStream | None
     last_token_at: float | None = None
 
     def __post_init__(self) -> None:
-        wanted = self.max_tokens and len(self.request.prompt) + self.max_tokens
-        self.sequence.limit = min(filter(None, (wanted, self.capacity)), default=None)
+        wanted = len(self.request.prompt) + (self.max_tokens or self.capacity)
+        self.sequence.limit = min(wanted, self.capacity)
 
     def receive(self, token_id: int) -> Finish | None:
         """Takes the sequence's next token, and says whether that ends it."""
@@ -89,8 +97,9 @@ class Abort:
     """The request ends early, all its sequences with it."""
 
     request: Request
-    reason: Literal["cancelled", "error", "shutdown"]
+    reason: AbortReason
     message: str
+    ends_request: ClassVar[bool] = True
 
 
 Event = Token | Abort

@@ -4,7 +4,7 @@ import asyncio
 import http.client
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
 
@@ -13,7 +13,8 @@ from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from headrace.errors import brief
+from headrace import request_limits
+from headrace.errors import SHUTTING_DOWN, InvalidRequestError, brief
 from headrace.gateway.bodies import ChatBody, CompletionBody, Generation, Json, parse
 from headrace.gateway.chat import ChatJob
 from headrace.gateway.completions import CompletionJob
@@ -22,7 +23,8 @@ from headrace.gateway.job import Job
 from headrace.gateway.reply import Reply, json_response
 from headrace_client import AsyncClient
 
-_MOST_BODY_BYTES = 64 * 2**20
+# A longer body is parsed on another thread, so that the streams go on meanwhile.
+_QUICK_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,9 @@ class Gateway:
         self._settings = settings
         self._started_at = int(time.time())
         self._stopping: asyncio.Future[None]
+        self.is_draining = False
         self.app = FastAPI(lifespan=self._connected, openapi_url=None)
-        for kind in (ApiError, HTTPException, Exception):
+        for kind in (ApiError, InvalidRequestError, HTTPException, Exception):
             self.app.add_exception_handler(kind, _error_response)
         self.app.get("/health")(self._health)
         # Its names in NVIDIA's OpenAI front end, and in SageMaker.
@@ -78,6 +81,7 @@ class Gateway:
             raise ApiError(message, status=401, code="invalid_api_key")
 
     async def _health(self) -> Response:
+        self._check_open()
         if not await self._client.is_ready():
             raise ApiError("the engine is not ready; Triton's log says why", status=503)
         return json_response({"status": "ok"})
@@ -89,13 +93,24 @@ class Gateway:
         return json_response(self._card(self._known(name)))
 
     async def _completions(self, request: Request) -> Response:
-        return self._completion_reply(await _read(request))
+        return await self._answer(request, self._completion_reply)
 
     async def _chat(self, request: Request) -> Response:
-        return self._chat_reply(await _read(request))
+        return await self._answer(request, self._chat_reply)
 
     async def _invocation(self, request: Request) -> Response:
+        return await self._answer(request, self._either_reply)
+
+    async def _answer(self, request: Request, reply: Callable[[bytes], Reply]) -> Reply:
+        self._check_open()
         raw = await _read(request)
+        return reply(raw) if len(raw) <= _QUICK_BYTES else await asyncio.to_thread(reply, raw)
+
+    def _check_open(self) -> None:
+        if self.is_draining:
+            raise ApiError(SHUTTING_DOWN, status=503)
+
+    def _either_reply(self, raw: bytes) -> Reply:
         return self._chat_reply(raw) if _is_chat(raw) else self._completion_reply(raw)
 
     def _completion_reply(self, raw: bytes) -> Reply:
@@ -108,9 +123,12 @@ class Gateway:
 
     def _metrics(self) -> Response:
         link = http.client.HTTPConnection(str(self._settings.metrics_address), timeout=10)
-        with closing(link):
-            link.request("GET", "/metrics")
-            return Response(link.getresponse().read(), media_type="text/plain; version=0.0.4")
+        try:
+            with closing(link):
+                link.request("GET", "/metrics")
+                return Response(link.getresponse().read(), media_type="text/plain; version=0.0.4")
+        except (OSError, http.client.HTTPException):
+            raise ApiError("Triton does not answer; its log says why", status=503) from None
 
     def _reply(self, model: str, body: Generation, job: Job) -> Reply:
         return Reply(job.answers(self._client, model), body.stream, self._stopping)
@@ -129,12 +147,15 @@ class Gateway:
 
 
 async def _read(request: Request) -> bytes:
-    body = bytearray()
+    body, most = bytearray(), request_limits.BODY.most
+    too_large = ApiError(f"the body is over {most >> 20} MiB; send less at a time", status=413)
+    if int(request.headers.get("content-length", 0)) > most:
+        raise too_large
     try:
         async for chunk in request.stream():
             body += chunk
-            if len(body) > _MOST_BODY_BYTES:
-                raise ApiError(f"the body is over {_MOST_BODY_BYTES >> 20} MiB", status=413)
+            if len(body) > most:
+                raise too_large
     except ClientDisconnect:
         raise ApiError("the body was cut short") from None
     return bytes(body)

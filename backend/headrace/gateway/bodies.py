@@ -7,15 +7,24 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails, from_json
 
+from headrace import request_limits
 from headrace.errors import brief
 from headrace.gateway.errors import ApiError, refusal
-from headrace.sampling_params import MAX_LOGPROBS, MAX_SEQUENCES
 
 Json = dict[str, Any]
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
-_TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+_TopCount = Annotated[int, Field(ge=0, le=request_limits.TOP_LOGPROBS.most)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Body = TypeVar("_Body", bound="Generation")
+# The engine checks these too, but only after we have gone through every item.
+_COUNTED = {
+    "messages": request_limits.MESSAGES,
+    "tools": request_limits.TOOLS,
+    "stop": request_limits.STOP_STRINGS,
+    "stop_token_ids": request_limits.WORDS,
+    "bad_words": request_limits.WORDS,
+    "logit_bias": request_limits.BIASES,
+}
 
 
 class _Object(BaseModel):
@@ -82,7 +91,7 @@ class Generation(_Object):
 
     model: str = ""
     max_tokens: _Count | None = None
-    n: int = Field(1, ge=1, le=MAX_SEQUENCES)
+    n: int = Field(1, ge=1, le=request_limits.SEQUENCES.most)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     temperature: float = Field(1.0, ge=0)
@@ -104,6 +113,9 @@ class Generation(_Object):
     stop_token_ids: list[_Count] | None = None
     bad_words: list[str] | None = None
     context_overflow: str | None = None
+    priority: int | None = None
+    cache_salt: str | None = None
+    timeout: float | None = Field(None, gt=0)
     structured_outputs: StructuredOutputs | None = None
     guided_json: Any = None
     guided_regex: str | None = None
@@ -157,6 +169,9 @@ def parse(kind: type[_Body], raw: bytes) -> _Body:
         if (value := given.pop(name, None)) not in (None, idle):
             wanted = f"{json.dumps(idle)} or left out, since nothing else is supported"
             raise refusal(name, value, wanted)
+    for name, limit in _COUNTED.items():
+        if isinstance(given.get(name), list | dict):
+            limit.check(name, len(given[name]))
     try:
         return kind.model_validate(given)
     except ValidationError as error:

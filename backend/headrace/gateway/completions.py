@@ -3,12 +3,12 @@
 from collections import defaultdict
 from typing import Any
 
+from headrace import request_limits
 from headrace.gateway.bodies import CompletionBody, Json
 from headrace.gateway.errors import refusal
 from headrace.gateway.guides import guide_of
 from headrace.gateway.job import Job, finish_reason
 from headrace.gateway.logprobs import ForCompletion
-from headrace.triton_models.contract import MAX_BATCH
 from headrace_client import Completion
 
 
@@ -74,8 +74,7 @@ def _prompts(given: Any) -> list[Any]:
         prompts and (all(isinstance(each, str) for each in prompts) or all(map(_is_ids, prompts)))
     ):
         raise refusal("prompt", given, "text, token ids, or a list of either; and not empty")
-    if len(prompts) > MAX_BATCH:
-        raise refusal("prompt", prompts, f"at most {MAX_BATCH} prompts, and has {len(prompts)}")
+    request_limits.PROMPTS.check("prompt", len(prompts))
     return prompts
 
 

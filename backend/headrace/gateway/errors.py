@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from headrace.errors import bad_field
+from headrace.errors import OVERLOADED, InvalidRequestError, bad_field
 from headrace_client import ClientError
 
 _log = logging.getLogger(__name__)
-_STATUSES = {"INVALID_ARGUMENT": 400, "UNAUTHENTICATED": 502, "UNKNOWN": 500, "INTERNAL": 500}
+_STATUSES = {"UNAUTHENTICATED": 502, "UNKNOWN": 500, "INTERNAL": 500, "DEADLINE_EXCEEDED": 504}
 _SCHEMA = re.compile(r"the JSON schema .*? (cannot be used: .*)", re.DOTALL)
 _OF_A_BATCH = re.compile(r"(prompt \d+: )?(\w*)(.*)", re.DOTALL)
 
@@ -20,7 +20,7 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.status = status
-        kind = "invalid_request_error" if status < 500 else "server_error"
+        kind = "invalid_request_error" if status < 429 else "server_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
@@ -30,6 +30,8 @@ def refusal(field: str, value: Any, wanted: str) -> ApiError:
 
 def from_triton(error: ClientError, field_names: Mapping[str, str]) -> ApiError:
     """`field_names` has the request's own name for each of the ensemble's inputs."""
+    if error.status == "UNAVAILABLE" and str(error).startswith(OVERLOADED):
+        return ApiError(str(error), status=429, code="overloaded")
     if error.status != "INVALID_ARGUMENT":
         return ApiError(str(error), status=_STATUSES.get(error.status, 503))
     if field_names.get("guided_decoding_guide") == "tools" and (why := _SCHEMA.match(str(error))):
@@ -45,5 +47,7 @@ def from_triton(error: ClientError, field_names: Mapping[str, str]) -> ApiError:
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, InvalidRequestError):
+        return ApiError(str(error))
     _log.error("the gateway failed on a request", exc_info=error)
     return ApiError("the gateway failed on this request; its log says why", status=500)

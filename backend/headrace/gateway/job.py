@@ -13,6 +13,7 @@ from headrace_client import AsyncClient, ClientError, Completion
 
 _SAME_NAMES = {
     "bad_words",
+    "cache_salt",
     "context_overflow",
     "frequency_penalty",
     "ignore_eos",
@@ -21,9 +22,11 @@ _SAME_NAMES = {
     "min_p",
     "min_tokens",
     "presence_penalty",
+    "priority",
     "repetition_penalty",
     "stop_token_ids",
     "temperature",
+    "timeout",
     "top_k",
 }
 # For a top_p of 0, which the ensemble takes as not given.

@@ -8,10 +8,17 @@ from contextlib import aclosing
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from headrace.errors import SHUTTING_DOWN
 from headrace.gateway.bodies import Json
 from headrace.gateway.errors import ApiError, as_api_error
 
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    # So that a retry can reach another replica.
+    503: {"connection": "close"},
+}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -21,8 +28,7 @@ _STREAM_HEADERS = [
 
 
 def json_response(content: Json, status: int = 200) -> Response:
-    headers = {"www-authenticate": "Bearer"} if status == 401 else None
-    return Response(_ENCODER.encode(content), status, headers, "application/json")
+    return Response(_ENCODER.encode(content), status, _HEADERS.get(status), "application/json")
 
 
 class Reply(Response):
@@ -48,7 +54,7 @@ class Reply(Response):
         if not work.cancelled():
             failure = work.result()
         elif self._stopping.done():
-            failure = ApiError("the server is shutting down", status=503)
+            failure = ApiError(SHUTTING_DOWN, status=503)
         else:
             return
         if failure and self._has_begun:

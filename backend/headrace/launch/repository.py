@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from headrace import request_limits
 from headrace.errors import InvalidOptionError, brief
 from headrace.options import SourceOptions
 from headrace.triton_models import contract
@@ -87,7 +88,7 @@ def repository_files(options: Mapping[str, str], names: Names = USUAL_NAMES) -> 
         **_python_model(names.engine, "engine", engine),
         **_python_model(names.detokenizer, "detokenizer", detokenizer),
         **_python_model(names.unary, "unary", unary),
-        **_ensemble_model(names.ensemble, contract.MAX_BATCH, _ensemble(names)),
+        **_ensemble_model(names.ensemble, request_limits.PROMPTS.most, _ensemble(names)),
         **_ensemble_model(names.vllm, 0, _vllm_ensemble(names)),
     }
 
@@ -101,7 +102,7 @@ def write_repository(folder: Path, options: Mapping[str, str], names: Names = US
 def _python_model(name: str, module: str, sections: list[str]) -> dict[str, str]:
     model = f"{module.capitalize()}Model"
     return {
-        f"{name}/config.pbtxt": _config('backend: "python"', contract.MAX_BATCH, sections),
+        f"{name}/config.pbtxt": _config('backend: "python"', request_limits.PROMPTS.most, sections),
         f"{name}/1/model.py": (
             f"from headrace.triton_models.{module} import {model}\n\nTritonPythonModel = {model}\n"
         ),

@@ -1,50 +1,60 @@
 """A tritonserver process that serves one model, and leaves nothing behind."""
 
 import contextlib
-import ctypes
 import http.client
 import os
 import secrets
 import signal
 import subprocess
-import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NoReturn
 
 from headrace.errors import LaunchError
 from headrace.launch.addresses import Addresses
-from headrace.launch.locate import TritonCommand, find_triton
-from headrace.launch.preflight import fetch_checked
-from headrace.launch.repository import ENSEMBLE, write_repository
+from headrace.launch.locate import TritonCommand
+from headrace.launch.pulses import ModelFailedError, Pulses
+from headrace.launch.repository import ENSEMBLE
 from headrace.launch.triton_log import TritonLog
-from headrace.options import EngineOptions, ServerOptions
+from headrace.lifeline import BEAT_SECONDS
+from headrace.triton_models.contract import Phase
+from headrace_client import Client
 
+SHARED_MEMORY = Path("/dev/shm")
 _POLL_SECONDS = 0.1
 _STOP_SECONDS = 2
-_PR_SET_PDEATHSIG = 1
+# For errors that are on their way to reach their clients.
+_LAST_WORDS_SECONDS = 0.5
 # All of Triton's API but `health`, which probes must reach without a key.
 _GUARDED = "metadata,inference,shared-memory,model-config,model-repository,statistics,trace,logging"
 
 
 class Server:
-    def __init__(self, command: TritonCommand, addresses: Addresses, log: TritonLog) -> None:
+    def __init__(
+        self,
+        command: TritonCommand,
+        addresses: Addresses,
+        log: TritonLog,
+        api_key: str | None = None,
+    ) -> None:
         self.addresses = addresses
-        self._log = log
+        self._log, self._api_key = log, api_key
+        self._is_serving = False
         self._memory_prefix = f"headrace_{secrets.token_hex(8)}_"
+        self._pulses = Pulses(self._memory_prefix)
         arguments = [
             *command.arguments,
             *addresses.triton_arguments(),
+            *_guards(api_key),
             f"--backend-config=python,shm-region-prefix-name={self._memory_prefix}",
             # The configurations are complete, and completing them would start each model twice.
             "--disable-auto-complete-config",
             f"--exit-timeout-secs={_STOP_SECONDS}",
         ]
-        prctl = ctypes.CDLL(None).prctl
         self._process = subprocess.Popen(
             arguments,
-            env=command.environment,
+            env=command.environment | self._pulses.environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -52,8 +62,6 @@ class Server:
             errors="replace",
             # Its own group, so that Ctrl-C reaches only us, and we can end all of it.
             start_new_session=True,
-            # If we are killed outright, Triton still stops.
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
         )
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()
@@ -63,25 +71,55 @@ class Server:
             if self._process.poll() is not None:
                 raise self._failure("Triton could not start")
             time.sleep(_POLL_SECONDS)
-        self._log.starting = False
+        self._pulses.connect()
+        self._log.starting, self._is_serving = False, True
 
-    def wait(self) -> None:
-        """Returns only if Triton was told to stop by someone else."""
-        if code := self._process.wait():
-            raise self._failure(f"Triton stopped with status {code}")
+    def watch(self) -> NoReturn:
+        """Raises LaunchError, with the cause, once it can no longer serve."""
+        while True:
+            self._is_busy("serving")
+            time.sleep(BEAT_SECONDS)
+
+    def drain(self, deadline: float) -> None:
+        """Refuses new requests. Those that are still open at the deadline get an error."""
+        with contextlib.suppress(LaunchError):
+            while self._is_serving and self._is_busy("draining"):
+                if time.monotonic() > deadline:
+                    self._is_busy("ending")
+                    time.sleep(_LAST_WORDS_SECONDS)
+                    break
+                time.sleep(_POLL_SECONDS)
+            if self._is_serving:
+                # The detokenizer works in order, so by this answer it has sent all the others.
+                with Client(self.addresses.local("grpc"), ENSEMBLE, self._api_key) as client:
+                    client.is_ready()
 
     def stop(self) -> None:
         try:
-            if not self._log.starting:
+            if self._is_serving:
                 self._process.terminate()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._process.wait(_STOP_SECONDS)
         finally:  # also after a second Ctrl-C
             self._kill_group()
-            for region in Path("/dev/shm").glob(self._memory_prefix + "*"):
+            self._pulses.close()
+            for region in SHARED_MEMORY.glob(self._memory_prefix + "*"):
                 region.unlink(missing_ok=True)
 
+    def _is_busy(self, phase: Phase) -> bool:
+        if (status := self._process.poll()) is not None:
+            raise self._failure(f"Triton stopped with status {status}")
+        try:
+            return self._pulses.are_busy(phase)
+        except LaunchError as error:
+            if isinstance(error, ModelFailedError):
+                time.sleep(_LAST_WORDS_SECONDS)
+            # Only closing their connections ends the requests that a dead process holds.
+            self._kill_group()
+            raise
+
     def _kill_group(self) -> None:
+        self._is_serving = False
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
@@ -119,25 +157,3 @@ class Server:
 def _guards(api_key: str | None) -> list[str]:
     flags = ("--http-restricted-api", "--grpc-restricted-protocol")
     return [f"{flag}={_GUARDED}:authorization=Bearer {api_key}" for flag in flags if api_key]
-
-
-@contextlib.contextmanager
-def serving(
-    engine: EngineOptions, options: ServerOptions, show: Callable[[str], None]
-) -> Iterator[Server]:
-    """Gives a server that is ready. Cheap checks come first, so that mistakes show at once."""
-    addresses = Addresses.claim(options)
-    with tempfile.TemporaryDirectory(prefix="headrace-") as name:
-        scratch = Path(name)
-        command = find_triton(scratch)
-        parameters = fetch_checked(engine, show).to_parameters()
-        write_repository(scratch / "models", parameters)
-        command.arguments.append(f"--model-repository={scratch / 'models'}")
-        command.arguments.extend(_guards(options.api_key))
-        show(f"Starting {command.description}")
-        server = Server(command, addresses, TritonLog(show, options.verbose))
-        try:
-            server.wait_until_ready()
-            yield server
-        finally:
-            server.stop()

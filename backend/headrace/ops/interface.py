@@ -222,6 +222,10 @@ class Backend(ABC):
         """Why its device can do no more work, if so. Any thread may ask."""
         return None
 
+    def progress(self) -> int:
+        """A count that rises op by op, if it can tell. Any thread may ask."""
+        return 0
+
     @abstractmethod
     def upload(self, array: npt.NDArray[Any]) -> Tensor: ...
 

@@ -14,14 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from headrace.errors import EngineError, InvalidOptionError, ModelError, brief
+from headrace.lifeline import BEAT_SECONDS, JOIN_SECONDS, SILENCE_SECONDS, Lifeline, greeting
 from headrace.options import EngineOptions
-from headrace.parallel.lifeline import (
-    BEAT_SECONDS,
-    JOIN_SECONDS,
-    SILENCE_SECONDS,
-    Lifeline,
-    greeting,
-)
 
 _log = logging.getLogger(__name__)
 _USUAL_PORT = 29501

@@ -2,7 +2,7 @@
 
 It cannot deadlock or starve anyone, provided that each sequence alone fits the pools. Sequences
 that have rolled have their room reserved, and apart from them the oldest is never preempted, so
-someone always advances; and nobody passes a waiting sequence that lacks only blocks.
+someone always advances; and nobody passes a sequence whose turn it is and that lacks only blocks.
 """
 
 from collections.abc import Callable
@@ -24,6 +24,7 @@ class Scheduler:
         budget: Callable[[CacheLayout], StepBudget] = StepBudget,
     ) -> None:
         self.kv = kv
+        self.max_num_seqs = max_num_seqs
         self._budget = budget
         self.running: list[Sequence] = []  # oldest first
         self.waiting = WaitingQueue()
@@ -107,5 +108,5 @@ class Scheduler:
                 self.prefix_hit_tokens += sequence.cached
                 arrivals.append(sequence.arrival())
         for sequence in self.running[already_running:]:
-            self.waiting.discard(sequence)
+            self.waiting.admit(sequence)
         return arrivals

@@ -24,6 +24,8 @@ class Sequence:
     unscored: range = range(0)
     # The length at which it is sure to end, if there is one.
     limit: int | None = None
+    # The lower, the sooner it is admitted.
+    priority: int = 0
 
     # Tokens that have been through the model.
     computed: int = 0

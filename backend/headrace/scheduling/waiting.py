@@ -5,25 +5,51 @@ from collections.abc import Iterator
 
 from headrace.scheduling.sequence import Sequence
 
+# After this many have passed the longest waiter, it is next, whatever its priority.
+MOST_PASSES = 3
+
+_Line = OrderedDict[Sequence, None]
+
 
 class WaitingQueue:
-    """First come, first served. A preempted sequence goes ahead of all that have not run."""
+    """Preempted sequences first. Then the lowest priority number, and of equals the earliest."""
 
     def __init__(self) -> None:
-        self._order: OrderedDict[Sequence, None] = OrderedDict()
-
-    def __len__(self) -> int:
-        return len(self._order)
+        self._preempted: _Line = OrderedDict()
+        self._by_arrival: _Line = OrderedDict()
+        self._by_priority: dict[int, _Line] = {}
+        self._passes = 0
 
     def __iter__(self) -> Iterator[Sequence]:
-        return iter(self._order)
+        """The order if each is admitted in turn."""
+        yield from self._preempted
+        given, passes = set[Sequence](), self._passes
+        urgent = (each for _, line in sorted(self._by_priority.items()) for each in line)
+        for longest in self._by_arrival:
+            while longest not in given:
+                sequence = longest if passes >= MOST_PASSES else next(urgent)
+                if sequence not in given:
+                    given.add(sequence)
+                    passes = 0 if sequence is longest else passes + 1
+                    yield sequence
 
     def add(self, sequence: Sequence) -> None:
-        self._order[sequence] = None
+        self._by_arrival[sequence] = None
+        self._by_priority.setdefault(sequence.priority, OrderedDict())[sequence] = None
 
     def put_back(self, sequence: Sequence) -> None:
-        self.add(sequence)
-        self._order.move_to_end(sequence, last=False)
+        self._preempted[sequence] = None
+        self._preempted.move_to_end(sequence, last=False)
+
+    def admit(self, sequence: Sequence) -> None:
+        if sequence in self._by_arrival:
+            self._passes = 0 if sequence is next(iter(self._by_arrival)) else self._passes + 1
+        self.discard(sequence)
 
     def discard(self, sequence: Sequence) -> None:
-        self._order.pop(sequence, None)
+        self._preempted.pop(sequence, None)
+        if sequence in self._by_arrival:
+            line = self._by_priority[sequence.priority]
+            del self._by_arrival[sequence], line[sequence]
+            if not line:
+                del self._by_priority[sequence.priority]

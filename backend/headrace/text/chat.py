@@ -63,7 +63,8 @@ class ChatTemplate:
             raise InvalidRequestError(f"the chat template refused messages: {reason}") from error
         if hidden == given:
             return self._tokenizer.encode(text, add_special_tokens=False)
-        return list(self._aliased_tokenizer.encode(self._swap(text), add_special_tokens=False).ids)
+        aliased = self._aliased_tokenizer
+        return list(aliased.encode_batch_fast([self._swap(text)], add_special_tokens=False)[0].ids)
 
     @cached_property
     def _reserved_names(self) -> set[str]:

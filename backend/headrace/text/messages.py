@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection
 from typing import Any
 
+from headrace import request_limits
 from headrace.errors import InvalidRequestError, bad_field, brief
 from headrace.sampling_params import checked_text
 
@@ -22,6 +23,7 @@ def parse_messages(text: str) -> list[Json]:
     messages = _json("messages", text, _MESSAGES)
     if not isinstance(messages, list) or not messages:
         raise bad_field("messages", messages, f"a list that is not empty, such as {_MESSAGES}")
+    request_limits.MESSAGES.check("messages", len(messages))
     return [_message(f"messages[{index}]", each) for index, each in enumerate(messages)]
 
 
@@ -29,6 +31,7 @@ def parse_tools(text: str) -> list[Json]:
     tools = _json("tools", text or "[]", _TOOLS)
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise bad_field("tools", tools, f"a list such as {_TOOLS}")
+    request_limits.TOOLS.check("tools", len(tools))
     return tools
 
 

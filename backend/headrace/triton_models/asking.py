@@ -12,6 +12,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from headrace.triton_models.contract import CANCEL_KEY, RECEIPT, RELAY, Arrays
+from headrace.triton_models.errors import Failure
 
 _log = logging.getLogger(__name__)
 # Triton 2.51 lets go of a finished call's responses on a thread that lacks the GIL, and corrupts
@@ -19,17 +20,20 @@ _log = logging.getLogger(__name__)
 _KEEP_SECONDS = 10
 _kept: deque[tuple[float, Any]] = deque()
 _keeping = threading.Lock()
+# In microseconds, it still fits 64 bits.
+_LONGEST_TIMEOUT = 2**40
 
 
-class Failure(Exception):
-    """Its arguments are an ErrorCode and a message."""
-
-
-def ask(model: str, inputs: Mapping[str, Any], wanted: list[str]) -> Iterator[Arrays]:
+def ask(
+    model: str, inputs: Mapping[str, Any], wanted: list[str], timeout: float | None = None
+) -> Iterator[Arrays]:
     """Each response's outputs. It must be read to its end."""
     tensors = [pb_utils.Tensor(name, array) for name, array in inputs.items()]
     request = pb_utils.InferenceRequest(
-        model_name=model, inputs=tensors, requested_output_names=wanted
+        model_name=model,
+        inputs=tensors,
+        requested_output_names=wanted,
+        timeout=round(min(timeout or 0, _LONGEST_TIMEOUT) * 1e6),
     )
     answers, error = request.exec(decoupled=True), None
     try:
@@ -41,8 +45,7 @@ def ask(model: str, inputs: Mapping[str, Any], wanted: list[str]) -> Iterator[Ar
     finally:
         _keep(answers)
     if error is not None:
-        reason = error.partition("INVALID_ARGUMENT: ")[2]
-        raise Failure("INVALID_ARG", reason) if reason else Failure("INTERNAL", error)
+        raise Failure.from_text(error)
 
 
 def ask_to_cancel(engine: str, key: str) -> None:

@@ -9,7 +9,7 @@ import triton_python_backend_utils as pb_utils
 from headrace.engine.request import Request
 from headrace.triton_models.contract import RELAY
 from headrace.triton_models.outputs import grouped, token_arrays
-from headrace.triton_models.relay import ErrorCode, Opening, Part, Relay
+from headrace.triton_models.relay import Error, Opening, Part, Relay
 from headrace.triton_models.tensors import FINAL, response, send, string_tensor
 
 
@@ -29,13 +29,13 @@ class Call:
         self._wanted = set(request.requested_output_names())
         self._cancel = cancel
         self._open: dict[str, _Prompt] = {}
-        self._error: tuple[ErrorCode, str] | None = None
+        self._error: Error | None = None
         self.is_relayed = self._wanted == {RELAY.name}
 
     def add(self, request: Request, opening: Opening, keeps_tokens: bool) -> None:
         self._open[request.key] = _Prompt(request, opening, keeps_tokens)
 
-    def close(self, error: tuple[ErrorCode, str] | None = None) -> None:
+    def close(self, error: Error | None = None) -> None:
         """Ends a call none of whose prompts has started."""
         self._transmit(Relay("", error=error, last=True), [], closes=True)
 

@@ -4,7 +4,7 @@ Names are those of NVIDIA's TensorRT-LLM and vLLM back ends, with a few addition
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 # numpy arrays, by their tensors' names.
 Arrays = dict[str, Any]
@@ -26,7 +26,6 @@ def _sampling(name: str, datatype: str, help: str, dims: tuple[int, ...] = (1,))
 
 
 _LIST = (-1,)
-MAX_BATCH = 256
 # Fills the shorter rows of token ids.
 PADDING = -1
 
@@ -76,6 +75,8 @@ GENERATION_INPUTS = (
         "`json`, `json_schema`, `regex`, `choice` or `ebnf_grammar`.",
     ),
     TensorSpec("guided_decoding_guide", "STRING", "The schema, pattern, JSON list or grammar."),
+    _sampling("priority", "INT32", "The lower, the sooner it leaves the queue. Default 0."),
+    _sampling("cache_salt", "STRING", "Only requests with the same salt share cached prefixes."),
     _sampling("context_overflow", "STRING", "`error` or `roll`. Default: the server's option."),
     TensorSpec(
         "exclude_input_in_output",
@@ -173,6 +174,9 @@ def inside(spec: TensorSpec) -> TensorSpec:
     return replace(spec, name=VLLM_PREFIX + spec.name)
 
 
+# What a prompt's size counts, rather than a setting's.
+PROMPT_NAMES = frozenset([*(spec.name for spec in PROMPT_INPUTS), inside(VLLM_PROMPT).name])
+
 # These pass between our own models only; relay.py says why.
 RELAY = TensorSpec("relay", "STRING", "Internal.")
 CANCEL_KEY = TensorSpec("cancel_key", "STRING", "Internal.")
@@ -203,3 +207,7 @@ ENGINE_PARAMETER = "engine_model"
 DETOKENIZER_PARAMETER = "detokenizer_model"
 # Marks our own lines in Triton's log.
 LOG_PREFIX = "[headrace] "
+# Tells the models where `headrace serve` waits for their lifelines.
+LAUNCHER_VARIABLE = "_HEADRACE_LAUNCHER"
+# What it then tells them. Draining refuses new requests; ending ends the open ones too.
+Phase = Literal["serving", "draining", "ending"]

@@ -1,23 +1,22 @@
 """The ensemble's last step: token ids to text. It also carries a client's cancel to the engine."""
 
-import logging
 import time
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from headrace.errors import first_line
 from headrace.text.stream import TextStream
 from headrace.text.tokenizer import Tokenizer
 from headrace.triton_models import outputs
 from headrace.triton_models.asking import ask_to_cancel, send_receipt
 from headrace.triton_models.contract import ENGINE_PARAMETER, Arrays
+from headrace.triton_models.errors import as_error
+from headrace.triton_models.pulse import answer_launcher
 from headrace.triton_models.relay import Opening, Part, Relay
 from headrace.triton_models.shared_tokenizer import load_tokenizer
 from headrace.triton_models.startup import loading, other_model
 from headrace.triton_models.tensors import response, send
 
-_log = logging.getLogger(__name__)
 # A live request sends heartbeats, so one this silent has ended without our hearing of it.
 _FORGET_SECONDS = 3600
 
@@ -71,6 +70,7 @@ class _Decoding:
 
 class DetokenizerModel:
     def initialize(self, args: dict[str, str]) -> None:
+        answer_launcher(args["model_name"])
         with loading(args) as parameters:
             self._engine = other_model(args, parameters, ENGINE_PARAMETER)
             self._tokenizer = load_tokenizer(args, parameters)
@@ -86,7 +86,7 @@ class DetokenizerModel:
                 relay = Relay.decode(request.inputs()[0].as_numpy().item())
             except (ValueError, TypeError, RecursionError):
                 message = "relay must come from the engine; send requests to the ensemble"
-                relay = Relay("", error=("INVALID_ARG", message), last=True)
+                relay = Relay("", error=("INVALID_ARGUMENT", message), last=True)
             if relay.receipt:
                 self._receipts.submit(send_receipt, self._engine, relay.receipt)
             if request.is_cancelled():
@@ -94,9 +94,7 @@ class DetokenizerModel:
             try:
                 arrays = self._decode(relay)
             except Exception as error:
-                _log.exception("tokens could not be decoded")
-                failure = Relay(relay.key, error=("INTERNAL", first_line(error)), last=True)
-                relay = self._abandon(relay, failure)
+                relay = self._abandon(relay, Relay(relay.key, error=as_error(error), last=True))
             if relay.last:
                 self._decodings.pop(relay.key, None)
             wanted = request.requested_output_names()

@@ -17,6 +17,11 @@ GAUGES = (
     MetricSpec("headrace_kv_blocks_capacity", "kv_blocks", "KV blocks in the pool."),
 )
 COUNTERS = (
+    MetricSpec("headrace_requests_completed_total", "completed", "Requests that were answered."),
+    MetricSpec("headrace_requests_cancelled_total", "cancelled", "Requests that clients gave up."),
+    MetricSpec("headrace_requests_timed_out_total", "timed_out", "Requests ended by a deadline."),
+    MetricSpec("headrace_requests_failed_total", "failed", "Requests that the engine failed on."),
+    MetricSpec("headrace_requests_refused_total", "refused", "Requests that met a full queue."),
     MetricSpec(
         "headrace_prompt_tokens_total", "prompt_tokens", "Prompt tokens accepted, once a request."
     ),

@@ -11,7 +11,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from headrace.engine.core import Latencies, Stats
+from headrace.engine.stats import Latencies, Stats
 from headrace.triton_models.metric_names import COUNTERS, GAUGES, HISTOGRAMS
 
 _PUBLISH_SECONDS = 0.1

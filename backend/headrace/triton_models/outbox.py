@@ -14,12 +14,13 @@ from operator import attrgetter
 from typing import Protocol
 
 from headrace.engine.request import Abort, Event, Request, Token
-from headrace.triton_models.relay import ErrorCode, Part, Relay
+from headrace.triton_models.relay import Error, Part, Relay, Status
 from headrace.triton_models.window import Window
 
 _log = logging.getLogger(__name__)
-_ERROR_CODES: dict[str, ErrorCode] = {
+_STATUSES: dict[str, Status] = {
     "cancelled": "CANCELLED",
+    "timeout": "DEADLINE_EXCEEDED",
     "error": "INTERNAL",
     "shutdown": "UNAVAILABLE",
 }
@@ -59,7 +60,7 @@ class _Mail:
     probed_at: float
     parts: dict[int, Part] = field(default_factory=dict)
     progress: dict[int, _Progress] = field(default_factory=dict)
-    error: tuple[ErrorCode, str] | None = None
+    error: Error | None = None
     has_begun: bool = False
     ended: bool = False
     due_at: float = math.inf
@@ -88,7 +89,7 @@ class _Mail:
             progress.last_at, progress.last_gap = now, gap
 
     def abort(self, abort: Abort, now: float) -> None:
-        self.error, self.ended, self.due_at = (_ERROR_CODES[abort.reason], abort.message), True, now
+        self.error, self.ended, self.due_at = (_STATUSES[abort.reason], abort.message), True, now
         if not self.stream:
             self.parts.clear()
 
@@ -129,13 +130,20 @@ class Outbox:
         # Whether tokens that are due wait for room in the window.
         self._is_held = False
         self._closing = False
+        # Requests whose last response has yet to be sent.
+        self.unfinished = 0
         self._thread = threading.Thread(target=self._run, name="headrace-outbox", daemon=True)
         self._thread.start()
+
+    @property
+    def failure(self) -> str | None:
+        return None if self._thread.is_alive() else "the engine can no longer send responses"
 
     def open(self, request: Request, channel: Channel, stream: bool) -> None:
         with self._changed:
             now = time.monotonic()
             self._mail[request.key] = _Mail(request, channel, stream, probed_at=now)
+            self.unfinished += 1
             self._wake_by(now + _PROBE_SECONDS)
 
     def cancel(self, key: str) -> None:
@@ -187,10 +195,12 @@ class Outbox:
                     self._changed.wait(None if wait == math.inf else wait)
                 closing = self._closing
                 work = self._collect(time.monotonic())
-            if any(relay and relay.last for _, relay in work):
+            if lasts := sum(relay.last for _, relay in work if relay):
                 self._before_last()
             for mail, relay in work:
                 self._deliver(mail, relay)
+            with self._changed:
+                self.unfinished -= lasts
 
     def _collect(self, now: float) -> _Work:
         """What is due. Tokens that wait for the window go at the latest in place of a heartbeat."""

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ def text_arrays(
     prompt = parts[0].prompt_rankings
     if prompt is not None and "prompt_top_log_probs" in opening.extras:
         # Nothing predicts the first token.
-        rankings = [[(opening.first_token, None, None)], *prompt]
+        rankings = [[(opening.first_token, "null", "null")], *prompt]
         arrays["prompt_top_log_probs"] = _strings([_described(rankings, tokenizer)])
     return arrays
 
@@ -67,13 +68,25 @@ def vllm_arrays(
 
 
 def _described(rankings: Iterable[Iterable[tuple[int, Any, Any]]], tokenizer: Tokenizer) -> str:
-    def entry(token: int, logprob: float | None, rank: int | None) -> dict[str, Any]:
-        raw = tokenizer.token_bytes(token)
-        text = raw.decode(errors="replace")
-        fields = {"id": token, "logprob": logprob, "rank": rank, "text": text, "bytes": list(raw)}
-        return fields | {"special": True} if token in tokenizer.special_tokens else fields
+    """Put together from cached pieces, since every stream waits while this runs."""
 
-    return json.dumps([[entry(*each) for each in ranking] for ranking in rankings])
+    def entries(ranking: Iterable[tuple[int, Any, Any]]) -> str:
+        return ", ".join(
+            f'{{"id": {token}, "logprob": {logprob}, "rank": {rank}, {_about(token, tokenizer)}'
+            for token, logprob, rank in ranking
+        )
+
+    return "[" + ", ".join(f"[{entries(ranking)}]" for ranking in rankings) + "]"
+
+
+@cache
+def _about(token: int, tokenizer: Tokenizer) -> str:
+    """The end of a token's JSON object."""
+    raw = tokenizer.token_bytes(token)
+    fields: dict[str, Any] = {"text": raw.decode(errors="replace"), "bytes": list(raw)}
+    if token in tokenizer.special_tokens:
+        fields["special"] = True
+    return json.dumps(fields)[1:]
 
 
 def _by_id(rankings: Iterable[Ranking], tokenizer: Tokenizer) -> str:

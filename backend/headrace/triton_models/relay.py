@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-ErrorCode = Literal["INVALID_ARG", "CANCELLED", "UNAVAILABLE", "INTERNAL"]
+Status = Literal["INVALID_ARGUMENT", "CANCELLED", "DEADLINE_EXCEEDED", "UNAVAILABLE", "INTERNAL"]
+Error = tuple[Status, str]
 # A token's id, log probability and rank; then the same of the likeliest others.
 Ranking = Sequence[tuple[int, float, int]]
 
@@ -56,7 +57,7 @@ class Relay:
     key: str
     opening: Opening | None = None
     parts: list[Part] = field(default_factory=list)
-    error: tuple[ErrorCode, str] | None = None
+    error: Error | None = None
     # Of this prompt. Others of the batch may go on.
     last: bool = False
     # Unless 0, the detokenizer returns it to the engine; window.py says why.

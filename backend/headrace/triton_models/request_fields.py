@@ -4,14 +4,15 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from headrace import request_limits
 from headrace.engine.intake import Intake
-from headrace.errors import InvalidRequestError, bad_field
+from headrace.errors import bad_field
 from headrace.sampling_params import (
-    MAX_LOGPROBS,
     SamplingParams,
     StructuredOutputsParams,
     checked_bias,
     checked_field,
+    phrases,
     whole_number,
 )
 from headrace.triton_models.contract import GENERATION_INPUTS, PADDING
@@ -29,8 +30,6 @@ _GUIDE_FIELDS = {
 
 
 def read_order(inputs: Mapping[str, Any], intake: Intake, echo_prompt: bool) -> Order:
-    if "input_ids" not in inputs:
-        raise InvalidRequestError("the request has no prompt; send input_ids")
     extras = ["num_cached_tokens"] if inputs.get("return_num_cached_tokens") else []
     if "num_top_log_probs" in inputs:
         extras.append("top_log_probs")
@@ -70,7 +69,7 @@ def _sampling_params(inputs: Mapping[str, Any], intake: Intake) -> SamplingParam
         end_id = whole_number("end_id", inputs["end_id"], -1, intake.vocab_size - 1)
         stop_ids = [*fields.get("stop_token_ids", ()), *[end_id] * (end_id >= 0)]
         fields.update(ignore_eos=True, stop_token_ids=stop_ids)
-    top = whole_number("num_top_log_probs", inputs.get("num_top_log_probs", 0), 0, MAX_LOGPROBS)
+    top = checked_field("logprobs", inputs.get("num_top_log_probs", 0), "num_top_log_probs")
     if inputs.get("return_log_probs") or "num_top_log_probs" in inputs:
         fields["logprobs"] = top
     if inputs.get("return_prompt_log_probs"):
@@ -106,6 +105,7 @@ def _biases(inputs: Mapping[str, Any], intake: Intake) -> dict[int, float]:
     biases: dict[int, float] = checked_field("logit_bias", by_id)
 
     words = inputs.get("embedding_bias_words", [])
+    phrases("embedding_bias_words", words, request_limits.WORDS)
     weights = inputs.get("embedding_bias_weights", [])
     if (any(words) or any(weights)) and len(words) != len(weights):
         wanted = f"{len(words)} numbers, one for each of embedding_bias_words"

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import triton_python_backend_utils as pb_utils
 
 from headrace.errors import HeadraceError, InvalidOptionError
+from headrace.logs import SafeFormatter
 from headrace.triton_models.contract import LOG_PREFIX
 
 _log = logging.getLogger("headrace")
@@ -23,7 +24,9 @@ class _TritonLog(logging.Handler):
 @contextmanager
 def loading(args: dict[str, str]) -> Iterator[dict[str, str]]:
     """Wraps a model's `initialize`, and gives it its `config.pbtxt` parameters."""
-    _log.handlers, _log.propagate = [_TritonLog()], False
+    handler = _TritonLog()
+    handler.setFormatter(SafeFormatter())
+    _log.handlers, _log.propagate = [handler], False
     _log.setLevel(logging.INFO)
     parameters = json.loads(args["model_config"]).get("parameters", {})
     try:

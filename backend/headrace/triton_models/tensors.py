@@ -1,5 +1,6 @@
 """Between Triton's tensors and plain values."""
 
+import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -7,29 +8,61 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
+from headrace import request_limits
 from headrace.errors import InvalidRequestError, bad_field
+from headrace.sampling_params import whole_number
 from headrace.triton_models.contract import (
     INPUT_IDS,
     PADDING,
+    PROMPT_NAMES,
     VLLM_PREFIX,
     TensorSpec,
 )
-from headrace.triton_models.relay import ErrorCode
+from headrace.triton_models.errors import error_response
+from headrace.triton_models.relay import Error
 
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+# One prompt's inputs, by name.
+Row = dict[str, Any]
 
 
-def read_rows(request: Any, specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
+def read_parameters(request: Any) -> tuple[dict[str, Any], float | None]:
+    """The request's own parameters, and Triton's `timeout` in seconds."""
+    parameters = json.loads(request.parameters() or "{}")
+    # On /generate, Triton passes it on as it does any other key.
+    given = parameters.pop("timeout", request.timeout())
+    return parameters, whole_number("timeout, in microseconds,", given, 0, 2**64 - 1) / 1e6 or None
+
+
+def read_rows(request: Any, specs: Iterable[TensorSpec]) -> list[Row]:
     """For each prompt of the batch, the inputs that were sent, each as a scalar or a list."""
     lists = {spec.name for spec in specs if spec.dims != (1,)}
     arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-    rows: list[dict[str, Any]] = [{} for _ in next(iter(arrays.values()), [()])]
+    _check_sizes(arrays)
+    rows: list[Row] = [{} for _ in next(iter(arrays.values()), [()])]
     for index, row in enumerate(rows):
         with about_prompt(index, len(rows)):
             for name, array in arrays.items():
                 values = _values(name, array[index], is_padded=len(rows) > 1)
                 row[name] = values if name in lists else values[0]
     return rows
+
+
+def _check_sizes(arrays: Mapping[str, Any]) -> None:
+    sizes = {
+        name: array.nbytes if array.dtype != object else 4 * array.size + sum(map(len, array.flat))
+        for name, array in arrays.items()
+    }
+    request_limits.BODY.check("the request", sum(sizes.values()), "send less at a time")
+    for name in sizes.keys() - PROMPT_NAMES:
+        request_limits.SETTING.check(name.removeprefix(VLLM_PREFIX), sizes[name], "shorten it")
+
+
+def text_size(row: Row, names: Iterable[str]) -> int:
+    """Bytes in those of the inputs that are text."""
+    values = [row.get(name) for name in names]
+    items = (item for value in values for item in (value if isinstance(value, list) else [value]))
+    return sum(len(item.encode()) for item in items if isinstance(item, str))
 
 
 def _values(name: str, array: Any, is_padded: bool) -> Sequence[Any]:
@@ -65,25 +98,16 @@ def string_tensor(name: str, value: bytes) -> Any:
     return pb_utils.Tensor(name, np.array([[value]], dtype=object))
 
 
-def error_response(code: ErrorCode, message: str) -> Any:
-    # In the text too, since a gRPC stream carries no status and HTTP blurs it.
-    status = "INVALID_ARGUMENT" if code == "INVALID_ARG" else code
-    error = pb_utils.TritonError(f"{status}: {message}", getattr(pb_utils.TritonError, code))
-    return pb_utils.InferenceResponse(error=error)
-
-
 def response(arrays: Mapping[str, Any], wanted: Collection[str]) -> Any:
     # Triton 2.51 frees an output that nobody asked for without holding the GIL.
     tensors = [pb_utils.Tensor(name, array) for name, array in arrays.items() if name in wanted]
     return pb_utils.InferenceResponse(tensors)
 
 
-def send(
-    sender: Any, responses: list[Any], error: tuple[ErrorCode, str] | None, closes: bool
-) -> None:
+def send(sender: Any, responses: list[Any], error: Error | None, closes: bool) -> None:
     """FINAL travels with the last data, since Triton drops a bare one for most gRPC clients."""
     if error is not None:
-        responses = [*responses, error_response(*error)]
+        responses = [*responses, error_response(error)]
     for each in responses[:-1]:
         sender.send(each)
     if responses or closes:

@@ -1,49 +1,73 @@
 """The ensemble's first step: text or chat messages to token ids."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from headrace.errors import InvalidRequestError, bad_field, first_line
+from headrace import request_limits
+from headrace.errors import InvalidRequestError, bad_field
 from headrace.text.chat import ChatTemplate
-from headrace.triton_models.contract import INPUT_IDS, PADDING, TOKENIZER_INPUTS
+from headrace.triton_models.contract import INPUT_IDS, PADDING, PROMPT_NAMES, TOKENIZER_INPUTS
+from headrace.triton_models.errors import as_error, error_response
+from headrace.triton_models.lanes import SHORT_BYTES, Lanes
+from headrace.triton_models.pulse import Pulse, answer_launcher
 from headrace.triton_models.shared_tokenizer import load_tokenizer
 from headrace.triton_models.startup import loading
-from headrace.triton_models.tensors import about_prompt, error_response, read_rows
+from headrace.triton_models.tensors import FINAL, Row, about_prompt, read_rows, text_size
 
-_log = logging.getLogger(__name__)
 _PROMPTS = ("text_input", "messages", "input_ids")
 
 
 class TokenizerModel:
     def initialize(self, args: dict[str, str]) -> None:
+        self._lanes = Lanes()
+        answer_launcher(args["model_name"], lambda _: Pulse(self._lanes.is_busy))
         with loading(args) as parameters:
             self._tokenizer = load_tokenizer(args, parameters)
         self._template = ChatTemplate(self._tokenizer)
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        return [self._respond(request) for request in requests]
+        return [self._take(request) for request in requests]
 
-    def _respond(self, request: Any) -> Any:
+    def finalize(self) -> None:
+        self._lanes.close()
+
+    def _take(self, request: Any) -> Any:
+        """The response, or None if it will be sent later."""
         try:
-            rows, prompts = read_rows(request, TOKENIZER_INPUTS), []
+            rows, size = read_rows(request, TOKENIZER_INPUTS), 0
+            for index, row in enumerate(rows):
+                text, ids = text_size(row, PROMPT_NAMES), row.get(INPUT_IDS.name, ())
+                with about_prompt(index, len(rows)):
+                    request_limits.PROMPT.check("the prompt", text + 4 * len(ids), "shorten it")
+                size += text
+            if size <= SHORT_BYTES:
+                return self._respond(rows)
+            sender = request.get_response_sender()
+            self._lanes.submit(size, lambda: sender.send(self._respond(rows), flags=FINAL))
+        except Exception as error:  # raised from here, its traceback would reach the client
+            return error_response(as_error(error))
+        return None
+
+    def _respond(self, rows: list[Row]) -> Any:
+        try:
+            prompts = []
             for index, row in enumerate(rows):
                 with about_prompt(index, len(rows)):
                     prompts.append(self._encode(row))
-        except InvalidRequestError as error:
-            return error_response("INVALID_ARG", str(error))
-        except Exception as error:  # raised from here, its traceback would reach the client
-            _log.exception("a prompt could not be encoded")
-            return error_response("INTERNAL", first_line(error))
-        batch = np.full((len(prompts), max(map(len, prompts))), PADDING, np.int32)
-        for index, prompt in enumerate(prompts):
-            batch[index, : len(prompt)] = prompt
-        return pb_utils.InferenceResponse([pb_utils.Tensor(INPUT_IDS.name, batch)])
+            shape = len(prompts), max(map(len, prompts))
+            remedy = "send its longest prompts alone"
+            request_limits.BODY.check("the batch, padded,", 4 * shape[0] * shape[1], remedy)
+            batch = np.full(shape, PADDING, np.int32)
+            for index, prompt in enumerate(prompts):
+                batch[index, : len(prompt)] = prompt
+            return pb_utils.InferenceResponse([pb_utils.Tensor(INPUT_IDS.name, batch)])
+        except Exception as error:
+            return error_response(as_error(error))
 
-    def _encode(self, inputs: dict[str, Any]) -> Sequence[int]:
+    def _encode(self, inputs: Row) -> Sequence[int]:
         sent = [name for name in _PROMPTS if name in inputs]
         filled = [name for name in sent if inputs[name]]
         if not sent:

@@ -4,28 +4,28 @@ An ensemble cannot do this: with one decoupled step it is decoupled itself. Each
 that answers after `execute` has returned, so calls join the engine's batch as they come.
 """
 
-import json
-import logging
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from headrace.errors import InvalidRequestError, bad_field, first_line
+from headrace.errors import InvalidRequestError, bad_field
 from headrace.triton_models import contract
-from headrace.triton_models.asking import Failure, arrays_of, ask, ask_to_cancel
+from headrace.triton_models.asking import arrays_of, ask, ask_to_cancel
 from headrace.triton_models.contract import ACKNOWLEDGE, INPUT_IDS, PADDING, RELAY, Arrays
+from headrace.triton_models.errors import Failure, as_error
 from headrace.triton_models.parameter_names import check_parameters
-from headrace.triton_models.relay import ErrorCode, Relay
+from headrace.triton_models.pulse import Pulse, answer_launcher
+from headrace.triton_models.relay import Relay
 from headrace.triton_models.startup import loading, other_model
-from headrace.triton_models.tensors import response, send
-
-_log = logging.getLogger(__name__)
+from headrace.triton_models.tensors import read_parameters, response, send
 
 
 class UnaryModel:
     def initialize(self, args: dict[str, str]) -> None:
+        self._calls: set[threading.Thread] = set()
+        answer_launcher(args["model_name"], lambda _: Pulse(bool(self._calls)))
         with loading(args) as parameters:
             self._tokenizer = other_model(args, parameters, contract.TOKENIZER_PARAMETER)
             self._engine = other_model(args, parameters, contract.ENGINE_PARAMETER)
@@ -33,32 +33,30 @@ class UnaryModel:
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            call = (
-                request.get_response_sender(),
-                arrays_of(request.inputs()),
-                list(request.requested_output_names()),
-                request.parameters(),
-            )
-            threading.Thread(target=self._answer, args=call, daemon=True).start()
+            sender = request.get_response_sender()
+            try:
+                parameters, timeout = read_parameters(request)
+                check_parameters(parameters)
+                wanted = list(request.requested_output_names())
+                call = (sender, arrays_of(request.inputs()), wanted, timeout)
+                threading.Thread(target=self._answer, args=call, daemon=True).start()
+            except Exception as error:
+                send(sender, [], as_error(error), closes=True)
 
-    def _answer(self, sender: Any, inputs: Arrays, wanted: list[str], parameters: str) -> None:
-        responses: list[Any] = []
-        error: tuple[ErrorCode, str] | None = None
+    def _answer(
+        self, sender: Any, inputs: Arrays, wanted: list[str], timeout: float | None
+    ) -> None:
+        self._calls.add(threading.current_thread())
         try:
-            check_parameters(json.loads(parameters or "{}"))
             if np.any(inputs.get("stream", False)):
                 raise bad_field("stream", True, "false, since this model gives one response")
-            relays = self._generate(sender, self._tokenized(inputs))
+            relays = self._generate(sender, self._tokenized(inputs), timeout)
             each = [_only(ask(self._detokenizer, relay, wanted)) for relay in relays]
-            responses.append(response(_joined(each), wanted))
-        except InvalidRequestError as refusal:
-            error = "INVALID_ARG", str(refusal)
-        except Failure as failure:
-            error = failure.args
-        except Exception as fault:  # the call must end all the same
-            _log.exception("a unary call failed")
-            error = "INTERNAL", first_line(fault)
-        send(sender, responses, error, closes=True)
+            send(sender, [response(_joined(each), wanted)], None, closes=True)
+        except Exception as error:  # the call must end all the same
+            send(sender, [], as_error(error), closes=True)
+        finally:
+            self._calls.remove(threading.current_thread())
 
     def _tokenized(self, inputs: Arrays) -> Arrays:
         prompt = _pick(inputs, contract.TOKENIZER_INPUTS)
@@ -67,12 +65,12 @@ class UnaryModel:
         token_ids = _only(ask(self._tokenizer, prompt, [INPUT_IDS.name]))
         return _pick(inputs, contract.GENERATION_INPUTS) | token_ids
 
-    def _generate(self, sender: Any, inputs: Arrays) -> list[Arrays]:
+    def _generate(self, sender: Any, inputs: Arrays, timeout: float | None) -> list[Arrays]:
         """Each prompt's last relay, in the batch's order."""
         # Until its first response, a call to another model holds one of Triton's 32 threads.
         inputs[ACKNOWLEDGE.name] = np.ones((len(inputs[INPUT_IDS.name]), 1), bool)
         finished, error = {}, None
-        for arrays in ask(self._engine, inputs, [RELAY.name]):
+        for arrays in ask(self._engine, inputs, [RELAY.name], timeout):
             relay = Relay.decode(arrays[RELAY.name].item())
             error = error or relay.error
             if relay.opening is not None:

@@ -38,7 +38,7 @@ _IDLE_VALUES = {
 }
 _FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
 _STRUCTURES = [field.name for field in dataclasses.fields(StructuredOutputsParams)]
-_TEXT_FIELDS = ("stop", "bad_words", "context_overflow")
+_TEXT_FIELDS = ("stop", "bad_words", "context_overflow", "cache_salt")
 
 
 def is_vllm(inputs: Mapping[str, Any]) -> bool:

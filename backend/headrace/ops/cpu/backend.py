@@ -102,6 +102,9 @@ class CpuBackend(HostBackend):
         self.threads = threads
         self.description = f"{threads} {instruction_set} thread{'s' * (threads > 1)}"
 
+    def progress(self) -> int:
+        return int(self._processor.ops_begun())
+
     def pack_matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Matrix:
         shift = None if bias is None else bias.float().numpy()
         if isinstance(weight, Tensor):

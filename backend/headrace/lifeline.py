@@ -1,6 +1,7 @@
-"""A plain connection between rank 0 and another, over which each learns that the other is gone.
+"""A plain connection between two of our processes, over which each learns that the other is gone.
 
-Collectives cannot tell: an idle rank is in none, and NCCL's wait for a dead one has no end.
+Nothing else tells. Triton stays healthy when a model's process dies; an idle rank is in no
+collective, and NCCL's wait for a dead one has no end.
 """
 
 import json
@@ -34,7 +35,7 @@ class Lifeline:
     def send(self, message: dict[str, Any]) -> None:
         self._connection.sendall(json.dumps(message).encode() + b"\n")
 
-    def receive(self, seconds: float) -> dict[str, Any] | None:
+    def receive(self, seconds: float | None) -> dict[str, Any] | None:
         """None if nothing came in time. Raises OSError if the other end is gone."""
         self._connection.settimeout(seconds)
         while b"\n" not in self._received:
@@ -51,7 +52,7 @@ class Lifeline:
         try:
             return dict(json.loads(line))
         except (ValueError, TypeError, RecursionError):
-            raise ConnectionError("the other end is not a rank of Headrace") from None
+            raise ConnectionError("the other end is not Headrace") from None
 
     def close(self) -> None:
         self._connection.close()

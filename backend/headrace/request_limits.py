@@ -1,0 +1,41 @@
+"""How much one request may hold, declared once. The docs' table comes from here.
+
+Each is far above real use, and low enough that no request stalls the others for long.
+"""
+
+from typing import NamedTuple
+
+from headrace.errors import InvalidRequestError
+
+
+class Limit(NamedTuple):
+    most: int
+    unit: str
+    help: str
+
+    def check(self, subject: str, count: int, remedy: str = "send fewer") -> None:
+        if count > self.most:
+            raise InvalidRequestError(
+                f"{subject} has {count} {self.unit}, but the limit is {self.most}; {remedy}"
+            )
+
+
+BODY = Limit(32 * 2**20, "bytes", "A body on the gateway, or all input tensors together")
+PROMPTS = Limit(256, "prompts", "A batch")
+PROMPT = Limit(8 * 2**20, "bytes", "One prompt, with its messages and tools. A token id counts 4")
+MESSAGES = Limit(10_000, "messages", "A chat")
+TOOLS = Limit(1024, "functions", "`tools`")
+STOP_STRINGS = Limit(128, "strings", "`stop`")
+WORDS = Limit(4096, "entries", "`bad_words`, `embedding_bias_words` or `stop_token_ids`")
+PHRASE = Limit(256, "characters", "One stop string or word, or `cache_salt`")
+BIASES = Limit(32_768, "entries", "`logit_bias`")
+DEFINITION = Limit(2**20, "bytes", "A schema, pattern, grammar or list of choices")
+NESTING = Limit(100, "levels", "A schema, in JSON objects and lists within each other")
+SETTING = Limit(4 * 2**20, "bytes", "Any other input tensor")
+SEQUENCES = Limit(1024, "sequences", "`n`")
+BATCH_SEQUENCES = Limit(4096, "sequences", "All prompts of a batch together")
+SEQUENCE_TOKENS = Limit(2**25, "tokens", "A prompt, times `n`")
+TOP_LOGPROBS = Limit(100, "tokens", "The likeliest others, beside each token's log probability")
+PROMPT_LOGPROBS = Limit(2**18, "log probabilities", "Those of a prompt, with the likeliest others")
+OUTPUT_LOGPROBS = Limit(2**20, "log probabilities", "The same for all of a prompt's `n` answers")
+OUTPUT_TOKENS = Limit(2**22, "tokens", "All of a prompt's `n` answers")
