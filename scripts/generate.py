@@ -4,8 +4,13 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import typer
+
+import headrace
+import headrace_client
 from headrace import request_limits
-from headrace.launch.repository import repository_files
+from headrace.cli.main import app
+from headrace.launch.repository import USUAL_NAMES, repository_files
 from headrace.options import EngineOptions, Options, RaggedOptions, ServerOptions
 from headrace.triton_models import contract, metric_names
 
@@ -39,7 +44,19 @@ def _tables() -> dict[str, str]:
         "vllm_outputs": _outputs_table(contract.VLLM_OUTPUTS),
         "metrics": _table(("Metric", "Kind", "Meaning"), metrics),
         "limits": _limits_table(),
+        "surface": _surface_table(),
     }
+
+
+def _surface_table() -> str:
+    names = {
+        "In `headrace`": headrace.__all__,
+        "In `headrace_client`": headrace_client.__all__,
+        "Commands": list(typer.main.get_group(app).commands),
+        "Triton models": list(USUAL_NAMES),
+    }
+    rows = [(kind, ", ".join(f"`{name}`" for name in each)) for kind, each in names.items()]
+    return _table(("Kind", "Names"), rows)
 
 
 def _limits_table() -> str:

@@ -40,6 +40,9 @@ def fetch_description(model: str, revision: str | None = None, code: bool = Fals
     """The model's folder, with its configuration and tokenizer but perhaps no weights yet."""
     folder = _folder(model, revision, code, [manifest.MANIFEST, manifest.WEIGHTS_INDEX])
     if manifest.is_export(folder):
+        # Its own code is checked with the rest, though it runs only if it is trusted.
+        if not code and any(name.endswith(".py") for name in manifest.read_manifest(folder)):
+            folder = _folder(model, revision, True, [])
         manifest.checked_files(folder, weights=False)
     if not (folder / "config.json").is_file():
         raise ModelError(
@@ -88,6 +91,10 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ModelError(f"{path} must hold a JSON object")
     return content
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
 
 
 def _is_folder(name: str) -> bool:

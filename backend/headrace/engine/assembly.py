@@ -8,7 +8,7 @@ from headrace.engine.core import Engine, Vitals
 from headrace.engine.defaults import GenerationDefaults, read_defaults
 from headrace.engine.devices import backend_for
 from headrace.engine.intake import Intake
-from headrace.engine.machinery import Machinery, build_machinery
+from headrace.engine.machinery import Machinery, blueprint_for, build_machinery
 from headrace.engine.sizing import checked_length
 from headrace.engine.speculation.draft_model import ModelDrafter
 from headrace.engine.speculation.ngram import NgramDrafter
@@ -17,7 +17,6 @@ from headrace.errors import about_the_draft_model
 from headrace.models.blueprint import Blueprint, read_blueprint
 from headrace.ops.interface import Backend
 from headrace.options import EngineOptions
-from headrace.parallel.leader import blueprint_for
 from headrace.scheduling.budget import StepBudget
 from headrace.scheduling.costs import StepCosts
 from headrace.scheduling.pace import PacedBudget

@@ -200,6 +200,8 @@ class Engine:
                 continue
             request = choice.request
             if sample is None:
+                # A NaN may be in its blocks, where the next prompt like it would find it.
+                self._scheduler.kv.forget_prefixes(choice.sequence)
                 events += self.abort(Abort(request, "error", _NO_TOKEN))
                 continue
             self._generated_tokens += 1

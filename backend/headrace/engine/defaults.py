@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.errors import InvalidRequestError, ModelError
-from headrace.hub import read_json
+from headrace.hub import read_json, read_optional_json
 from headrace.sampling_params import SamplingParams, checked_field
 
 _FIELDS = {
@@ -30,8 +30,7 @@ class GenerationDefaults:
 
 
 def read_defaults(folder: Path) -> GenerationDefaults:
-    file = folder / "generation_config.json"
-    config = read_json(file) if file.is_file() else {}
+    config = read_optional_json(folder / "generation_config.json")
     eos = config.get("eos_token_id")
     if eos is None:
         eos = read_json(folder / "config.json").get("eos_token_id")

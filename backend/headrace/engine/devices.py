@@ -8,9 +8,10 @@ import torch
 from headrace import resources
 from headrace.errors import InvalidOptionError
 from headrace.hub import read_json
-from headrace.ops.cuda.backend import CudaBackend, no_quantization
+from headrace.ops.cuda.backend import CudaBackend
 from headrace.ops.cuda.card import Card, StandIn
 from headrace.ops.interface import Backend
+from headrace.ops.quantized import no_quantization
 from headrace.options import EngineOptions
 
 

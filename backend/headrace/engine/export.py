@@ -20,7 +20,6 @@ from headrace.models.families import read_architecture
 from headrace.models.fused import layer_prefix
 from headrace.models.quantization import read_weights
 from headrace.models.weight_files import WeightFiles
-from headrace.ops.cpu.backend import CpuBackend
 from headrace.ops.quantized import Quantized
 from headrace.source import Source
 from headrace.text.loading import has_tokenizer
@@ -28,6 +27,8 @@ from headrace.text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 _PART_BYTES = 500e6
+# The most that integer weights and their scales take of 16-bit ones.
+_ROUNDED_SHARE = 0.55
 
 
 def export_model(source: Source, target: Path) -> None:
@@ -39,7 +40,8 @@ def export_model(source: Source, target: Path) -> None:
             Tokenizer(source)
         weights, small = source.weights(verify=True), _small_files(source)
         with disk.replacing(target) as aside:
-            needed = sum(file.stat().st_size for file in (*weights, *small))
+            rounds = source.options.quantization != "none" and not manifest.is_export(source.folder)
+            needed = int(_size(weights) * (_ROUNDED_SHARE if rounds else 1)) + _size(small)
             disk.check_space(target.parent, needed, "The export")
             _write_weights(source, weights, aside)
             for file in small:
@@ -53,6 +55,10 @@ def export_model(source: Source, target: Path) -> None:
     except (OSError, SafetensorError) as error:
         raise ExportError(f"cannot export to {target}: {first_line(error)}") from error
     _log.info("Exported to %s", target)
+
+
+def _size(files: list[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
 
 
 def _check_replaceable(target: Path) -> None:
@@ -102,6 +108,9 @@ def _write_weights(source: Source, weights: list[Path], folder: Path) -> None:
 
 
 def _fused(checkpoint: Checkpoint, quantization: str) -> Iterator[dict[str, Tensor]]:
+    # Late, since a GPU needs no compiled extension for anything else.
+    from headrace.ops.cpu.backend import CpuBackend
+
     backend = CpuBackend(resources.usable_cores())
 
     def part(owner: Architecture | LayerSource, prefix: str) -> dict[str, Tensor]:

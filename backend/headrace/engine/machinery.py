@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -13,14 +13,16 @@ from headrace.engine.rehearsal import rehearse
 from headrace.engine.sizing import checked_length, plan_cache
 from headrace.errors import InvalidOptionError, ModelError
 from headrace.execution.runner import ModelRunner
-from headrace.models.blueprint import Blueprint
+from headrace.models.blueprint import Blueprint, read_blueprint
 from headrace.models.shape import ModelShape, Pool
+from headrace.models.sharding import Shard, shardable_architecture
 from headrace.ops.interface import Backend
 from headrace.options import EngineOptions
 from headrace.parallel.leader import Leader
 from headrace.scheduling.budget import EXTRA_LOGITS_A_STEP
 from headrace.scheduling.cache_layout import CacheLayout
 from headrace.scheduling.kv_manager import KvManager
+from headrace.source import Source
 from headrace.step import BLOCK_TOKENS
 
 _log = logging.getLogger(__name__)
@@ -39,6 +41,17 @@ class Machinery:
     def failure(self) -> str | None:
         """Why it can run no more steps, if so."""
         return (self.ranks.failure() if self.ranks else None) or self.backend.failure()
+
+
+def blueprint_for(source: Source, options: EngineOptions) -> Blueprint:
+    """The model, over as many ranks as the options ask for."""
+    size = options.tensor_parallel_size
+    if size == 1:
+        return read_blueprint(source)
+    shard = Shard(shardable_architecture(source.folder, size), 0, size)
+    shape = replace(shard.architecture.shape, kv_heads=shard.kv_heads)
+    load = partial(Leader, shard, source, options)
+    return Blueprint(shape, f"the tuned decoder, over {size} ranks", load)
 
 
 @contextmanager

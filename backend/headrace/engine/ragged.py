@@ -13,10 +13,9 @@ from torch import Tensor
 from headrace.engine.devices import backend_for
 from headrace.engine.export import export_model
 from headrace.engine.intake import checked_token_ids
-from headrace.engine.machinery import build_machinery
+from headrace.engine.machinery import blueprint_for, build_machinery
 from headrace.errors import HeadraceError, bad_field
 from headrace.options import RaggedOptions
-from headrace.parallel.leader import blueprint_for
 from headrace.sampling_params import whole_number
 from headrace.scheduling.sequence import Sequence, plan_chunks
 from headrace.source import Source
@@ -108,10 +107,14 @@ class RaggedEngine:
         try:
             logits = self._runner.logits(plan_chunks(shares, arrivals))
             # Copied in numpy, since torch would wake threads that compete with the kernels'.
-            return logits.clone() if logits.is_cuda else torch.from_numpy(logits.numpy().copy())
-        finally:
-            # A native pass runs to its end even under Ctrl-C, so the tokens are in the cache.
-            self._kv.advance(shares.items())
+            logits = logits.clone() if logits.is_cuda else torch.from_numpy(logits.numpy().copy())
+        except BaseException:
+            # Their caches may be half written.
+            for uid in uids:
+                self.flush(uid)
+            raise
+        self._kv.advance(shares.items())
+        return logits
 
     def can_schedule(self, uids: Iterable[Hashable], lengths: Iterable[int]) -> SchedulingResult:
         """What `put` would say to so many new tokens for each sequence. Changes nothing."""

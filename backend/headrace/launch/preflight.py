@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from headrace.errors import ModelError, NotTunedError, about_the_draft_model
 from headrace.models.families import check_not_quantizing, read_architecture
-from headrace.models.sharding import check_size, not_sharded
+from headrace.models.sharding import shardable_architecture
 from headrace.options import EngineOptions
 from headrace.source import Source
 from headrace.text.tokenizer import Tokenizer
@@ -40,11 +40,11 @@ def checked_sources(options: EngineOptions) -> list[Source]:
 
 
 def _check(source: Source, ranks: int = 1) -> None:
+    if ranks > 1:
+        shardable_architecture(source.folder, ranks)
     try:
-        check_size(read_architecture(source.folder), ranks)
+        read_architecture(source.folder)
     except NotTunedError as reason:
-        if ranks > 1:
-            raise not_sharded(ranks, reason) from None
         check_not_quantizing(source.options.quantization, reason)
         _survey(source)
 

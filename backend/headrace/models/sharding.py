@@ -1,10 +1,12 @@
 """Which part of each matrix a rank holds: its heads, its MLP columns and its share of the words."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from headrace.errors import InvalidOptionError, NotTunedError
 from headrace.models.architecture import Architecture, LayerSource, MatrixSource
+from headrace.models.families import read_architecture
 
 # Quantized weights share a scale among so many inputs at most, and can be cut only between those.
 _COLUMN_UNIT = 64
@@ -17,14 +19,14 @@ class Part(NamedTuple):
     has_bias: bool = True
 
 
-def not_sharded(size: int, reason: NotTunedError) -> InvalidOptionError:
-    return InvalidOptionError(
-        f"tensor_parallel_size is {size}, which needs the tuned decoder, and the model does not"
-        f" run on that since {reason}; leave the option out"
-    )
-
-
-def check_size(architecture: Architecture, size: int) -> None:
+def shardable_architecture(folder: Path, size: int) -> Architecture:
+    try:
+        architecture = read_architecture(folder)
+    except NotTunedError as reason:
+        raise InvalidOptionError(
+            f"tensor_parallel_size is {size}, which needs the tuned decoder, and the model does not"
+            f" run on that since {reason}; leave the option out"
+        ) from None
     heads, kv_heads = architecture.shape.heads, architecture.kv_heads
     sizes = [
         each
@@ -36,6 +38,7 @@ def check_size(architecture: Architecture, size: int) -> None:
             f"tensor_parallel_size is {size}, but the model's {heads} heads and {kv_heads} KV heads"
             f" cannot be shared evenly among so many; use one of {', '.join(map(str, sizes))}"
         )
+    return architecture
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from headrace.errors import InvalidOptionError
 from headrace.ops.edits import Edits
-from headrace.ops.quantized import Format, Quantized
+from headrace.ops.quantized import Format, Quantized, no_quantization
 from headrace.step import Retention
 
 # Opaque to everyone but the back end that made them.
@@ -184,7 +183,7 @@ class Backend(ABC):
         """
 
     def quantize(self, weight: Tensor, to: Format) -> Quantized:
-        raise InvalidOptionError(f"quantization is {to.name!r}, which {self.description} lacks")
+        raise no_quantization(to.name)
 
     @abstractmethod
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Norm:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headrace.errors import InvalidOptionError
+
 
 class Format(NamedTuple):
     name: str
@@ -23,6 +25,13 @@ INT8 = Format("int8", 64, 1, torch.int8)
 # Two codes from -8 to 7 in a byte, each plus 8, the first in the low half.
 INT4 = Format("int4", 32, 2, torch.uint8)
 FORMATS = {each.name: each for each in (INT8, INT4)}
+
+
+def no_quantization(name: str) -> InvalidOptionError:
+    return InvalidOptionError(
+        f"quantization is {name!r}, which runs on a CPU only; use the unquantized model on a GPU,"
+        " or pass --device cpu"
+    )
 
 
 class Quantized(NamedTuple):

@@ -4,17 +4,14 @@ import logging
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from headrace.errors import EngineError, InvalidOptionError, ModelError, NotTunedError, first_line
-from headrace.models.blueprint import Blueprint, read_blueprint
-from headrace.models.families import read_architecture
+from headrace.errors import EngineError, InvalidOptionError, ModelError, first_line
 from headrace.models.shape import Pool
-from headrace.models.sharding import Shard, check_size, not_sharded
+from headrace.models.sharding import Shard
 from headrace.ops.interface import Backend, Batch, CacheRoom
 from headrace.options import EngineOptions
 from headrace.parallel.crew import Crew, listen
@@ -30,22 +27,6 @@ _SHARED = ("revision", "quantization", "gpu_memory_utilization", "enforce_eager"
 _BLAME_SECONDS = 0.5
 # Ranks do equal work, so one waits for another far less than this.
 _STUCK_SECONDS = 120
-
-
-def blueprint_for(source: Source, options: EngineOptions) -> Blueprint:
-    """The model, over as many ranks as the options ask for."""
-    size = options.tensor_parallel_size
-    if size == 1:
-        return read_blueprint(source)
-    try:
-        architecture = read_architecture(source.folder)
-    except NotTunedError as reason:
-        raise not_sharded(size, reason) from None
-    check_size(architecture, size)
-    shard = Shard(architecture, 0, size)
-    shape = replace(architecture.shape, kv_heads=shard.kv_heads)
-    load = partial(Leader, shard, source, options)
-    return Blueprint(shape, f"the tuned decoder, over {size} ranks", load)
 
 
 class Leader:

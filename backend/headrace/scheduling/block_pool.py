@@ -38,10 +38,14 @@ class BlockPool:
         if self._block_by_hash.setdefault(block_hash, block) == block:
             self._hash_by_block[block] = block_hash
 
-    def unpublish_all(self) -> None:
-        self._empty += self._evictable
-        for index in (self._evictable, self._block_by_hash, self._hash_by_block):
-            index.clear()
+    def unpublish(self, block_hashes: Iterable[bytes] | None = None) -> None:
+        """Those that it has of these, or else all."""
+        for block_hash in list(self._block_by_hash) if block_hashes is None else block_hashes:
+            if (block := self._block_by_hash.pop(block_hash, None)) is not None:
+                del self._hash_by_block[block]
+                if block in self._evictable:
+                    del self._evictable[block]
+                    self._empty.append(block)
 
     def share(self, found: Iterable[int]) -> None:
         for block in found:

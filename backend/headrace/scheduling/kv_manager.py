@@ -88,9 +88,10 @@ class KvManager:
         sequence.holdings, sequence.computed, sequence.room = [], 0, 0
         self._rolling.discard(sequence)
 
-    def forget_prefixes(self) -> None:
+    def forget_prefixes(self, of: Sequence | None = None) -> None:
+        """One sequence's, or else everyone's."""
         for pool in self.pools:
-            pool.unpublish_all()
+            pool.unpublish(of.block_hashes if of else None)
 
     def has_rolled(self, sequence: Sequence) -> bool:
         return sequence.rolls and sequence.computed >= self.layout.max_model_len

@@ -26,7 +26,8 @@ def tried(form: GrammarFormat, text: str) -> str:
             input=json.dumps([form, text]).encode(),
             capture_output=True,
             timeout=_SECONDS,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            cwd="/",  # the user's files must not shadow our imports
         )
     except subprocess.TimeoutExpired:
         raise ValueError(f"it takes over {_SECONDS} seconds to compile; simplify it") from None

@@ -40,7 +40,7 @@ def load_pretrained(source: Source) -> Any:
 def _load(folder: Path, trusted: bool) -> Any:
     import transformers  # pulls in torch, unless that was ruled out first
 
-    config = _json(folder / "tokenizer_config.json")
+    config = hub.read_optional_json(folder / "tokenizer_config.json")
     name = str(config.get("tokenizer_class"))
     if name.startswith("InternLM2") and (folder / "tokenizer.model").is_file():
         pretrained = pieces.internlm2_tokenizer(folder / "tokenizer.model", config)
@@ -60,8 +60,4 @@ def _load(folder: Path, trusted: bool) -> Any:
 def _template(folder: Path) -> str | None:
     if (folder / hub.CHAT_TEMPLATE_FILE).is_file():
         return (folder / hub.CHAT_TEMPLATE_FILE).read_text(encoding="utf-8")
-    return _json(folder / "chat_template.json").get("chat_template")
-
-
-def _json(file: Path) -> dict[str, Any]:
-    return hub.read_json(file) if file.is_file() else {}
+    return hub.read_optional_json(folder / "chat_template.json").get("chat_template")

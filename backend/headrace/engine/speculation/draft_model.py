@@ -67,6 +67,8 @@ class ModelDrafter:
 
     def _plan_chunk(self, target: Sequence, drafted: list[int], room: int, plan: StepPlan) -> bool:
         if len(target.tokens) + len(drafted) > self._parts.limits.sequence_tokens:
+            if not drafted:  # it has outgrown this cache, whose blocks others can use
+                self.forget(target)
             return False
         if target not in self._shadows:
             row = self._free_rows.pop()

@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor
 
 from headrace.errors import ModelError, brief, first_line
+from headrace.manifest import WEIGHTS_INDEX
 from headrace.models.borrowed.hooks import IMPLEMENTATION, AttentionCall, attending
 from headrace.models.checkpoint import report_tensors
 from headrace.models.configuration import load_config, runs_own_code
@@ -70,7 +71,7 @@ def load_borrowed(
     WeightFiles(files)  # names a broken file, which transformers does not
     transformers.logging.disable_progress_bar()
     # Of a whole file and an index side by side, transformers would take the other one.
-    index = folder / "model.safetensors.index.json"
+    index = folder / WEIGHTS_INDEX
     trust_remote_code = runs_own_code(folder, trust_remote_code)
     config = load_config(folder, trust_remote_code)
     if index.is_file():

@@ -6,7 +6,6 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from headrace.errors import InvalidOptionError
 from headrace.ops.cuda.card import StandIn
 from headrace.ops.cuda.feed import POSITION, Feed, Mirror
 from headrace.ops.cuda.kernel_set import KernelSet
@@ -15,15 +14,8 @@ from headrace.ops.cuda.ops import CudaOps
 from headrace.ops.cuda.program import Program, graph_sizes
 from headrace.ops.edits import Edits
 from headrace.ops.interface import Backend, Batch, CacheRoom, LentBatch, Ops, Ranking
-from headrace.ops.quantized import Quantized
+from headrace.ops.quantized import Quantized, no_quantization
 from headrace.step import BLOCK_TOKENS
-
-
-def no_quantization(name: str) -> InvalidOptionError:
-    return InvalidOptionError(
-        f"quantization is {name!r}, which runs on a CPU only; use the unquantized model on a GPU,"
-        " or pass --device cpu"
-    )
 
 
 class CudaBackend(Backend):

@@ -47,10 +47,11 @@ class KernelSet:
             self.failures[name] = f"{type(error).__name__}: {first_line(error)}"
             _log.warning(
                 "WARNING: the GPU kernel %s FAILED its check (%s). torch's own operations take its"
-                " place, with no CUDA graphs: the output is right, but MUCH SLOWER. The kernels"
+                " place%s: the output is right, but MUCH SLOWER. The kernels"
                 " need a GPU of sm_80 or later, triton 3.6 or later, a C compiler and Python.h",
                 name,
                 self.failures[name],
+                "" if name == "sample" else ", with no CUDA graphs",
             )
             return twin
         return kernel

@@ -66,4 +66,5 @@ class Program:
             self._logits[: len(feed.tokens)] = self._run(feed)
 
         # No graph can hold a twin. The padding stays, since other ranks may have their graphs.
-        return work if self._kernels.failures else self._card.record(work)
+        # Sampling comes after the graph.
+        return work if set(self._kernels.failures) - {"sample"} else self._card.record(work)
