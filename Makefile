@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find backend/csrc -type f)
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: serve test test-full test-image sanitize lint bench generated
+.PHONY: serve test test-full test-image soak sanitize lint bench generated
 
 serve: .venv/.serve-ready
 	@exec $(BIN)/headrace serve $${MODEL:+"$$MODEL"} $(ARGS)
@@ -22,6 +22,9 @@ test-full: .venv/.dev-ready .venv-clients/.ready
 test-image: .venv/.dev-ready
 	bash scripts/build_image.sh
 	$(BIN)/pytest tests/image $(ARGS)
+
+soak: .venv/.dev-ready
+	$(BIN)/pytest tests/soak -m slow --capture=no $(ARGS)
 
 sanitize: .venv/.dev-ready
 	bash scripts/sanitize.sh $(ARGS)

@@ -14,6 +14,8 @@ services:
     volumes: [models:/data]
     tmpfs: [/tmp]
     shm_size: 1gb
+    # Longer than --drain-seconds.
+    stop_grace_period: 35s
     read_only: true
     cap_drop: [ALL]
     security_opt: [no-new-privileges:true]

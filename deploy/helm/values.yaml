@@ -35,8 +35,8 @@ apiKey:
 
 # Longest that a start may take, with its download.
 startupSeconds: 1800
-# A pod that is told to go leaves the Service and serves on for this long. Requests that are
-# still open then are ended, so let it cover your longest answer.
+# A pod that is told to go waits this long at most for its open requests, and then ends them.
+# Let it cover your longest answer.
 drainSeconds: 60
 
 # For the Prometheus Operator. It is the way to scrape a server that has a key.

@@ -122,10 +122,11 @@ def test_the_parts_name_each_other():
     assert "replicas" not in deployment["spec"]
 
 
-def test_the_grace_period_outlasts_the_pause():
+def test_the_grace_period_outlasts_the_pause_and_the_draining():
     pod, container = pod_of(render({"drainSeconds": 300}))
-    assert container["lifecycle"]["preStop"]["exec"]["command"] == ["sleep", "300"]
-    assert pod["terminationGracePeriodSeconds"] > 300
+    _, pause = container["lifecycle"]["preStop"]["exec"]["command"]
+    assert as_serve_reads(container)["drain_seconds"] == 300
+    assert pod["terminationGracePeriodSeconds"] > int(pause) + 300
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
 """Servers are shared by all tests, and checked after each one that used them."""
 
+import os
 from contextlib import contextmanager
 
 import pytest
 
 from benchmarks.server import HEADRACE, launched
-from tests.support.checkpoints import SMOLLM
+from tests.support.checkpoints import PIECES, SMOLLM, sentencepiece_tokenizer, tiny_llama
+from tests.support.faults import faulty
+from tests.support.hub import local_hub
 from tests.support.tool_calls import calling_llama
 from tests.support.triton import Triton
 
@@ -44,6 +47,36 @@ def guarded_server(tmp_path_factory):
     flags = ["--echo-prompt", "--served-model-name=acme/caller", "--stream-delay-ms=0"]
     with served(model, *flags, "--max-num-batched-tokens=16", api_key=API_KEY) as triton:
         yield triton
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    """A random Llama with a tokenizer, which never stops by itself."""
+    folder = tmp_path_factory.mktemp("talker")
+    return sentencepiece_tokenizer(tiny_llama(folder, vocab_size=len(PIECES)))
+
+
+@pytest.fixture(scope="session")
+def narrow_server(talker, tmp_path_factory):
+    """Four requests run and six wait. Tests may make it fail."""
+    flags = ["--max-num-seqs=4", "--max-queued-requests=6", "--kv-cache-tokens=8192"]
+    with faulty(talker, tmp_path_factory.mktemp("narrow"), *flags, "--max-restarts=99") as triton:
+        yield triton
+
+
+@pytest.fixture
+def narrow(narrow_server):
+    yield narrow_server
+    narrow_server.assert_healthy()
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with local_hub() as server:
+        server.variables = {n: v for n, v in os.environ.items() if not n.startswith("HF_")}
+        server.variables["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
+        server.variables["HF_HOME"] = str(tmp_path / "home")
+        yield server
 
 
 @pytest.fixture

@@ -1,28 +1,18 @@
 """Models by hub id: what is fetched, and what is said when that cannot be."""
 
-import os
 import shutil
 import subprocess
 
-import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
 from benchmarks.server import HEADRACE, Ports, launched
 from headrace.engine.export import export_model
+from headrace.options import SourceOptions
 from headrace.source import Source
-from tests.support.hub import TOKEN, local_hub
+from tests.support.hub import TOKEN
 from tests.support.triton import Triton
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with local_hub() as server:
-        server.variables = {n: v for n, v in os.environ.items() if not n.startswith("HF_")}
-        server.variables["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
-        server.variables["HF_HOME"] = str(tmp_path / "home")
-        yield server
 
 
 def headrace(hub, *arguments, **variables):
@@ -78,3 +68,12 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_download(hub, tmp
     hub.models = {"owner/capped": {"main": tmp_path / "model"}}
     [line] = headrace(hub, "serve", "owner/capped").splitlines()
     assert "'gemma2') has a soft cap" in line and hub.fetched == {"config.json"}
+
+
+def test_an_export_with_code_of_its_own_is_whole_though_that_is_not_trusted(hub, tiny, tmp_path):
+    (shutil.copytree(tiny, tmp_path / "model") / "own.py").write_text("raise SystemExit")
+    trusted = SourceOptions(model=str(tmp_path / "model"), trust_remote_code=True)
+    export_model(Source.fetch(trusted), tmp_path / "export")
+    hub.models = {"owner/export": {"main": tmp_path / "export"}}
+    assert headrace(hub, "export", "owner/export", tmp_path / "copy") is None
+    assert "own.py" in hub.fetched

@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -19,13 +18,7 @@ from benchmarks.server import HEADRACE, Ports, launched
 from headrace.launch.locate import embedded_triton
 from scripts.generate import ROOT
 from tests.support.checkpoints import SMOLLM
-from tests.support.triton import Triton, wait_for
-
-
-def gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    return True
+from tests.support.triton import Triton, is_gone, wait_for
 
 
 def failure(*arguments, **variables):
@@ -62,7 +55,7 @@ def test_from_start_to_ctrl_c(tmp_path):
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(30) == 0
         triton.client.close()
-    assert len(processes) == 6 and all(gone(process) for process in processes)
+    assert len(processes) == 6 and all(is_gone(process) for process in processes)
     assert regions and not any(Path(region).exists() for region in regions)
     assert not list(tmp_path.glob("headrace-*"))
 
@@ -75,7 +68,7 @@ def test_ctrl_c_while_loading_leaves_no_process(scripted):
         children = launcher.children(recursive=True)
         process.send_signal(signal.SIGINT)
         assert (process.wait(30), process.stderr.read()) == (0, b"")
-    wait_for(lambda: all(gone(child) for child in children), 2)
+    wait_for(lambda: all(is_gone(child) for child in children), 2)
 
 
 def test_a_wrong_model_name_is_one_line(tmp_path):

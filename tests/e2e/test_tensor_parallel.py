@@ -14,18 +14,11 @@ import pytest
 from benchmarks.server import HEADRACE, launched
 from headrace import LLM, SamplingParams
 from headrace_client import ClientError
-from tests.support.checkpoints import PIECES, SMOLLM, sentencepiece_tokenizer, tiny_llama
+from tests.support.checkpoints import SMOLLM
 from tests.support.engines import chosen
+from tests.support.faults import ENDLESS
 from tests.support.ranks import followers
-from tests.support.triton import Triton, wait_for
-
-ENDLESS = {"context_overflow": "roll", "max_tokens": 10**9}
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    return sentencepiece_tokenizer(tiny_llama(folder, vocab_size=len(PIECES)))
+from tests.support.triton import Triton, is_gone, wait_for
 
 
 @contextmanager
@@ -36,13 +29,6 @@ def serving(model, size):
         with triton.client:
             yield server, triton, ranks
     wait_for(lambda: all(map(is_gone, ranks)), seconds=10)
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def assert_answers_as_one_rank(triton, model, prompt):
@@ -56,25 +42,19 @@ def assert_answers_as_one_rank(triton, model, prompt):
     assert answer.prompt_logprobs == pytest.approx(chosen(expected.prompt_logprobs), abs=1e-3)
 
 
-def test_two_ranks_answer_as_one_and_the_death_of_one_fails_open_requests(model):
-    with serving(model, 2) as (_, triton, [rank]):
-        assert_answers_as_one_rank(triton, model, "count one two")
-        assert health(triton) == 200
+def test_two_ranks_answer_as_one_and_the_death_of_one_fails_open_requests(talker):
+    with serving(talker, 2) as (_, triton, [rank]):
+        assert_answers_as_one_rank(triton, talker, "count one two")
+        assert triton.health() == 200
         with triton.client.stream("count", **ENDLESS) as stream:
             pieces = iter(stream)
             next(pieces)
             rank.kill()
             with pytest.raises(ClientError, match=r"rank 1 \(at 127.0.0.1\) is gone"):
                 list(pieces)
-        with pytest.raises(ClientError, match="must be restarted") as refusal:
-            triton.client.generate("count")
-        assert refusal.value.status == "UNAVAILABLE"
-        assert health(triton) == 503
-
-
-def health(triton):
-    with triton.http("openai", "/health") as response:
-        return response.status
+        assert triton.health() == 503
+        wait_for(lambda: triton.health() == 200, 120)
+        assert_answers_as_one_rank(triton, talker, "count one two")
 
 
 @pytest.mark.slow
@@ -103,8 +83,8 @@ def two_hosts():
 
 
 @pytest.mark.slow
-def test_a_rank_on_another_host_joins_under_torchrun_and_both_notice_a_cut_link(model):
-    [expected] = LLM(model).generate("count one", SamplingParams(max_tokens=24))
+def test_a_rank_on_another_host_joins_under_torchrun_and_both_notice_a_cut_link(talker):
+    [expected] = LLM(talker).generate("count one", SamplingParams(max_tokens=24))
     torchrun = Path(sys.executable).with_name("torchrun")
     join = [torchrun, "--nproc-per-node", "1", "-m", "headrace.rank", "192.0.2.1:29501"]
     options = ["--tensor-parallel-size=2", "--nnodes=2", "--master-addr=192.0.2.1"]
@@ -113,7 +93,7 @@ def test_a_rank_on_another_host_joins_under_torchrun_and_both_notice_a_cut_link(
             subprocess.Popen([*second, *join], stderr=subprocess.PIPE, text=True)
         )
         running.callback(rank.terminate)
-        server = running.enter_context(launched([*first, HEADRACE, "serve", model, *options]))
+        server = running.enter_context(launched([*first, HEADRACE, "serve", talker, *options]))
 
         def ask(**body):
             url = f"127.0.0.1:{server.ports.http}/v2/models/ensemble/generate"

@@ -1,12 +1,13 @@
 """Cancels in every state, and steps that fail."""
 
+import math
 import queue
 import random
 from collections import Counter
 
 import pytest
 
-from headrace import LLM, EngineError, SamplingParams
+from headrace import LLM, EngineError, RaggedEngine, SamplingParams, request_limits
 from headrace.engine.loop import EngineLoop
 from headrace.engine.request import Abort
 from tests.support.engines import assert_idle, random_prompt
@@ -66,6 +67,35 @@ def test_a_step_that_raises_fails_its_requests_and_the_engine_goes_on(tiny, monk
     assert_idle(llm)
     llm.generate([random_prompt(40)], SamplingParams(max_tokens=1))
     assert llm._engine.stats().prefix_cache_hit_tokens == 0
+
+
+def test_a_nan_in_the_cache_does_not_wait_there_for_the_next_prompt(tiny, monkeypatch):
+    llm, prompt, params = LLM(tiny), random_prompt(40), SamplingParams(max_tokens=1)
+    llm.generate([random_prompt(41)], params)
+    forward = llm._engine._runner._forward
+    with monkeypatch.context() as broken, pytest.raises(EngineError, match="not finite"):
+        broken.setattr(llm._engine._runner, "_forward", lambda batch: forward(batch) * math.nan)
+        llm.generate([prompt], params)
+    llm.generate([prompt], params)
+    assert llm._engine.stats().prefix_cache_hit_tokens == 0
+    llm.generate([random_prompt(41)], params)
+    assert llm._engine.stats().prefix_cache_hit_tokens == 32
+
+
+def test_a_ragged_pass_that_fails_flushes_its_sequences(tiny, monkeypatch):
+    engine, prompt = RaggedEngine(tiny), random_prompt(40)
+    free, expected = engine.free_blocks, engine.put([0], [prompt])
+    break_once(monkeypatch, engine._runner, "_forward")
+    with pytest.raises(MemoryError):
+        engine.put([0, 1], [[11], prompt])
+    assert engine.free_blocks == free and engine.put([1], [prompt]).equal(expected)
+
+
+def test_an_answer_ends_at_the_limit_on_output(tiny, monkeypatch):
+    monkeypatch.setattr(request_limits, "OUTPUT_TOKENS", request_limits.Limit(1200, "tokens", ""))
+    params = SamplingParams(n=2, max_tokens=10**9, context_overflow="roll")
+    [result] = LLM(tiny).generate([[11]], params)
+    assert [(len(o.token_ids), o.finish_reason) for o in result.outputs] == [(600, "capacity")] * 2
 
 
 def test_when_the_loop_itself_fails_nobody_is_left_waiting(tiny, monkeypatch):

@@ -15,13 +15,13 @@ _SERVICES = ["http", "grpc", "metrics"]
 
 
 @contextmanager
-def stock_triton(repository, scratch):
+def stock_triton(repository, scratch, *flags):
     """Gives a Triton that is ready, and its process."""
     command, ports, log = embedded_triton(scratch), Ports.free(), scratch / "log"
     memory = f"test_{uuid4().hex}_"
     arguments = [*command.arguments, f"--model-repository={repository}", *ports.flags(_SERVICES)]
     arguments += [f"--{service}-address=127.0.0.1" for service in _SERVICES]
-    arguments += [f"--backend-config=python,shm-region-prefix-name={memory}"]
+    arguments += [f"--backend-config=python,shm-region-prefix-name={memory}", *flags]
     with log.open("w") as output:
         server = psutil.Popen(
             arguments, env=command.environment, stdout=output, stderr=subprocess.STDOUT, cwd="/"

@@ -5,10 +5,11 @@ import json
 import queue
 import re
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import numpy as np
 import openai
+import psutil
 import tritonclient.grpc as grpcclient
 from tritonclient.utils import np_to_triton_dtype
 
@@ -32,6 +33,12 @@ def wait_for(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, f"still not so after {seconds} s"
         time.sleep(0.02)
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 class Triton:
@@ -88,6 +95,16 @@ class Triton:
         with self.grpc_stream(*arguments, **arrays) as (client, received):
             client.stop_stream()
         return list(received.queue)
+
+    def health(self):
+        with self.http("openai", "/health") as response:
+            return response.status
+
+    def complete(self, **body):
+        """The gateway's status, headers and answer."""
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        with self.http("openai", path, body) as response:
+            return response.status, response.headers, json.loads(response.read())
 
     def metrics_text(self):
         with self.http("metrics", "/metrics") as response:

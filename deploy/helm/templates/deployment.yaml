@@ -27,8 +27,8 @@ spec:
       # Or a Service named headrace-grpc would set HEADRACE_GRPC_PORT, which is an option.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      # The pause counts toward it.
-      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 15 }}
+      # The pause before SIGTERM counts toward it.
+      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 20 }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
@@ -44,6 +44,9 @@ spec:
             - serve
             - {{ toJson .Values.model }}
             - --device={{ ternary "cuda" "cpu" .Values.gpu }}
+            - --drain-seconds={{ int .Values.drainSeconds }}
+            # Kubernetes restarts it, and keeps the count.
+            - --max-restarts=0
             {{- if gt (int .Values.tensorParallelSize) 1 }}
             - --tensor-parallel-size={{ int .Values.tensorParallelSize }}
             {{- end }}
@@ -73,15 +76,14 @@ spec:
           readinessProbe: {{- include "headrace.probe" . | nindent 12 }}
             periodSeconds: 5
             failureThreshold: 2
-          # An engine that has failed stays so, and only a new container helps.
           livenessProbe: {{- include "headrace.probe" . | nindent 12 }}
             periodSeconds: 10
             failureThreshold: 6
           lifecycle:
-            # SIGTERM ends open requests at once, so they get their time before it.
+            # After SIGTERM it refuses new requests, so first the Service must stop sending them.
             preStop:
               exec:
-                command: [sleep, {{ int .Values.drainSeconds | quote }}]
+                command: [sleep, "5"]
           resources: {{- toYaml $resources | nindent 12 }}
           securityContext:
             readOnlyRootFilesystem: true

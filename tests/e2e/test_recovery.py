@@ -1,0 +1,93 @@
+"""Steps that fail, threads that hang and processes that die, under `headrace serve`."""
+
+from concurrent.futures import wait
+
+import pytest
+
+from headrace_client import ClientError
+from tests.support.faults import ENDLESS, faulty
+from tests.support.streams import ROUTES, open_stream
+from tests.support.triton import is_gone, wait_for
+
+ERROR_SECONDS = 10
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("raise", "a kernel failed"), ("allocate", "MemoryError")]
+)
+def test_a_failed_step_fails_its_requests_and_the_engine_goes_on(narrow, fault, reason):
+    engine, failed = narrow.process_of("engine"), narrow.metric("requests_failed_total")
+    expected = narrow.client.generate("count", max_tokens=40).text
+    streams = [open_stream(narrow, route, **ENDLESS) for route in ROUTES]
+    narrow.cause(fault)
+    for stream in streams:
+        with pytest.raises(ClientError, match=f"failed in a step: {reason}"):
+            stream.result(60)
+    assert narrow.metric("requests_failed_total") == failed + 3
+    assert narrow.client.generate("count", max_tokens=40).text == expected
+    assert narrow.process_of("engine") == engine
+
+
+def test_a_nan_fails_only_the_request_that_has_it(narrow):
+    fields = {"context_overflow": "roll", "max_tokens": 3000}
+    expected = narrow.client.generate("count", **fields).text
+    streams = [open_stream(narrow, "grpc", **fields) for _ in range(2)]
+    narrow.cause("nan")
+    [unlucky] = [each for each in streams if each.exception(60)]
+    assert "logits are not finite" in str(unlucky.exception())
+    assert [each.result() for each in streams if each is not unlucky] == [expected]
+
+
+def assert_fails_and_comes_back(triton, fail, cause):
+    processes, restarts = triton.server.processes()[1:], triton.log().count("Ready again")
+    streams = [open_stream(triton, route, **ENDLESS) for route in ROUTES]
+    fail()
+    assert not wait(streams, ERROR_SECONDS).not_done
+    assert all(isinstance(stream.exception(), ClientError) for stream in streams)
+    assert triton.health() == 503
+    assert triton.complete(prompt="count")[0] == 503
+    triton.wait_for_log("Ready again", restarts + 1)
+    assert cause in triton.log().rpartition("Restarting Triton")[2]
+    assert all(map(is_gone, processes))
+    wait_for(lambda: triton.health() == 200)
+    wait_for(triton.client.is_ready)
+    return [str(stream.exception()) for stream in streams]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("hang", "no progress for 7 s"), ("die", "the thread was told to end")]
+)
+def test_service_comes_back_after_the_engines_thread_fails(narrow, fault, cause):
+    errors = assert_fails_and_comes_back(narrow, lambda: narrow.cause(fault), cause)
+    assert all(cause in error for error in errors)
+    assert fault != "hang" or "faulty_forward" in narrow.log()
+
+
+@pytest.mark.parametrize("model", ["tokenizer", "engine", "detokenizer"])
+def test_service_comes_back_after_a_process_is_killed(narrow, model):
+    assert_fails_and_comes_back(narrow, narrow.process_of(model).kill, f"{model!r} has died")
+
+
+@pytest.mark.slow
+def test_service_comes_back_after_triton_itself_is_killed(narrow):
+    kill = narrow.process_of("engine").parent().kill
+    assert_fails_and_comes_back(narrow, kill, "Triton stopped with status -9")
+
+
+@pytest.mark.slow
+def test_service_comes_back_after_a_process_is_frozen(narrow):
+    freeze = narrow.process_of("ensemble_unary").suspend
+    assert_fails_and_comes_back(narrow, freeze, "has not answered for 7 s")
+
+
+def test_a_crash_loop_ends_with_its_cause(talker, tmp_path):
+    with faulty(talker, tmp_path, "--max-restarts=1", "--request-timeout=1") as triton:
+        # The server's own deadline needs a server of its own, and borrows this one.
+        for timeout in (None, 100):
+            with pytest.raises(ClientError, match="deadline of 1 s"):
+                triton.client.generate("count", timeout=timeout, **ENDLESS)
+        triton.cause("never load")
+        triton.process_of("engine").kill()
+        assert triton.server.process.wait(120) == 1
+    last = "headrace: the weights have gone (gave up after 1 restart; see --max-restarts)\n"
+    assert triton.server.output[-1] == last

@@ -1,0 +1,112 @@
+"""SIGTERM, a killed launcher, and unloading."""
+
+import signal
+from pathlib import Path
+
+import pytest
+
+from benchmarks.server import HEADRACE, launched
+from headrace.launch.repository import write_repository
+from headrace_client import ClientError
+from tests.support.checkpoints import SMOLLM
+from tests.support.faults import ENDLESS, faulty
+from tests.support.stock_triton import stock_triton
+from tests.support.streams import ROUTES, open_stream
+from tests.support.triton import Triton, is_gone, wait_for
+
+LONG = {"context_overflow": "roll", "max_tokens": 4000}
+
+
+def shared_regions(processes):
+    return {Path(m.path) for p in processes for m in p.memory_maps() if "/dev/shm" in m.path}
+
+
+def test_after_sigterm_new_requests_are_refused_and_open_ones_finish(talker, tmp_path):
+    with faulty(talker, tmp_path, "--drain-seconds=600") as triton:
+        expected, launcher = triton.client.generate("count", **LONG).text, triton.server.process
+        processes = triton.server.processes()
+        streams = [open_stream(triton, route, **LONG) for route in ROUTES]
+        with triton.client.stream("count", **ENDLESS) as last:
+            wait_for(lambda: triton.metric("requests_running") == 4)
+            launcher.terminate()
+            wait_for(lambda: triton.health() == 503)
+            launcher.terminate()  # a second one changes nothing
+            assert not any(stream.done() for stream in streams)
+            assert not triton.client.is_ready()
+            with pytest.raises(ClientError, match="shutting down") as refusal:
+                triton.client.generate("count")
+            assert refusal.value.status == "UNAVAILABLE"
+            assert triton.refusal({"text_input": "count"})[0] == 503
+            status, headers, _ = triton.complete(prompt="count")
+            assert (status, headers["Connection"]) == (503, "close")
+            assert [stream.result(240) for stream in streams] == [expected] * 3
+            assert launcher.poll() is None
+            last.cancel()
+        assert launcher.wait(60) == 0
+    assert all(map(is_gone, processes))
+
+
+def test_the_last_stream_gets_its_end_before_the_server_goes(talker, tmp_path):
+    with faulty(talker, tmp_path, "--drain-seconds=600", "--openai-port=0") as triton:
+        streams = [open_stream(triton, route, **LONG) for route in ("grpc", "http")]
+        triton.server.process.terminate()
+        assert streams[0].result(240) == streams[1].result(240)
+        assert triton.server.process.wait(60) == 0
+
+
+def test_what_outlasts_the_grace_period_is_told_why_it_ends(talker, tmp_path):
+    with faulty(talker, tmp_path, "--drain-seconds=1") as triton:
+        streams = [open_stream(triton, route, **ENDLESS) for route in ROUTES]
+        triton.server.process.terminate()
+        assert all("shutting down" in str(stream.exception(60)) for stream in streams)
+        assert triton.server.process.wait(60) == 0
+
+
+def test_a_lone_gateway_drains_too(narrow):
+    command = [HEADRACE, "gateway", f"--url={narrow.url}", "--drain-seconds=600"]
+    with launched(command, services=["openai"]) as server:
+        gateway = Triton(server.ports)
+        stream = open_stream(gateway, "openai", **LONG)
+        server.process.terminate()
+        wait_for(lambda: gateway.health() == 503)
+        assert gateway.complete(prompt="count")[0] == 503
+        assert stream.result(240) and server.process.wait(60) == 0
+
+
+def test_a_killed_launcher_leaves_no_process_and_no_shared_memory(talker, tmp_path):
+    with faulty(talker, tmp_path) as triton:
+        processes = triton.server.processes()
+        regions, stream = shared_regions(processes), open_stream(triton, "grpc", **ENDLESS)
+        triton.server.process.send_signal(signal.SIGKILL)
+        wait_for(lambda: all(map(is_gone, processes)), 10)
+        assert isinstance(stream.exception(10), ClientError)
+    assert regions and not any(region.exists() for region in regions)
+
+
+@pytest.mark.slow
+def test_unloading_gives_the_memory_back_and_reloading_serves_again(tmp_path):
+    write_repository(tmp_path / "models", {"model": SMOLLM, "kv_cache_tokens": "1024"})
+    flags = ["--model-control-mode=explicit", "--load-model=ensemble"]
+    with stock_triton(tmp_path / "models", tmp_path, *flags) as (triton, server):
+
+        def control(action):
+            body = {"parameters": {"unload_dependents": True}} if action == "unload" else b""
+            with triton.http("http", f"/v2/repository/models/ensemble/{action}", body) as response:
+                assert response.status == 200, response.read()
+
+        def resident():
+            return sum(each.memory_info().rss for each in [server, *server.children()])
+
+        loaded, unloaded = [], []
+        for _ in range(3):
+            assert triton.generate(text_input="1, 2, 3,", max_tokens=2)["text_output"] == " 4"
+            assert triton.metric("generated_tokens_total") == 2
+            loaded.append(resident())
+            regions = shared_regions(server.children())
+            control("unload")
+            wait_for(lambda: not server.children())
+            wait_for(lambda regions=regions: not any(region.exists() for region in regions))
+            unloaded.append(resident())
+            control("load")
+    assert max(unloaded) < 0.25 * min(loaded)
+    assert unloaded[-1] < unloaded[0] + 20e6 and loaded[-1] < 1.05 * loaded[0]
