@@ -1,7 +1,9 @@
 """Finds a model's files in a folder or on the Hugging Face hub, fetching only what is needed."""
 
+import errno
 import glob
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -130,7 +132,10 @@ def _download(model: str, patterns: list[str], revision: str | None, large: bool
             needed = sum(file.file_size or 0 for file in files if file.will_download)
             if large := bool(files):
                 disk.check_space(Path(constants.HF_HUB_CACHE), needed, "The download")
-        return Path(snapshot_download(model, **wanted, tqdm_class=None if large else _NoProgress))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Not enough free disk space")  # the error follows
+            progress = None if large else _NoProgress
+            return Path(snapshot_download(model, **wanted, tqdm_class=progress))
     except HFValidationError as error:
         raise ModelError(f"{unknown} is no hub id such as owner/name; check the path") from error
     except Exception as error:
@@ -150,7 +155,12 @@ def _download(model: str, patterns: list[str], revision: str | None, large: bool
             problem = f"{unknown} the hub does not offer it; {remedy}"
         elif isinstance(error, HfHubHTTPError | NotCachedError):
             problem = f"{unknown} the hub cannot be reached; check the network"
-        else:  # a full disk, or any of the HTTP library's own errors
+        elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            problem = (
+                f"cannot download {model!r}: {constants.HF_HUB_CACHE} is full; make room there, or"
+                " name another folder in HF_HOME"
+            )
+        else:  # too little room, or any of the HTTP library's own errors
             problem = f"cannot download {model!r}: {first_line(error)}"
         raise ModelError(problem) from error
 

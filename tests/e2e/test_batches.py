@@ -13,6 +13,7 @@ from tests.support.checkpoints import PIECES, SMOLLM, piece_ids
 from tests.support.triton import column, wait_for
 
 PROMPTS = [b"count", b"wide", b"x spaces"]
+ONLY_A = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "a"}
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -68,13 +69,15 @@ def test_one_bad_prompt_refuses_the_batch_and_is_named(script):
 
 
 def test_a_failure_of_one_prompt_stops_the_others_and_comes_last(smollm):
-    nothing = json.dumps(dict.fromkeys(range(49152), -math.inf)).encode()
+    [only_choice] = smollm.client.generate("Once", max_tokens=1, **ONLY_A).token_ids
+    nothing = json.dumps({only_choice: -math.inf}).encode()
     before = smollm.metric("generated_tokens_total")
     *results, error = smollm.grpc_responses(
         text_input=column([b"Once", b"Twice"], np.object_),
         ignore_eos=column([True, True], bool),
         stream=column([True, True], bool),
         logit_bias=column([b"", nothing], np.object_),
+        **{name: column([b"", value.encode()], np.object_) for name, value in ONLY_A.items()},
     )
     assert "no token could be chosen" in error.message()
     assert all(result.as_numpy("batch_index").item() == 0 for result in results)
@@ -92,7 +95,8 @@ def test_max_tokens_0_only_scores_the_prompt(script):
     answer = script.client.generate("count one", max_tokens=0, num_top_log_probs=1, **fields)
     assert (answer.text, answer.token_ids, answer.finish_reason) == ("count one", [], "length")
     first, second, third = answer.prompt_top_logprobs
-    assert first == [{"id": 1, "logprob": None, "rank": None, "text": "<s>", "bytes": list(b"<s>")}]
+    start = {"id": 1, "text": "<s>", "bytes": list(b"<s>"), "special": True}
+    assert first == [start | {"logprob": None, "rank": None}]
     assert [(each["text"], each["rank"]) for each in third] == [(" one", 1)]
     assert answer.prompt_logprobs == [second[0]["logprob"], third[0]["logprob"]]
     assert second[0]["logprob"] == pytest.approx(-math.log(len(PIECES)))

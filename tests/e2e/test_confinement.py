@@ -1,6 +1,7 @@
 """Starting where little is allowed: few cores, little shared memory, a full or read-only disk."""
 
 import os
+import re
 import shlex
 import subprocess
 
@@ -35,7 +36,9 @@ def test_one_core_and_64_mb_of_shared_memory_serve_with_a_warning(talker):
     prefix = ["taskset", "--cpu-list", core, *mounting(tmpfs("/dev/shm", "64m"))]
     with launched([*prefix, HEADRACE, "serve", talker]) as server:
         log, triton = "".join(server.output), Triton(server.ports)
-        assert "1 thread" in log and "Warning: /dev/shm has 64 MiB free" in log
+        assert (
+            re.search(r"Engine: 1 \w+ thread,", log) and "Warning: /dev/shm has 64 MiB free" in log
+        )
         assert len(triton.client.generate_all(["count"] * 200, max_tokens=20)) == 200
         with pytest.raises(ClientError):
             triton.client.generate_all(["x" * 2**23] * 9)

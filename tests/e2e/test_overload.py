@@ -33,15 +33,18 @@ def test_a_full_queue_refuses_on_every_route_and_the_admitted_go_on(narrow):
         with pytest.raises(ClientError, match="queue of 6 requests is full") as refusal:
             narrow.client.generate("count", max_tokens=1)
         assert refusal.value.status == "UNAVAILABLE"
+        status, message = narrow.infer_refusal()
+        assert status == 503 and "overloaded" in message
         for model in ("ensemble", "ensemble_unary", "vllm_model"):
+            # Triton 2.51 gives any model's error a 400 on its generate routes.
             status, message = narrow.refusal({"text_input": "count"}, model=model)
-            assert status == 503 and "overloaded" in message
+            assert status == 400 and "UNAVAILABLE: the server is overloaded" in message
         for stream in (False, True):
             status, headers, answer = narrow.complete(prompt="count", stream=stream)
             assert (status, headers["Retry-After"]) == (429, "1")
             assert answer["error"]["code"] == "overloaded"
         assert narrow.health() == 200
-        wait_for(lambda: narrow.metric("requests_refused_total") == refused + 6)
+        wait_for(lambda: narrow.metric("requests_refused_total") == refused + 7)
         tokens = narrow.metric("generated_tokens_total")
         wait_for(lambda: narrow.metric("generated_tokens_total") > tokens)
         assert narrow.metric("requests_running") + narrow.metric("requests_waiting") == 10
@@ -81,10 +84,10 @@ def test_a_deadline_ends_a_request_with_that_reason(narrow, state, ahead):
         with pytest.raises(ClientError, match=reason) as ending:
             narrow.client.generate("count", timeout=0.5, **ENDLESS)
         assert ending.value.status == "DEADLINE_EXCEEDED"
-        for model in ("ensemble", "ensemble_unary"):
-            body = {"text_input": "count", "timeout": 500_000, **ENDLESS}
-            status, message = narrow.refusal(body, model=model)
-            assert status == 503 and "DEADLINE_EXCEEDED" in message and reason in message
+        _, message = narrow.refusal({"text_input": "count", "timeout": 500_000, **ENDLESS})
+        assert "DEADLINE_EXCEEDED" in message and reason in message
+        status, message = narrow.infer_refusal(timeout=500_000)
+        assert status == 503 and "DEADLINE_EXCEEDED" in message and reason in message
         status, _, answer = narrow.complete(prompt="count", timeout=0.5, **ENDLESS)
         assert status == 504 and reason in answer["error"]["message"]
         arrays = {

@@ -89,5 +89,5 @@ def test_a_crash_loop_ends_with_its_cause(talker, tmp_path):
         triton.cause("never load")
         triton.process_of("engine").kill()
         assert triton.server.process.wait(120) == 1
-    last = "headrace: the weights have gone (gave up after 1 restart; see --max-restarts)\n"
+    last = "headrace: the weights have gone (gave up after restart 1; see --max-restarts)\n"
     assert triton.server.output[-1] == last

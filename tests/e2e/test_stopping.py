@@ -36,7 +36,7 @@ def test_after_sigterm_new_requests_are_refused_and_open_ones_finish(talker, tmp
             with pytest.raises(ClientError, match="shutting down") as refusal:
                 triton.client.generate("count")
             assert refusal.value.status == "UNAVAILABLE"
-            assert triton.refusal({"text_input": "count"})[0] == 503
+            assert triton.infer_refusal()[0] == 503
             status, headers, _ = triton.complete(prompt="count")
             assert (status, headers["Connection"]) == (503, "close")
             assert [stream.result(240) for stream in streams] == [expected] * 3

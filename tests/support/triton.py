@@ -80,6 +80,19 @@ class Triton:
         with self.open(route, body, model) as response:
             return response.status, json.loads(response.read().removeprefix(b"data: "))["error"]
 
+    def infer_refusal(self, **parameters):
+        """Of an endless request to /infer."""
+        values = [
+            ("text_input", "BYTES", "count"),
+            ("context_overflow", "BYTES", "roll"),
+            ("max_tokens", "INT32", 10**9),
+        ]
+        inputs = [
+            {"name": name, "datatype": datatype, "shape": [1, 1], "data": [value]}
+            for name, datatype, value in values
+        ]
+        return self.refusal({"inputs": inputs, "parameters": parameters}, "infer", "ensemble_unary")
+
     @contextmanager
     def grpc_stream(self, model="ensemble", outputs=None, **arrays):
         """Sends one request with tritonclient. Gives the client and a queue of what comes back."""

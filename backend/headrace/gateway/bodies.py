@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails, from_json
 
 from headrace import request_limits
 from headrace.errors import brief
-from headrace.gateway.errors import ApiError, refusal
+from headrace.gateway.errors import ApiError, check_count, refusal
 
 Json = dict[str, Any]
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -171,7 +171,7 @@ def parse(kind: type[_Body], raw: bytes) -> _Body:
             raise refusal(name, value, wanted)
     for name, limit in _COUNTED.items():
         if isinstance(given.get(name), list | dict):
-            limit.check(name, len(given[name]))
+            check_count(limit, name, len(given[name]))
     try:
         return kind.model_validate(given)
     except ValidationError as error:

@@ -5,7 +5,7 @@ from typing import Any
 
 from headrace import request_limits
 from headrace.gateway.bodies import CompletionBody, Json
-from headrace.gateway.errors import refusal
+from headrace.gateway.errors import check_count, refusal
 from headrace.gateway.guides import guide_of
 from headrace.gateway.job import Job, finish_reason
 from headrace.gateway.logprobs import ForCompletion
@@ -74,7 +74,7 @@ def _prompts(given: Any) -> list[Any]:
         prompts and (all(isinstance(each, str) for each in prompts) or all(map(_is_ids, prompts)))
     ):
         raise refusal("prompt", given, "text, token ids, or a list of either; and not empty")
-    request_limits.PROMPTS.check("prompt", len(prompts))
+    check_count(request_limits.PROMPTS, "prompt", len(prompts))
     return prompts
 
 

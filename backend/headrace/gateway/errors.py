@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from headrace.errors import OVERLOADED, InvalidRequestError, bad_field
+from headrace.request_limits import Limit
 from headrace_client import ClientError
 
 _log = logging.getLogger(__name__)
@@ -26,6 +27,13 @@ class ApiError(Exception):
 
 def refusal(field: str, value: Any, wanted: str) -> ApiError:
     return ApiError(str(bad_field(field, value, wanted)), field)
+
+
+def check_count(limit: Limit, field: str, count: int) -> None:
+    try:
+        limit.check(field, count)
+    except InvalidRequestError as error:
+        raise ApiError(str(error), field) from None
 
 
 def from_triton(error: ClientError, field_names: Mapping[str, str]) -> ApiError:

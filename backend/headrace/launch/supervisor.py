@@ -56,7 +56,7 @@ class Supervisor:
                     restarts = 0
                 self.stop()
                 if restarts == most:
-                    tried = f" (gave up after {most} restarts; see --max-restarts)" * (most > 0)
+                    tried = f" (gave up after restart {most}; see --max-restarts)" * (most > 0)
                     raise LaunchError(f"{error}{tried}") from None
                 restarts += 1
                 self._show(f"Restarting Triton ({restarts} of {most}), since {error}")
