@@ -2,16 +2,17 @@
 
 import argparse
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
 from statistics import median
+from typing import Any
 
 from benchmarks.server import HEADRACE, launched
 from headrace_client import AsyncClient, ClientError, Completion
 
 _SEATS, _TOKENS = 16, 96
-_OVERLOADS = (1, 10, 100)
+_OVERLOADS = (1, 2, 10)
 
 
 async def refusal(client: AsyncClient) -> float:
@@ -36,27 +37,26 @@ async def batch(client: AsyncClient, extra_rate: float) -> tuple[float, list[flo
             refusals.append(asyncio.ensure_future(refusal(client)))
             await asyncio.sleep(start + len(refusals) / extra_rate - time.perf_counter())
 
-    async with AsyncExitStack() as held:
-        streams = []
-        for number in range(_SEATS):
-            stream = client.stream(f"Story {number}:", max_tokens=1000, ignore_eos=True)
-            streams.append(aiter(await held.enter_async_context(stream)))
-        await asyncio.gather(*map(anext, streams))
-        waiter = asyncio.ensure_future(client.generate("Hello", max_tokens=1))
-        await asyncio.sleep(0.1)
-        flooding, start = asyncio.ensure_future(flood()), time.perf_counter()
-        counts = await asyncio.gather(*map(read, streams))
-        speed = sum(counts) / (time.perf_counter() - start)
-        flooding.cancel()
-        seconds = await asyncio.gather(*refusals)
-    await waiter
-    return speed, seconds
+    # They go on a little past what is timed, so that the queue is full for the last refusal too.
+    fields: dict[str, Any] = {"max_tokens": _TOKENS + _TOKENS // 2, "ignore_eos": True}
+    streams = [aiter(client.stream(f"Story {number}:", **fields)) for number in range(_SEATS)]
+    await asyncio.gather(*map(anext, streams))
+    waiter = asyncio.ensure_future(client.generate("Hello", max_tokens=1))
+    await asyncio.gather(*map(anext, streams))
+    flooding, start = asyncio.ensure_future(flood()), time.perf_counter()
+    counts = await asyncio.gather(*(read(stream, _TOKENS) for stream in streams))
+    speed = sum(counts) / (time.perf_counter() - start)
+    flooding.cancel()
+    await asyncio.gather(waiter, *(read(stream, math.inf) for stream in streams))
+    return speed, await asyncio.gather(*refusals)
 
 
-async def read(stream: AsyncIterator[Completion]) -> int:
+async def read(stream: AsyncIterator[Completion], enough: float) -> int:
     count = 0
-    while count < _TOKENS:
-        count += len((await anext(stream)).token_ids)
+    async for piece in stream:
+        count += len(piece.token_ids)
+        if count >= enough:
+            break
     return count
 
 
@@ -84,8 +84,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--num-threads", type=int, help="one fewer than the cores leaves one spare")
     arguments = parser.parse_args()
     flags = [f"--max-num-seqs={_SEATS}", "--max-queued-requests=1"]
+    flags += [f"--num-threads={arguments.num_threads}"] * bool(arguments.num_threads)
     with launched([HEADRACE, "serve", arguments.model, *flags]) as server:
         asyncio.run(compare(f"127.0.0.1:{server.ports.grpc}", arguments.rounds))
 
