@@ -30,8 +30,8 @@ class Draws:
     def at(self, rows: Sequence[int], positions: Sequence[int]) -> npt.NDArray[np.float64]:
         """The fields of a `Draw` for each row."""
         chosen = np.array(rows, np.intp)
-        draws = self._settings[chosen]
-        if draws[:, 0].any():
+        draws = self._settings.take(chosen, axis=0)
+        if np.count_nonzero(draws[:, 0]):
             bits = self._keys[chosen] + np.array(positions, np.uint64) * _STRIDE
             for shift, factor in _ROUNDS:
                 bits = (bits ^ bits >> shift) * factor

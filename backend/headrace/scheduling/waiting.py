@@ -23,6 +23,8 @@ class WaitingQueue:
     def __iter__(self) -> Iterator[Sequence]:
         """The order if each is admitted in turn."""
         yield from self._preempted
+        if not self._by_arrival:  # as in most steps
+            return
         given, passes = set[Sequence](), self._passes
         urgent = (each for _, line in sorted(self._by_priority.items()) for each in line)
         for longest in self._by_arrival:

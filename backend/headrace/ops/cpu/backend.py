@@ -2,6 +2,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
+import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
@@ -155,7 +156,7 @@ class CpuBackend(HostBackend):
 
     def sample(self, logits: Tensor, draws: npt.ArrayLike) -> Tensor:
         token_ids = self._processor.sample(logits.numpy(), Draw.each_in(draws))
-        return torch.tensor(token_ids, dtype=torch.int64)
+        return torch.from_numpy(np.array(token_ids, np.int64))  # far quicker than torch.tensor
 
     def log_softmax(self, logits: Tensor, rows: Sequence[int]) -> Tensor:
         result = torch.empty(len(rows), logits.shape[1], dtype=torch.float32)
