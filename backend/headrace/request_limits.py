@@ -31,7 +31,8 @@ PHRASE = Limit(256, "characters", "One stop string or word, or `cache_salt`")
 BIASES = Limit(32_768, "entries", "`logit_bias`")
 DEFINITION = Limit(2**20, "bytes", "A schema, pattern, grammar or list of choices")
 NESTING = Limit(100, "levels", "A schema, in JSON objects and lists within each other")
-SETTING = Limit(4 * 2**20, "bytes", "Any other input tensor")
+SETTING = Limit(4 * 2**20, "bytes", "Any other input, summed over the prompts of a batch")
+PARAMETERS = Limit(64, "parameters", "Triton's request parameters, or unknown keys on `/generate`")
 SEQUENCES = Limit(1024, "sequences", "`n`")
 BATCH_SEQUENCES = Limit(4096, "sequences", "All prompts of a batch together")
 SEQUENCE_TOKENS = Limit(2**25, "tokens", "A prompt, times `n`")
@@ -39,3 +40,13 @@ TOP_LOGPROBS = Limit(100, "tokens", "The likeliest others, beside each token's l
 PROMPT_LOGPROBS = Limit(2**18, "log probabilities", "Those of a prompt, with the likeliest others")
 OUTPUT_LOGPROBS = Limit(2**20, "log probabilities", "The same for all of a prompt's `n` answers")
 OUTPUT_TOKENS = Limit(2**22, "tokens", "All of a prompt's `n` answers")
+
+
+def check_setting(name: str, size: int, prompts: int) -> None:
+    if prompts > 1:
+        SETTING.check(f"{name}, over {prompts} prompts,", size, "shorten it, or send fewer")
+    SETTING.check(name, size, "shorten it")
+
+
+def check_padded(prompts: int, longest_tokens: int) -> None:
+    BODY.check("the batch, padded,", 4 * prompts * longest_tokens, "send its longest prompts alone")

@@ -1,6 +1,6 @@
 """The plain data through which scheduling and execution meet."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import NamedTuple, Protocol
@@ -51,6 +51,16 @@ class Constraint(Protocol):
     def accept(self, token_id: int) -> None: ...
 
 
+class Guide(Protocol):
+    """A request's grammar."""
+
+    @property
+    def failure(self) -> str | None:
+        """Why it allows no more tokens, if it has given up."""
+
+    def start(self) -> Constraint: ...
+
+
 @dataclass(frozen=True)
 class SamplingSpec:
     """How one sequence's tokens are chosen, with defaults filled in and words turned into ids."""
@@ -66,12 +76,13 @@ class SamplingSpec:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    bad_phrases: tuple[tuple[int, ...], ...] = ()
+    # Tokens that may not follow these, at the end of the output.
+    banned_after: Mapping[tuple[int, ...], Sequence[int]] = field(default_factory=dict)
     min_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
     prompt_logprobs: int | None = None
-    constraint: Callable[[], Constraint] | None = None
+    guide: Guide | None = None
 
 
 class Arrival(NamedTuple):

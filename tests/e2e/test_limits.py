@@ -1,9 +1,11 @@
 """What one request may hold, and what the largest ones cost the others."""
 
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -80,12 +82,41 @@ def test_a_request_at_a_limit_is_served(narrow, name):
             limits.OUTPUT_LOGPROBS,
         ),
         ({"text_input": ["x" * 2**23] * 5}, limits.BODY),
+        ({"text_input": ["count"] * 9, "cache_salt": " " * 2**19}, limits.SETTING),
         ({"input_ids": [9], "logit_bias": " " * (2**22 + 1)}, limits.SETTING),
     ],
 )
 def test_fields_that_are_too_much_together_are_refused(narrow, fields, limit):
     with pytest.raises(ClientError, match=f"but the limit is {limit.most};"):
         narrow.client.generate_all(**{"context_overflow": "roll", "max_tokens": 1} | fields)
+
+
+def test_a_flood_of_parameters_is_refused(narrow):
+    keys = {f"key{number}": 1 for number in range(limits.PARAMETERS.most + 1)}
+    for model in ("ensemble", "ensemble_unary", "vllm_model"):
+        _, message = narrow.refusal({"text_input": "count", **keys}, model=model)
+        assert "65 parameters, but the limit is 64" in message
+
+
+@pytest.mark.parametrize(
+    ("body", "param", "message"),
+    [
+        ({"prompt": [[1] * 200_000] + [[1]] * 255}, "prompt", "the batch, padded, has"),
+        ({"prompt": ["a"] * 256, "cache_salt": "x" * 2**21}, "cache_salt", "over 256 prompts"),
+        ({"prompt": ["a"] * 256, "stop": ["x" * 2**21]}, "stop", "over 256 prompts"),
+        ({"prompt": ["a"] * 256, "guided_regex": "x" * 2**19}, "guided_regex", "over 256 prompts"),
+    ],
+)
+def test_the_gateway_refuses_a_batch_before_it_has_grown(narrow, body, param, message):
+    def peak_kilobytes():
+        status = Path(f"/proc/{narrow.server.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+    Path(f"/proc/{narrow.server.process.pid}/clear_refs").write_text("5")
+    before = peak_kilobytes()
+    status, _, answer = narrow.complete(**body)
+    assert (status, answer["error"]["param"]) == (400, param)
+    assert message in answer["error"]["message"] and peak_kilobytes() - before < 60_000
 
 
 @contextmanager
@@ -118,6 +149,17 @@ def test_short_prompts_overtake_a_huge_one_in_the_tokenizer(smollm):
         huge.result()
     # At most a few get by while it is still on its way.
     assert overtakers >= 10
+
+
+def test_a_grammar_that_is_too_slow_to_follow_fails_alone(smollm):
+    fields = {"prompt": "a", "max_tokens": 200, "ignore_eos": True}
+    expected = smollm.client.generate(**fields).text
+    with ThreadPoolExecutor(1) as thread:
+        bystander = thread.submit(smollm.client.generate, **fields)
+        ambiguous = "start: x\nx: x x x | x x | /[a-z ]/"
+        status, _, answer = smollm.complete(**fields, n=127, guided_grammar=ambiguous)
+    assert status == 400 and "the grammar failed midway" in answer["error"]["message"]
+    assert bystander.result().text == expected
 
 
 def resident(triton):

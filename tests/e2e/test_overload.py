@@ -111,6 +111,12 @@ def test_a_stream_keeps_the_tokens_from_before_its_deadline(narrow):
     assert tokens[:20] == narrow.client.generate("count", max_tokens=20).token_ids
 
 
+def test_no_grammar_is_compiled_for_a_request_that_is_already_too_late(narrow):
+    unusable = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "("}
+    with pytest.raises(ClientError, match=r"deadline .* while it was queued"):
+        narrow.client.generate("count", timeout=1e-6, **unusable)
+
+
 @pytest.mark.parametrize("timeout", [-1, "soon"])
 def test_a_bad_timeout_is_refused_by_name(narrow, timeout):
     status, message = narrow.refusal({"text_input": "count", "timeout": timeout})

@@ -1,11 +1,12 @@
 """SIGTERM, a killed launcher, and unloading."""
 
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from benchmarks.server import HEADRACE, launched
+from benchmarks.server import HEADRACE, Ports, launched
 from headrace.launch.repository import write_repository
 from headrace_client import ClientError
 from tests.support.checkpoints import SMOLLM
@@ -37,6 +38,9 @@ def test_after_sigterm_new_requests_are_refused_and_open_ones_finish(talker, tmp
                 triton.client.generate("count")
             assert refusal.value.status == "UNAVAILABLE"
             assert triton.infer_refusal()[0] == 503
+            # Unread, or the tokenizer would have found the empty one.
+            with pytest.raises(ClientError, match="shutting down"):
+                triton.client.generate_all(["x" * 2**20, ""])
             status, headers, _ = triton.complete(prompt="count")
             assert (status, headers["Connection"]) == (503, "close")
             assert [stream.result(240) for stream in streams] == [expected] * 3
@@ -60,6 +64,29 @@ def test_what_outlasts_the_grace_period_is_told_why_it_ends(talker, tmp_path):
         triton.server.process.terminate()
         assert all("shutting down" in str(stream.exception(60)) for stream in streams)
         assert triton.server.process.wait(60) == 0
+
+
+@pytest.mark.slow
+def test_ctrl_c_tells_open_streams_why_they_end(talker, tmp_path):
+    with faulty(talker, tmp_path, "--drain-seconds=600") as triton:
+        streams = [open_stream(triton, route, **ENDLESS) for route in ROUTES]
+        triton.server.process.send_signal(signal.SIGINT)
+        assert all("shutting down" in str(stream.exception(60)) for stream in streams)
+        assert triton.server.process.wait(60) == 0
+
+
+@pytest.mark.slow
+def test_it_drains_though_nobody_reads_its_log(talker):
+    ports = Ports.free()
+    command = [HEADRACE, "serve", talker, *ports.flags()]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:
+        try:
+            assert any(line.startswith("curl ") for line in launcher.stdout)
+            launcher.stdout.close()
+            stream = open_stream(Triton(ports), "grpc", **LONG)
+        finally:
+            launcher.terminate()
+        assert stream.result(240) and launcher.wait(60) == 0
 
 
 def test_a_lone_gateway_drains_too(narrow):

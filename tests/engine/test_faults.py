@@ -10,6 +10,7 @@ import pytest
 from headrace import LLM, EngineError, RaggedEngine, SamplingParams, request_limits
 from headrace.engine.loop import EngineLoop
 from headrace.engine.request import Abort
+from headrace.execution.logits_processors import Bias
 from tests.support.engines import assert_idle, random_prompt
 
 
@@ -111,3 +112,10 @@ def test_when_the_loop_itself_fails_nobody_is_left_waiting(tiny, monkeypatch):
     assert "must be restarted: out of luck" in loop.failure
     loop.close()
     assert reported.empty()
+
+
+def test_work_on_logits_counts_as_progress_though_no_kernel_runs(tiny, monkeypatch):
+    llm, seen = LLM(tiny), []
+    monkeypatch.setattr(Bias, "edit", lambda *_: seen.append(llm._engine.vitals.progress()))
+    llm.generate([[5]] * 4, SamplingParams(max_tokens=1, logit_bias={3: 1}))
+    assert len(set(seen)) == 4

@@ -191,15 +191,15 @@ def test_a_tokenizer_with_more_tokens_than_the_model(tmp_path):
         assert re.fullmatch("[a-z0-9]{7}", output.text) and output.finish_reason == "stop"
 
 
-def test_steps_run_ahead_of_the_end_do_no_harm(script, caplog):
+def test_steps_run_ahead_of_the_end_do_no_harm(script):
     params = SamplingParams(structured_outputs=StructuredOutputsParams(regex="a"))
     [choice] = script._intake.prepare([10], params).unfinished
-    constraint = choice.sequence.sampling.constraint()
+    constraint = choice.sequence.sampling.guide.start()
     constraint.accept(byte("a"))
     for _ in range(3):
         assert int.from_bytes(constraint.mask(), "little") == 1 << END | 1 << OTHER_END
         constraint.accept(OTHER_END)
-    assert not caplog.text
+    assert choice.sequence.sampling.guide.failure is None
 
 
 @pytest.mark.parametrize(
@@ -253,13 +253,25 @@ def test_it_needs_a_tokenizer_and_the_right_type(tiny):
         SamplingParams(structured_outputs={"regex": "a"})
 
 
-def test_a_grammar_that_fails_midway_ends_in_an_error(script, caplog):
+def test_a_grammar_that_fails_midway_ends_in_an_error(script):
     too_ambiguous = "\n".join(f'b{n}: "b" "{n}" b{n}?' for n in range(3000))
     branches = " | ".join(f"b{n}" for n in range(3000))
-    with pytest.raises(EngineError, match="no token could be chosen"):
+    with pytest.raises(InvalidRequestError, match=r"the grammar failed midway: .*items"):
         ask(script, {"grammar": f"start: /[xy]/ /[xy]/ /[xy]/ ({branches})\n{too_ambiguous}"})
-    assert "a grammar failed midway" in caplog.text
     assert_idle(script)
+
+
+def test_a_grammar_may_be_slow_at_times_but_not_all_along(script):
+    params = SamplingParams(n=2, structured_outputs=StructuredOutputsParams(regex="a+"))
+    first, second = script._intake.prepare([10], params).unfinished
+    guide = first.sequence.sampling.guide
+    for seconds in [1.5, *[0.005] * 400] * 3:
+        guide.charge(seconds)
+    assert guide.failure is None and any(guide.start().mask())
+    for _ in range(60):
+        guide.charge(0.05)
+    assert "over 10 ms a token" in guide.failure
+    assert not any(second.sequence.sampling.guide.start().mask())
 
 
 @pytest.mark.parametrize("drafter", ["ngram", "model"])

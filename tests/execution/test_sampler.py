@@ -72,7 +72,7 @@ def test_logit_bias(llm, model):
 
 
 def test_a_bad_phrase_bans_its_last_token_only_after_the_rest():
-    phrases, banned = BadPhrases([(1,), (2, 3), (4, 2, 5)]), []
+    phrases, banned = BadPhrases({(): [1], (2,): [3], (4, 2): [5]}), []
     for token in (2, 4, 2, 0):
         logits, edits = torch.zeros(1, 6), Edits()
         phrases.edit(edits, 0)

@@ -82,7 +82,7 @@ async def overload(server, cookbook, count):
             memory.append(megabytes(server))
     print(f"\n{count} requests at {count / seconds:.0f} a second; capacity is {rate:.1f}")
     print(dict(by_ending(load.endings - before)))
-    return load.endings, memory
+    return load.endings, memory, count / seconds / rate
 
 
 def by_ending(endings):
@@ -93,7 +93,7 @@ def soak(model, count):
     cookbook = recipes(model, count // 100)
     with launched([HEADRACE, "serve", model, *FLAGS]) as server:
         triton = Triton(server.ports)
-        endings, memory = asyncio.run(overload(server, cookbook, count))
+        endings, memory, times_capacity = asyncio.run(overload(server, cookbook, count))
         wait_for(triton.is_idle)
         seen = by_ending(endings)
         assert seen.total() == count + count // 100
@@ -119,7 +119,7 @@ def soak(model, count):
             assert server.process.wait(30) == 0
         finally:
             server.process.kill()
-    return memory
+    return memory, times_capacity
 
 
 def test_a_short_soak(model):
@@ -129,7 +129,8 @@ def test_a_short_soak(model):
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_a_long_soak_leaves_memory_flat(model):
-    memory, grown = soak(model, 50_000), {}
+    (memory, times_capacity), grown = soak(model, 50_000), {}
+    assert times_capacity > 0.95 * OVERLOAD, "the client fell behind; run it on a quiet machine"
     for name in memory[0]:
         sizes = [each[name] for each in memory]
         print(f"{name:22} MB:", *(f"{size:6.1f}" for size in sizes))

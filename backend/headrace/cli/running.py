@@ -1,8 +1,10 @@
 """What `serve` and `gateway` share."""
 
+import os
 import signal
 import sys
 import time
+from pathlib import Path
 from typing import NoReturn
 
 from headrace.launch.addresses import exposure_warning
@@ -41,5 +43,9 @@ def curl(options: ServerOptions, url: str, body: str) -> str:
 
 
 def show(text: str) -> None:
-    sys.stdout.write(text + "\n")
-    sys.stdout.flush()
+    try:
+        sys.stdout.write(text + "\n")
+        sys.stdout.flush()
+    except OSError:  # the log's reader has gone, which is no reason to stop serving
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())

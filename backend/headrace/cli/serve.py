@@ -50,9 +50,13 @@ def serve(**given: Any) -> None:
             supervisor.keep_serving()
         except Terminated:
             deadline = drain_deadline(options)
+            if gateway:
+                gateway.refuse_new_requests()
             supervisor.drain(deadline)
             if gateway:  # its clients may read more slowly than the engine wrote
                 gateway.drain(deadline)
+        except KeyboardInterrupt:
+            supervisor.drain(deadline=0)  # so that open requests hear why they end
 
 
 def _start_gateway(

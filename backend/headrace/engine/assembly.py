@@ -64,7 +64,7 @@ def assemble_on(
     scheduler = Scheduler(parts.kv, parts.max_num_seqs, budget)
     # A GPU shows no progress until its whole step is done.
     stall_seconds = options.stall_timeout or (30 if backend.queues_work else 7)
-    vitals = Vitals(parts.failure, backend.progress, stall_seconds)
+    vitals = Vitals(parts.failure, parts.runner.progress, stall_seconds)
     if not (target or options.speculative):
         return intake, Engine(scheduler, parts.runner, None, None, backend.queues_work, vitals)
     # Streams wait while a draft model catches up on a prompt, so that gets a part of their target.

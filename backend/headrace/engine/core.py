@@ -200,9 +200,7 @@ class Engine:
                 continue
             request = choice.request
             if sample is None:
-                # A NaN may be in its blocks, where the next prompt like it would find it.
-                self._scheduler.kv.forget_prefixes(choice.sequence)
-                events += self.abort(Abort(request, "error", _NO_TOKEN))
+                events += self._end_with_no_token(choice)
                 continue
             self._generated_tokens += 1
             if choice.last_token_at is None:
@@ -220,6 +218,13 @@ class Engine:
                 self._retire(choice)
             events.append(Token(request, choice.index, sample, finish, not request.unfinished))
         return events
+
+    def _end_with_no_token(self, choice: Choice) -> list[Event]:
+        # A NaN may be in its blocks, where the next prompt like it would find it.
+        self._scheduler.kv.forget_prefixes(choice.sequence)
+        if (guide := choice.sequence.sampling.guide) and guide.failure:
+            return self.abort(Abort(choice.request, "invalid", guide.failure))
+        return self.abort(Abort(choice.request, "error", _NO_TOKEN))
 
     def _retire(self, choice: Choice) -> None:
         if choice.sequence.row is not None:

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -134,7 +134,7 @@ class Intake:
     def _constrained(
         self, spec: SamplingSpec, structure: StructuredOutputsParams, prompt: Sequence[int]
     ) -> SamplingSpec:
-        from headrace.text.constraint import GrammarConstraint
+        from headrace.text.constraint import GrammarGuide
 
         grammar = self._grammars.compile(structure)
         end_ids, min_tokens = spec.stop_token_ids, float(spec.min_tokens)
@@ -142,8 +142,8 @@ class Intake:
             # Nothing was to end this sequence, but something must once the grammar has run out.
             end_ids, min_tokens = frozenset({self._last_resort_end()}), math.inf
         lead = self._grammars.lead_after(prompt)
-        constraint = partial(GrammarConstraint, grammar, end_ids, min_tokens, lead)
-        return replace(spec, constraint=constraint, stop_token_ids=end_ids, min_tokens=0)
+        guide = GrammarGuide(grammar, end_ids, min_tokens, lead)
+        return replace(spec, guide=guide, stop_token_ids=end_ids, min_tokens=0)
 
     def _last_resort_end(self) -> int:
         tokenizer = self.text_for("structured output")
@@ -174,18 +174,19 @@ class Intake:
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             logit_bias=params.logit_bias,
-            bad_phrases=self._bad_phrases(params.bad_words),
+            banned_after=self._banned_after(params.bad_words),
             min_tokens=params.min_tokens,
             stop_token_ids=frozenset(stop_ids),
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
         )
 
-    def _bad_phrases(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
-        phrases: set[tuple[int, ...]] = set()
+    def _banned_after(self, words: Sequence[str]) -> dict[tuple[int, ...], list[int]]:
+        banned: dict[tuple[int, ...], list[int]] = {}
         for word in words:
             spellings = self.text_for("bad_words").spellings(word)
             if any(max(spelling) >= self.vocab_size for spelling in spellings):
                 raise bad_field("a word in bad_words", word, "within the model's vocabulary")
-            phrases |= spellings
-        return tuple(phrases)
+            for spelling in spellings:
+                banned.setdefault(spelling[:-1], []).append(spelling[-1])
+        return banned

@@ -77,7 +77,8 @@ class LLM:
                 for event in self._engine.step():
                     if isinstance(event, Abort):
                         number = requests.index(event.request)
-                        raise EngineError(f"prompts[{number}]: {event.message}")
+                        kind = InvalidRequestError if event.reason == "invalid" else EngineError
+                        raise kind(f"prompts[{number}]: {event.message}")
                     tokens[event.request, event.index].append(event)
         finally:
             # After an error or Ctrl-C, the next call must find the engine empty.

@@ -121,8 +121,8 @@ class EngineLoop:
                 self.admission.leave(1)
         stats, endings = self._stats, self._endings
         stats.completed, stats.cancelled = endings["completed"], endings["cancelled"]
-        stats.timed_out, stats.failed = endings["timeout"], endings["error"] + endings["shutdown"]
-        stats.refused = self.admission.refused
+        stats.timed_out, stats.refused = endings["timeout"], self.admission.refused
+        stats.failed = endings["error"] + endings["invalid"] + endings["shutdown"]
         self._report(events, stats, latencies)
 
     def _progress(self) -> object:

@@ -8,6 +8,11 @@ from headrace.step import BLOCK_TOKENS, Arrival, SamplingSpec, StepPlan
 
 
 class _FirstTokenOnly:
+    failure = None
+
+    def start(self) -> "_FirstTokenOnly":
+        return self
+
     def mask(self) -> bytes:
         return b"\1"
 
@@ -23,7 +28,7 @@ def rehearse(runner: Runner, layout: CacheLayout, sequences: int, vocab_size: in
         repetition_penalty=2.0,
         logprobs=TOP_LOGPROBS.most,
         prompt_logprobs=TOP_LOGPROBS.most,
-        constraint=_FirstTokenOnly,
+        guide=_FirstTokenOnly(),
     )
     longest = min(layout.max_model_len, (layout.table_width - 1) * BLOCK_TOKENS)
     sequences, left = min(sequences, layout.max_chunk), layout.max_chunk

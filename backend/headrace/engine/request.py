@@ -13,7 +13,7 @@ from headrace.step import Sample
 from headrace.text.stream import TextStream
 
 FinishReason = Literal["stop", "length", "capacity"]
-AbortReason = Literal["cancelled", "timeout", "error", "shutdown"]
+AbortReason = Literal["cancelled", "timeout", "invalid", "error", "shutdown"]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Changes to one sequence's logits before sampling. Each names only the tokens it concerns."""
 
 from array import array
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
@@ -27,12 +27,12 @@ def processors_for(spec: SamplingSpec, prompt: Sequence[int]) -> list[LogitsProc
         processors.append(RepetitionPenalty(spec.repetition_penalty, prompt))
     if spec.presence_penalty or spec.frequency_penalty:
         processors.append(CountPenalty(spec.presence_penalty, spec.frequency_penalty))
-    if spec.bad_phrases:
-        processors.append(BadPhrases(spec.bad_phrases))
+    if spec.banned_after:
+        processors.append(BadPhrases(spec.banned_after))
     if spec.min_tokens and spec.stop_token_ids:
         processors.append(MinTokens(spec.min_tokens, spec.stop_token_ids))
-    if spec.constraint:
-        processors.append(Constrained(spec.constraint()))
+    if spec.guide:
+        processors.append(Constrained(spec.guide.start()))
     return processors
 
 
@@ -89,10 +89,8 @@ class CountPenalty:
 class BadPhrases:
     """Bans the token that would complete a phrase in the output."""
 
-    def __init__(self, phrases: Sequence[tuple[int, ...]]) -> None:
-        self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for phrase in phrases:
-            self._banned_after[phrase[:-1]].append(phrase[-1])
+    def __init__(self, banned_after: Mapping[tuple[int, ...], Sequence[int]]) -> None:
+        self._banned_after = banned_after
         self._lengths = {len(start) for start in self._banned_after}
         self._recent: deque[int] = deque(maxlen=max(self._lengths))
 

@@ -47,6 +47,11 @@ class ModelRunner:
         self._retentions: list[tuple[Retention, ...]] = [()] * rows
         self._stretches = [1.0] * rows
         self._sampler = Sampler(backend, rows)
+        self._backend = backend
+
+    def progress(self) -> int:
+        """A count that rises during a step. Any thread may ask."""
+        return self._backend.progress() + self._sampler.progress
 
     def launch(self, plan: StepPlan) -> Pending:
         sampler, logits = self._sampler, self.logits(plan)

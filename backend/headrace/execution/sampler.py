@@ -50,11 +50,14 @@ class Sampler:
         # The rows that need more than a draw.
         self._special: set[int] = set()
         self.latest: Sampling | None = None
+        # Rises with each row's work on the host, which together may take long.
+        self.progress = 0
 
     def admit(self, arrival: Arrival) -> None:
         row, spec = arrival.row, arrival.sampling
         self._draws.admit(row, spec)
         self._specs[row], self._processors[row] = spec, processors_for(spec, arrival.prompt)
+        self.progress += 1
         self._special.discard(row)
         if self._processors[row] or spec.logprobs is not None:
             self._special.add(row)
@@ -83,6 +86,7 @@ class Sampler:
             for i, own in processors.items():
                 for processor in own if samples[i] else ():
                     processor.accept(ids[i])
+                self.progress += 1
             return samples
 
         self.latest = Sampling(token_ids, read)
@@ -133,6 +137,7 @@ class Sampler:
         for i, own in processors.items():
             for processor in own:
                 processor.edit(edits, i)
+            self.progress += 1
         self._backend.edit(logits, edits)
 
 

@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails, from_json
 
 from headrace import request_limits
 from headrace.errors import brief
-from headrace.gateway.errors import ApiError, check_count, refusal
+from headrace.gateway.errors import ApiError, about, refusal
 
 Json = dict[str, Any]
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -171,7 +171,8 @@ def parse(kind: type[_Body], raw: bytes) -> _Body:
             raise refusal(name, value, wanted)
     for name, limit in _COUNTED.items():
         if isinstance(given.get(name), list | dict):
-            check_count(limit, name, len(given[name]))
+            with about(name):
+                limit.check(name, len(given[name]))
     try:
         return kind.model_validate(given)
     except ValidationError as error:

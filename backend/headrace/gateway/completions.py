@@ -1,11 +1,12 @@
 """/v1/completions."""
 
+import json
 from collections import defaultdict
 from typing import Any
 
 from headrace import request_limits
 from headrace.gateway.bodies import CompletionBody, Json
-from headrace.gateway.errors import check_count, refusal
+from headrace.gateway.errors import about, refusal
 from headrace.gateway.guides import guide_of
 from headrace.gateway.job import Job, finish_reason
 from headrace.gateway.logprobs import ForCompletion
@@ -22,6 +23,8 @@ class CompletionJob(Job):
             raise refusal("best_of", body.best_of, "n or left out, since nothing else is supported")
         self._n, self._echo, self._has_logprobs = body.n, body.echo, body.logprobs is not None
         self._prompts = _prompts(body.prompt)
+        if len(self._prompts) > 1:
+            self._check_repeated_settings()
         are_texts = isinstance(self._prompts[0], str)
         self.inputs |= {
             "text_input" if are_texts else "input_ids": self._prompts,
@@ -49,6 +52,14 @@ class CompletionJob(Job):
             return []
         return [self._delta(each) for each in self._waiting.pop(prompt)]
 
+    def _check_repeated_settings(self) -> None:
+        """Triton would refuse them too, but only once we had made a copy for each prompt."""
+        for name, value in self.inputs.items():
+            field, count = self.field_names.get(name, name), len(self._prompts)
+            size = len(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+            with about(field):
+                request_limits.check_setting(field, size * count, count)
+
     def _delta(self, piece: Completion) -> Json:
         index, prompt = piece.batch_index * self._n + piece.index, self._prompts[piece.batch_index]
         echoes = self._echo and index not in self._logprobs
@@ -74,7 +85,12 @@ def _prompts(given: Any) -> list[Any]:
         prompts and (all(isinstance(each, str) for each in prompts) or all(map(_is_ids, prompts)))
     ):
         raise refusal("prompt", given, "text, token ids, or a list of either; and not empty")
-    check_count(request_limits.PROMPTS, "prompt", len(prompts))
+    with about("prompt"):
+        request_limits.PROMPTS.check("prompt", len(prompts))
+        if not isinstance(prompts[0], str):
+            longest = max(map(len, prompts))
+            request_limits.PROMPT.check("the prompt", 4 * longest, "shorten it")
+            request_limits.check_padded(len(prompts), longest)
     return prompts
 
 

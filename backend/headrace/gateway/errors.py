@@ -2,11 +2,11 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from headrace.errors import OVERLOADED, InvalidRequestError, bad_field
-from headrace.request_limits import Limit
 from headrace_client import ClientError
 
 _log = logging.getLogger(__name__)
@@ -29,9 +29,11 @@ def refusal(field: str, value: Any, wanted: str) -> ApiError:
     return ApiError(str(bad_field(field, value, wanted)), field)
 
 
-def check_count(limit: Limit, field: str, count: int) -> None:
+@contextmanager
+def about(field: str) -> Iterator[None]:
+    """Makes the engine's kind of refusal name its `param`."""
     try:
-        limit.check(field, count)
+        yield
     except InvalidRequestError as error:
         raise ApiError(str(error), field) from None
 

@@ -43,6 +43,7 @@ class Job(ABC):
         self.inputs: Json = _sampling_inputs(body) | (guide.inputs() if guide else {})
         # The request's name for an input, where Triton's errors start with that.
         self.field_names = {name: name for name in type(body).model_fields}
+        self.field_names["stop_words"] = "stop"
         if guide:
             self.field_names["guided_decoding_guide"] = guide.field
         self._prompt_tokens: dict[int, int] = {}

@@ -50,9 +50,12 @@ class GatewayServer:
             time.sleep(1)
         raise LaunchError("the gateway has stopped")
 
+    def refuse_new_requests(self) -> None:
+        self._gateway.is_draining = True
+
     def drain(self, deadline: float) -> None:
         """Refuses new requests, and waits for the open ones until the deadline."""
-        self._gateway.is_draining = True
+        self.refuse_new_requests()
         while self._server.server_state.tasks and time.monotonic() < deadline:
             time.sleep(0.05)
 

@@ -9,7 +9,7 @@ from headrace.errors import LaunchError
 from headrace.lifeline import BEAT_SECONDS, Lifeline
 from headrace.triton_models.contract import LAUNCHER_VARIABLE, Phase
 
-_SILENCE_SECONDS = 7
+SILENCE_SECONDS = 7
 
 
 class Pulses:
@@ -53,7 +53,7 @@ class Pulses:
         try:
             lifeline.send({"phase": phase, "round": self._round})
             # In short waits, so that a pause of the whole machine counts as only one.
-            for _ in range(round(_SILENCE_SECONDS / BEAT_SECONDS)):
+            for _ in range(round(SILENCE_SECONDS / BEAT_SECONDS)):
                 answer = lifeline.receive(BEAT_SECONDS)
                 if answer and answer["round"] == self._round:
                     if answer["failure"]:
@@ -62,7 +62,7 @@ class Pulses:
         except OSError:
             raise LaunchError(f"the process of the model {model!r} has died") from None
         raise LaunchError(
-            f"the process of the model {model!r} has not answered for {_SILENCE_SECONDS} s"
+            f"the process of the model {model!r} has not answered for {SILENCE_SECONDS} s"
         )
 
 

@@ -14,7 +14,7 @@ from typing import NoReturn
 from headrace.errors import LaunchError
 from headrace.launch.addresses import Addresses
 from headrace.launch.locate import TritonCommand
-from headrace.launch.pulses import ModelFailedError, Pulses
+from headrace.launch.pulses import SILENCE_SECONDS, ModelFailedError, Pulses
 from headrace.launch.repository import ENSEMBLE
 from headrace.launch.triton_log import TritonLog
 from headrace.lifeline import BEAT_SECONDS
@@ -43,6 +43,8 @@ class Server:
         self._is_serving = False
         self._memory_prefix = f"headrace_{secrets.token_hex(8)}_"
         self._pulses = Pulses(self._memory_prefix)
+        # On the metrics port, whose thread no flood of requests can keep busy.
+        self._probe = http.client.HTTPConnection(addresses.local("metrics"), timeout=1)
         arguments = [
             *command.arguments,
             *addresses.triton_arguments(),
@@ -103,6 +105,7 @@ class Server:
         finally:  # also after a second Ctrl-C
             self._kill_group()
             self._pulses.close()
+            self._probe.close()
             for region in SHARED_MEMORY.glob(self._memory_prefix + "*"):
                 region.unlink(missing_ok=True)
 
@@ -110,6 +113,7 @@ class Server:
         if (status := self._process.poll()) is not None:
             raise self._failure(f"Triton stopped with status {status}")
         try:
+            self._check_that_it_answers()
             return self._pulses.are_busy(phase)
         except LaunchError as error:
             if isinstance(error, ModelFailedError):
@@ -117,6 +121,19 @@ class Server:
             # Only closing their connections ends the requests that a dead process holds.
             self._kill_group()
             raise
+
+    def _check_that_it_answers(self) -> None:
+        # In short waits, so that a pause of the whole machine counts as only one.
+        for _ in range(SILENCE_SECONDS):
+            try:
+                self._probe.request("GET", "/")
+                self._probe.getresponse().read()
+                return
+            except (OSError, http.client.HTTPException) as error:
+                self._probe.close()
+                if not isinstance(error, TimeoutError):
+                    return  # if it is dying, its status will say more
+        raise LaunchError(f"Triton has not answered for {SILENCE_SECONDS} s")
 
     def _kill_group(self) -> None:
         self._is_serving = False
@@ -149,9 +166,7 @@ class Server:
         assert self._process.stdout is not None
         with self._process.stdout as lines:
             for line in lines:
-                # If our own output is gone, Triton's must still be drained, or it would block.
-                with contextlib.suppress(OSError):
-                    self._log.read(line.rstrip("\n"))
+                self._log.read(line.rstrip("\n"))
 
 
 def _guards(api_key: str | None) -> list[str]:

@@ -21,6 +21,7 @@ _log = logging.getLogger(__name__)
 _STATUSES: dict[str, Status] = {
     "cancelled": "CANCELLED",
     "timeout": "DEADLINE_EXCEEDED",
+    "invalid": "INVALID_ARGUMENT",
     "error": "INTERNAL",
     "shutdown": "UNAVAILABLE",
 }

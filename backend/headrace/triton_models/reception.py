@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from headrace import request_limits
@@ -108,10 +108,13 @@ class Reception:
             self._loop.submit(request)
 
     def _prepare(self, order: Order, arrival: Arrival) -> Request:
-        request = self._intake.prepare(order.prompt, order.params)
-        request.arrived_at = arrival.at
         timeouts = filter(None, (arrival.timeout, self._options.request_timeout))
-        request.timeout = min(timeouts, default=math.inf)
+        params, timeout = order.params, min(timeouts, default=math.inf)
+        if params.structured_outputs and time.monotonic() > arrival.at + timeout:
+            # Not worth compiling, since the loop will end it before any step.
+            params = replace(params, structured_outputs=None)
+        request = self._intake.prepare(order.prompt, params)
+        request.arrived_at, request.timeout = arrival.at, timeout
         if self._options.enable_log_requests:
             start, tokenizer = request.prompt[:_LOGGED_TOKENS].tolist(), self._intake.tokenizer
             shown = tokenizer.decode(start) if tokenizer else start

@@ -29,6 +29,7 @@ Row = dict[str, Any]
 def read_parameters(request: Any) -> tuple[dict[str, Any], float | None]:
     """The request's own parameters, and Triton's `timeout` in seconds."""
     parameters = json.loads(request.parameters() or "{}")
+    request_limits.PARAMETERS.check("the request", len(parameters))
     # On /generate, Triton passes it on as it does any other key.
     given = parameters.pop("timeout", request.timeout())
     return parameters, whole_number("timeout, in microseconds,", given, 0, 2**64 - 1) / 1e6 or None
@@ -55,7 +56,7 @@ def _check_sizes(arrays: Mapping[str, Any]) -> None:
     }
     request_limits.BODY.check("the request", sum(sizes.values()), "send less at a time")
     for name in sizes.keys() - PROMPT_NAMES:
-        request_limits.SETTING.check(name.removeprefix(VLLM_PREFIX), sizes[name], "shorten it")
+        request_limits.check_setting(name.removeprefix(VLLM_PREFIX), sizes[name], len(arrays[name]))
 
 
 def text_size(row: Row, names: Iterable[str]) -> int:

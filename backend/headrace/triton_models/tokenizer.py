@@ -7,9 +7,15 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from headrace import request_limits
-from headrace.errors import InvalidRequestError, bad_field
+from headrace.errors import SHUTTING_DOWN, InvalidRequestError, bad_field
 from headrace.text.chat import ChatTemplate
-from headrace.triton_models.contract import INPUT_IDS, PADDING, PROMPT_NAMES, TOKENIZER_INPUTS
+from headrace.triton_models.contract import (
+    INPUT_IDS,
+    PADDING,
+    PROMPT_NAMES,
+    TOKENIZER_INPUTS,
+    Phase,
+)
 from headrace.triton_models.errors import as_error, error_response
 from headrace.triton_models.lanes import SHORT_BYTES, Lanes
 from headrace.triton_models.pulse import Pulse, answer_launcher
@@ -23,7 +29,8 @@ _PROMPTS = ("text_input", "messages", "input_ids")
 class TokenizerModel:
     def initialize(self, args: dict[str, str]) -> None:
         self._lanes = Lanes()
-        answer_launcher(args["model_name"], lambda _: Pulse(self._lanes.is_busy))
+        self._is_draining = False
+        answer_launcher(args["model_name"], self._pulse)
         with loading(args) as parameters:
             self._tokenizer = load_tokenizer(args, parameters)
         self._template = ChatTemplate(self._tokenizer)
@@ -33,6 +40,10 @@ class TokenizerModel:
 
     def finalize(self) -> None:
         self._lanes.close()
+
+    def _pulse(self, phase: Phase) -> Pulse:
+        self._is_draining = phase != "serving"
+        return Pulse(self._lanes.is_busy)
 
     def _take(self, request: Any) -> Any:
         """The response, or None if it will be sent later."""
@@ -46,10 +57,15 @@ class TokenizerModel:
             if size <= SHORT_BYTES:
                 return self._respond(rows)
             sender = request.get_response_sender()
-            self._lanes.submit(size, lambda: sender.send(self._respond(rows), flags=FINAL))
+            self._lanes.submit(size, lambda: sender.send(self._respond_in_lane(rows), flags=FINAL))
         except Exception as error:  # raised from here, its traceback would reach the client
             return error_response(as_error(error))
         return None
+
+    def _respond_in_lane(self, rows: list[Row]) -> Any:
+        if self._is_draining:  # the engine would refuse it, after work that holds up the end
+            return error_response(("UNAVAILABLE", SHUTTING_DOWN))
+        return self._respond(rows)
 
     def _respond(self, rows: list[Row]) -> Any:
         try:
@@ -58,8 +74,7 @@ class TokenizerModel:
                 with about_prompt(index, len(rows)):
                     prompts.append(self._encode(row))
             shape = len(prompts), max(map(len, prompts))
-            remedy = "send its longest prompts alone"
-            request_limits.BODY.check("the batch, padded,", 4 * shape[0] * shape[1], remedy)
+            request_limits.check_padded(*shape)
             batch = np.full(shape, PADDING, np.int32)
             for index, prompt in enumerate(prompts):
                 batch[index, : len(prompt)] = prompt
