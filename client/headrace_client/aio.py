@@ -29,6 +29,8 @@ class AsyncStream:
             self._call.cancel()
         try:
             async for response in self._call:
+                if wire.is_last(response):
+                    await self._call.code()
                 for completion in wire.completions(response):
                     yield completion
         except grpc.RpcError as error:

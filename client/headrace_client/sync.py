@@ -20,6 +20,8 @@ class Stream:
     def __iter__(self) -> Iterator[Completion]:
         try:
             for response in self._call:
+                if wire.is_last(response):
+                    next(self._call, None)
                 yield from wire.completions(response)
         except grpc.RpcError as error:
             if not self._call.cancelled():
@@ -71,7 +73,7 @@ class Client:
             metadata=self._credentials,
         )
         try:
-            return not any(response.error_message for response in call)
+            return not any(response.error_message for response in list(call))
         except grpc.RpcError:
             return False
 

@@ -179,6 +179,15 @@ def _batch(inputs: Mapping[str, Any]) -> dict[str, list[list[Any]]]:
     return {}
 
 
+def is_last(response: Any) -> bool:
+    """After such a response, read the call to its end before anything can cancel it.
+
+    Triton 2.51 leaks some kilobytes when a cancel comes between a last response and that end.
+    """
+    flag = response.infer_response.parameters.get("triton_final_response")
+    return bool(response.error_message if flag is None else flag.bool_param)
+
+
 def completions(response: Any) -> list[Completion]:
     if response.error_message:
         if known := _STATUS.fullmatch(response.error_message):

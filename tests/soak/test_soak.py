@@ -20,6 +20,7 @@ FLAGS = [
     "--kv-cache-tokens=640",
     "--max-num-batched-tokens=64",
     "--speculative=ngram",
+    "--num-threads=1",
     "--max-restarts=0",
     "--drain-seconds=3600",
 ]
@@ -29,8 +30,8 @@ PARTS, WARM_PARTS = 10, 3
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    # Slow enough that a client on the same two cores can offer ten times as much.
-    sizes = {"hidden_size": 288, "intermediate_size": 1024, "num_hidden_layers": 6}
+    # Slow enough on one core that the other can send and refuse ten times as much.
+    sizes = {"hidden_size": 288, "intermediate_size": 1024, "num_hidden_layers": 10}
     folder = tiny_llama(tmp_path_factory.mktemp("soak"), vocab_size=len(PIECES), **sizes)
     return sentencepiece_tokenizer(folder)
 
