@@ -16,8 +16,10 @@ serve: .venv/.serve-ready
 test: .venv/.dev-ready
 	$(PYTEST) -m "not slow" $(ARGS)
 
+# The long soak sets its rate by the machine's speed, so it runs alone.
 test-full: .venv/.dev-ready .venv-clients/.ready
-	$(PYTEST) $(ARGS)
+	$(PYTEST) --ignore tests/soak $(ARGS)
+	$(MAKE) soak ARGS=
 
 test-image: .venv/.dev-ready
 	bash scripts/build_image.sh

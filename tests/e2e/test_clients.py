@@ -2,7 +2,9 @@
 
 import asyncio
 import subprocess
+from contextlib import suppress
 
+import grpc
 import pytest
 
 from benchmarks.server import HEADRACE, Ports
@@ -61,6 +63,25 @@ def test_asyncio_generates_streams_and_reports_errors(script):
             assert caught.value.status == "INVALID_ARGUMENT"
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize("fields", [{"max_tokens": 1}, {"min_p": 3}])
+def test_leaving_at_the_last_piece_or_an_error_cancels_nothing(script, fields):
+    """Triton would leak the call."""
+
+    async def run():
+        async with AsyncClient(script.url) as client:
+            for _ in range(20):
+                async with client.stream("count", **fields) as stream:
+                    with suppress(ClientError):
+                        await anext(aiter(stream))
+                assert await stream._call.code() == grpc.StatusCode.OK
+
+    asyncio.run(run())
+    for _ in range(20):
+        with script.client.stream("count", **fields) as stream, suppress(ClientError):
+            next(iter(stream))
+        assert stream._call.code() == grpc.StatusCode.OK
 
 
 def test_asyncio_cancels_by_call_and_by_task(smollm):
