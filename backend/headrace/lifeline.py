@@ -10,7 +10,8 @@ from importlib import metadata
 from typing import Any
 
 BEAT_SECONDS = 0.5
-SILENCE_SECONDS = 8
+# Under the stall timeout, which cannot say who is missing.
+SILENCE_SECONDS = 6
 JOIN_SECONDS = 600
 _LONGEST_MESSAGE = 2**20
 

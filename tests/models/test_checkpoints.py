@@ -69,6 +69,17 @@ def test_pickled_weights_load(tmp_path, model_type, form):
     assert output(folder) == expected
 
 
+@pytest.mark.parametrize("model_type", ["gpt2", "phi3"])
+def test_tensors_may_start_at_any_byte_of_their_file(tmp_path, model_type):
+    aligned = tiny_model(tmp_path / "aligned", model_type, torch.float32)
+    file = shutil.copytree(aligned, tmp_path / "shifted") / "model.safetensors"
+    content = file.read_bytes()
+    length = int.from_bytes(content[:8], "little")
+    header, tensors = content[8 : 8 + length], content[8 + length :]
+    file.write_bytes((length + 1).to_bytes(8, "little") + header + b" " + tensors)
+    assert output(file.parent) == output(aligned)
+
+
 def test_a_pickle_that_would_run_code_is_refused(folder):
     class MakesAFolder:
         def __reduce__(self):

@@ -21,7 +21,9 @@ class WeightFiles:
         self.homes = {name: file for file in files for name in self._read(file, None)}
 
     def tensor(self, name: str) -> Tensor:
-        return self._read(self.homes[name], name)[name]
+        tensor = self._read(self.homes[name], name)[name]
+        # Older safetensors files, GPT-2's among them, do not pad their header.
+        return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
 
     def _read(self, file: Path, wanted: str | None) -> dict[str, Tensor]:
         """All the file's names. Only the wanted one is sure to have its tensor."""
