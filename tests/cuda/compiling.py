@@ -70,18 +70,21 @@ def describe(kernel):
 
 
 def main(cases):
-    run, seen = JITFunction.run, set()
+    run, seen, descriptions = JITFunction.run, set(), {}
 
     def compile_only(function, *arguments, grid, warmup, **options):
         kernel = run(function, *arguments, grid=grid, warmup=True, **options)
+        if kernel.hash not in descriptions:
+            descriptions[kernel.hash] = describe(kernel)
         if kernel.hash not in seen:
             seen.add(kernel.hash)
             rows = dict(zip(function.arg_names, arguments, strict=False)).get("ROWS", 0)
             about = {"case": case, "kernel": kernel.name, "rows": rows}
-            print(json.dumps(about | describe(kernel)), flush=True)
+            print(json.dumps(about | descriptions[kernel.hash]), flush=True)
 
     JITFunction.run = compile_only
     for case in cases:
+        seen.clear()  # two models may need the same kernel
         architecture, dtype, *model = case
         triton.runtime.driver.set_active(AbsentDriver(architecture))
         card = StandIn()

@@ -30,10 +30,9 @@ def test_after_sigterm_new_requests_are_refused_and_open_ones_finish(talker, tmp
         with triton.client.stream("count", **ENDLESS) as last:
             wait_for(lambda: triton.metric("requests_running") == 4)
             launcher.terminate()
-            wait_for(lambda: triton.health() == 503)
+            wait_for(lambda: triton.health() == 503 and not triton.client.is_ready())
             launcher.terminate()  # a second one changes nothing
             assert not any(stream.done() for stream in streams)
-            assert not triton.client.is_ready()
             with pytest.raises(ClientError, match="shutting down") as refusal:
                 triton.client.generate("count")
             assert refusal.value.status == "UNAVAILABLE"

@@ -25,10 +25,12 @@ CRAMPED = {"kv_cache_tokens": 160, "max_num_batched_tokens": 23, "max_model_len"
 def test_ranks_give_one_ranks_tokens_the_same_bits_in_any_batch_and_end_with_the_engine(tmp_path):
     folder = tiny_gemma3(tmp_path)
     llm = LLM(folder, tensor_parallel_size=2, speculative=folder, **CRAMPED)
-    params = SamplingParams(max_tokens=25, logprobs=1, prompt_logprobs=0, temperature=0.7, seed=1)
-    together = llm.generate(PROMPTS, params)
-    assert_same_answers(together, LLM(folder).generate(PROMPTS, params))
-    assert together == [llm.generate([prompt], params)[0] for prompt in PROMPTS]
+    # All are admitted, and outgrow the cache together however many drafts each step takes.
+    prompts = [random_prompt(length) for length in (5, 12, 30)]
+    params = SamplingParams(max_tokens=70, logprobs=1, prompt_logprobs=0, temperature=0.7, seed=1)
+    together = llm.generate(prompts, params)
+    assert_same_answers(together, LLM(folder).generate(prompts, params))
+    assert together == [llm.generate([prompt], params)[0] for prompt in prompts]
     assert stats(llm).preemptions > 0
 
     [follower] = followers(psutil.Process())

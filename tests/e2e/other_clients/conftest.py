@@ -9,6 +9,7 @@ import pytest
 from scripts.generate import ROOT
 from tests.support.docs import run
 
+_PERF_ANALYZER = ROOT / "scripts" / "perf_analyzer.sh"
 _QUIET = {
     "DO_NOT_TRACK": "1",
     "HF_DATASETS_OFFLINE": "1",
@@ -31,13 +32,15 @@ _QUIET = {
 def programs():
     # Already there under `make test-full`.
     subprocess.run(["make", "--silent", ".venv-clients/.ready"], cwd=ROOT, check=True)
+    # It fetches itself the first time, which the guard would stop.
+    subprocess.run([_PERF_ANALYZER, "--version"], check=True)
     return ROOT / ".venv-clients" / "bin"
 
 
 @pytest.fixture
 def outside(programs, tmp_path):
     """Runs a command of that environment in `tmp_path`, and gives what it printed."""
-    (tmp_path / "perf_analyzer").symlink_to(ROOT / "scripts" / "perf_analyzer.sh")
+    (tmp_path / "perf_analyzer").symlink_to(_PERF_ANALYZER)
     path = os.pathsep.join([str(tmp_path), str(programs), os.environ["PATH"]])
     variables = _QUIET | {"PATH": path, "HF_DATASETS_CACHE": str(tmp_path / "datasets")}
     return lambda *command: run(command, tmp_path, **variables)
