@@ -27,6 +27,8 @@ for name in [name for name in os.environ if name.startswith("HEADRACE_")]:
 os.environ["HEADRACE_DEVICE"] = "cpu"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+# Beside another worker, the oracle's threads would spin at every op for one that has no core.
+torch.set_num_threads(1)
 
 
 @pytest.hookimpl(tryfirst=True)
