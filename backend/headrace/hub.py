@@ -3,12 +3,15 @@
 import errno
 import glob
 import json
+import re
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import (
+    EntryNotFoundError,
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
@@ -135,7 +138,7 @@ def _download(model: str, patterns: list[str], revision: str | None, large: bool
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Not enough free disk space")  # the error follows
             progress = None if large else _NoProgress
-            return Path(snapshot_download(model, **wanted, tqdm_class=progress))
+            return _snapshot(model, **wanted, tqdm_class=progress)
     except HFValidationError as error:
         raise ModelError(f"{unknown} is no hub id such as owner/name; check the path") from error
     except Exception as error:
@@ -146,7 +149,8 @@ def _download(model: str, patterns: list[str], revision: str | None, large: bool
                 " token of that account"
             )
         elif any(isinstance(cause, RevisionNotFoundError) for cause in causes):
-            problem = f"the model {model!r} has no revision {brief(revision)}; check --revision"
+            named = brief(revision or constants.DEFAULT_REVISION)
+            problem = f"the model {model!r} has no revision {named}; check --revision"
         elif constants.HF_HUB_OFFLINE:
             problem = f"{unknown} is not all in the cache; unset HF_HUB_OFFLINE to download it"
         elif any(_status(cause) in (401, 403, 404) for cause in causes):
@@ -163,6 +167,26 @@ def _download(model: str, patterns: list[str], revision: str | None, large: bool
         else:  # too little room, or any of the HTTP library's own errors
             problem = f"cannot download {model!r}: {first_line(error)}"
         raise ModelError(problem) from error
+
+
+def _snapshot(model: str, revision: str | None, **options: Any) -> Path:
+    try:
+        return Path(snapshot_download(model, revision=revision, **options))
+    except (HfHubHTTPError, NotCachedError) as error:
+        # A mirror may say that a branch is at one commit, and hold its files at another.
+        missing = 404 in (_status(error), _status(error.__cause__))
+        pinned = re.fullmatch("[0-9a-f]{40}", revision or "")
+        if not missing or pinned or not (commit := _commit_of_files(model, revision)):
+            raise
+    return Path(snapshot_download(model, revision=commit, **options))
+
+
+def _commit_of_files(model: str, revision: str | None) -> str | None:
+    for name in ("config.json", "tokenizer_config.json"):  # a tokenizer may come without a model
+        with suppress(EntryNotFoundError):
+            path = hf_hub_download(model, name, revision=revision, tqdm_class=_NoProgress)
+            return Path(path).parent.name
+    return None
 
 
 def _status(error: BaseException | None) -> int | None:

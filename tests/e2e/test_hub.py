@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 
 import torch
 import transformers
@@ -11,7 +12,7 @@ from benchmarks.server import HEADRACE, Ports, launched
 from headrace.engine.export import export_model
 from headrace.options import SourceOptions
 from headrace.source import Source
-from tests.support.hub import TOKEN
+from tests.support.hub import TOKEN, commit_of
 from tests.support.triton import Triton
 
 
@@ -37,6 +38,8 @@ def test_a_revision_of_a_gated_model_serves_with_another_tokenizer_and_template(
     assert "is gated; accept its terms" in headrace(hub, "serve", "owner/gated")
     assert "has no revision 'v3'" in headrace(hub, "serve", "owner/gated", "--revision=v3")
     assert "does not offer it" in headrace(hub, "serve", "owner/absent")
+    hub.models["owner/branched"] = {"v2": weights}
+    assert "has no revision 'main'" in headrace(hub, "serve", "owner/branched")
 
     flags = ["--revision=v2", "--tokenizer=owner/words", '--chat-template={{ "count" }}\n']
     command = [HEADRACE, "serve", "owner/gated", *flags]
@@ -60,6 +63,31 @@ def test_pickled_weights_and_exports_come_from_the_hub_and_then_work_offline(hub
         assert (copy / "headrace.json").read_text() == (
             tmp_path / "export/headrace.json"
         ).read_text()
+
+
+def test_a_mirror_that_names_a_commit_it_lacks_gives_the_one_it_holds(
+    hub, tiny, scripted, tmp_path
+):
+    words = shutil.copytree(scripted, tmp_path / "words", ignore=shutil.ignore_patterns("config.*"))
+    hub.models = {"owner/model": {"main": tiny, "v2": scripted}, "owner/words": {"main": words}}
+    hub.stale_commit = "5" * 40
+    script = """
+from headrace import hub
+from headrace.errors import ModelError
+
+for revision in (None, "v2", "v3", "5" * 40):
+    try:
+        folder = hub.fetch_description("owner/model", revision)
+        print(hub.fetch_weights("owner/model", folder)[0].parent.name)
+    except ModelError:
+        print("refused")
+print(hub.fetch_tokenizer("owner/words").name)
+"""
+    expected = [commit_of(tiny), commit_of(scripted), "refused", "refused", commit_of(words)]
+    for offline in "001":  # the first download, a start with the files cached, and no network
+        variables = hub.variables | {"HF_HUB_OFFLINE": offline}
+        said = subprocess.check_output([sys.executable, "-c", script], text=True, env=variables)
+        assert said.split() == expected
 
 
 def test_a_model_that_cannot_run_is_refused_before_its_weights_download(hub, tmp_path):

@@ -37,7 +37,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(200, json.dumps(tree).encode())
         if kind != "resolve":
             siblings = [{"rfilename": path} for path in files]
-            info = {"id": model, "sha": commit_of(folder), "siblings": siblings}
+            commit = self.server.stale_commit or commit_of(folder)
+            info = {"id": model, "sha": commit, "siblings": siblings}
             return self.answer(200, json.dumps(info).encode())
         if "gated" in model and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.answer(401, **{"X-Error-Code": "GatedRepo"})
@@ -65,9 +66,12 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def local_hub():
-    """Fill its `models` with {id: {revision: folder}}; `fetched` has the files that were sent."""
+    """Fill its `models` with {id: {revision: folder}}; `fetched` has the files that were sent.
+
+    With a `stale_commit` it is a mirror that describes its models by a commit it does not hold.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.models, server.fetched = {}, set()
+        server.models, server.fetched, server.stale_commit = {}, set(), None
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
