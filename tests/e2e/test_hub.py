@@ -38,8 +38,6 @@ def test_a_revision_of_a_gated_model_serves_with_another_tokenizer_and_template(
     assert "is gated; accept its terms" in headrace(hub, "serve", "owner/gated")
     assert "has no revision 'v3'" in headrace(hub, "serve", "owner/gated", "--revision=v3")
     assert "does not offer it" in headrace(hub, "serve", "owner/absent")
-    hub.models["owner/branched"] = {"v2": weights}
-    assert "has no revision 'main'" in headrace(hub, "serve", "owner/branched")
 
     flags = ["--revision=v2", "--tokenizer=owner/words", '--chat-template={{ "count" }}\n']
     command = [HEADRACE, "serve", "owner/gated", *flags]
@@ -65,29 +63,66 @@ def test_pickled_weights_and_exports_come_from_the_hub_and_then_work_offline(hub
         ).read_text()
 
 
+def printed(hub, *expressions, offline="0"):
+    """The value or the error of each, in a process that has the hub's variables."""
+    script = f"""
+from huggingface_hub import hf_hub_download
+from headrace.errors import ModelError
+from headrace.hub import *
+
+for expression in {expressions!r}:
+    try:
+        print(eval(expression))
+    except ModelError as error:
+        print(error)
+"""
+    variables = hub.variables | {"HF_HUB_OFFLINE": offline}
+    said = subprocess.check_output([sys.executable, "-c", script], text=True, env=variables)
+    return said.splitlines()
+
+
 def test_a_mirror_that_names_a_commit_it_lacks_gives_the_one_it_holds(
     hub, tiny, scripted, tmp_path
 ):
     words = shutil.copytree(scripted, tmp_path / "words", ignore=shutil.ignore_patterns("config.*"))
     hub.models = {"owner/model": {"main": tiny, "v2": scripted}, "owner/words": {"main": words}}
     hub.stale_commit = "5" * 40
-    script = """
-from headrace import hub
-from headrace.errors import ModelError
-
-for revision in (None, "v2", "v3", "5" * 40):
-    try:
-        folder = hub.fetch_description("owner/model", revision)
-        print(hub.fetch_weights("owner/model", folder)[0].parent.name)
-    except ModelError:
-        print("refused")
-print(hub.fetch_tokenizer("owner/words").name)
-"""
-    expected = [commit_of(tiny), commit_of(scripted), "refused", "refused", commit_of(words)]
+    asked = (
+        "fetch_weights('owner/model', fetch_description('owner/model'))[0].parent.name",
+        "fetch_weights('owner/model', fetch_description('owner/model', 'v2'))[0].parent.name",
+        "fetch_tokenizer('owner/words').name",
+    )
     for offline in "001":  # the first download, a start with the files cached, and no network
-        variables = hub.variables | {"HF_HUB_OFFLINE": offline}
-        said = subprocess.check_output([sys.executable, "-c", script], text=True, env=variables)
-        assert said.split() == expected
+        assert printed(hub, *asked, offline=offline) == [*map(commit_of, (tiny, scripted, words))]
+
+
+def test_a_model_of_which_another_program_fetched_a_part_is_made_whole(hub, scripted):
+    hub.models = {"owner/model": {"main": scripted}}
+    *_, weights = printed(
+        hub,
+        "hf_hub_download('owner/model', 'config.json')",
+        "fetch_weights('owner/model', fetch_description('owner/model'))[0].name",
+    )
+    assert weights == "model.safetensors"
+    assert hub.fetched == {file.name for file in scripted.iterdir()}
+
+
+def test_a_download_cut_short_is_not_taken_for_the_model_offline(hub, scripted):
+    hub.models, hub.refused = {"owner/model": {"main": scripted}}, {"tokenizer_config.json"}
+    asked = "fetch_description('owner/model').name"
+    assert "does not offer it" in printed(hub, asked)[0] and "config.json" in hub.fetched
+    assert "is not all in the cache" in printed(hub, asked, offline="1")[0]
+    hub.refused = set()
+    assert printed(hub, asked) == [commit_of(scripted)]
+
+
+def test_a_repository_of_another_format_or_without_main_is_refused(hub, tiny, tmp_path):
+    (tmp_path / "gguf").mkdir()
+    (tmp_path / "gguf" / "model.gguf").write_text("gigabytes")
+    hub.models = {"owner/gguf": {"main": tmp_path / "gguf"}, "owner/branched": {"v2": tiny}}
+    gguf, branched = printed(hub, *(f"fetch_description({model!r})" for model in hub.models))
+    assert "has no config.json" in gguf and "has no revision 'main'" in branched
+    assert not hub.fetched
 
 
 def test_a_model_that_cannot_run_is_refused_before_its_weights_download(hub, tmp_path):

@@ -30,11 +30,7 @@ class Handler(BaseHTTPRequestHandler):
         files = {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*.*")}
         digests = {path: hashlib.sha1(data).hexdigest() for path, data in files.items()}
         if kind == "tree":
-            tree = [
-                {"type": "file", "path": path, "size": len(data), "oid": digests[path]}
-                for path, data in files.items()
-            ]
-            return self.answer(200, json.dumps(tree).encode())
+            return self.answer(404)  # as some mirrors do
         if kind != "resolve":
             siblings = [{"rfilename": path} for path in files]
             commit = self.server.stale_commit or commit_of(folder)
@@ -44,6 +40,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(401, **{"X-Error-Code": "GatedRepo"})
         if name not in files:
             return self.answer(404, **{"X-Error-Code": "EntryNotFound"})
+        if name in self.server.refused:
+            return self.answer(403)
         if self.command == "GET":
             self.server.fetched.add(name)
         return self.answer(
@@ -69,9 +67,11 @@ def local_hub():
     """Fill its `models` with {id: {revision: folder}}; `fetched` has the files that were sent.
 
     With a `stale_commit` it is a mirror that describes its models by a commit it does not hold.
+    It does not send the files named in `refused`.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.models, server.fetched, server.stale_commit = {}, set(), None
+        server.models, server.fetched = {}, set()
+        server.stale_commit, server.refused = None, set()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
