@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -48,6 +49,7 @@ def test_a_revision_of_a_gated_model_serves_with_another_tokenizer_and_template(
     assert "model.safetensors" in hub.fetched and not hub.fetched & unneeded
 
 
+@pytest.mark.slow
 def test_pickled_weights_and_exports_come_from_the_hub_and_then_work_offline(hub, tiny, tmp_path):
     pickled = shutil.copytree(tiny, tmp_path / "pickled", ignore=shutil.ignore_patterns("model.*"))
     torch.save(load_file(tiny / "model.safetensors"), pickled / "pytorch_model.bin")

@@ -124,6 +124,7 @@ def test_an_installed_tritonserver_comes_first_and_verbose_shows_its_log(scripte
         Triton(server.ports).assert_healthy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["variables", "parameters"])
 def test_the_checked_in_repository_loads_in_a_stock_tritonserver(scripted, tmp_path, source):
     repository = ROOT / "model_repository"

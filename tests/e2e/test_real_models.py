@@ -68,6 +68,7 @@ def test_smollm2_matches_transformers(smollm):
     assert_matches_transformers(smollm, SMOLLM)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [GPT2, PYTHIA])
 def test_gpt2_and_a_model_on_transformers_modules_match_transformers(model):
     with served(model) as triton:

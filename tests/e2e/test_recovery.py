@@ -86,6 +86,7 @@ def test_service_comes_back_after_triton_itself_is_frozen(narrow):
     assert_fails_and_comes_back(narrow, freeze, "has not answered for 7 s")
 
 
+@pytest.mark.slow
 def test_a_crash_loop_ends_with_its_cause(talker, tmp_path):
     with faulty(talker, tmp_path, "--max-restarts=1", "--request-timeout=1") as triton:
         # The server's own deadline needs a server of its own, and borrows this one.

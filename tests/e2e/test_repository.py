@@ -31,6 +31,7 @@ def models(scripted, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_two_models_serve_side_by_side_and_fail_apart(models, tmp_path):
     with stock_triton(models, tmp_path) as (triton, server):
         for name, (prompt, text) in ANSWERS.items():
