@@ -1,17 +1,10 @@
-"""Finds a model's files in a folder or on the Hugging Face hub, fetching only what is needed.
-
-Files are fetched by name. `snapshot_download` would first list the commit's tree, which some
-mirrors cannot, and then take whatever part of the model is in the cache for the whole.
-"""
+"""Finds a model's files in a folder or on the Hugging Face hub, fetching only what is needed."""
 
 import errno
+import glob
 import json
 import warnings
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from fnmatch import fnmatchcase
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +13,6 @@ from huggingface_hub import (
     get_hf_file_metadata,
     hf_hub_download,
     hf_hub_url,
-    model_info,
     snapshot_download,
 )
 from huggingface_hub.errors import (
@@ -52,7 +44,6 @@ TOKENIZER_FILES = (
 )
 CONFIG_FILES = ("config.json", "generation_config.json")
 CODE_FILES = "*.py"
-_DOWNLOADS_AT_ONCE = 8
 
 
 def fetch_description(model: str, revision: str | None = None, code: bool = False) -> Path:
@@ -81,11 +72,9 @@ def fetch_weights(model: str, folder: Path, verify: bool = False) -> list[Path]:
     """
 
     def absent(*names: str, large: bool = True) -> list[str]:
-        wanted = [name for name in names if not (folder / name).is_file()]
-        if wanted and not _is_folder(model):
-            with _explained(model, None):
-                # The folder's name is its commit, so the weights are of the same one.
-                _download(model, wanted, folder.name, large)
+        if not _is_folder(model) and not all((folder / name).is_file() for name in names):
+            # The folder's name is its commit, so the weights are of the same one.
+            _download(model, list(map(glob.escape, names)), folder.name, large)
         return [name for name in names if not (folder / name).is_file()]
 
     if manifest.is_export(folder):
@@ -126,8 +115,24 @@ def _folder(name: str, revision: str | None, code: bool, more: list[str]) -> Pat
     if _is_folder(name):
         return Path(name).expanduser().resolve()
     patterns = [*CONFIG_FILES, *TOKENIZER_FILES, *more, *[CODE_FILES] * code]
-    with _explained(name, revision):
-        return _download_matching(name, patterns, revision)
+    # A mirror may describe a branch by a commit that it cannot list, so ask one of its files.
+    file, commit = _served_commit(name, revision) or (None, revision)
+    folder = _download(name, patterns, commit, large=False)
+    if file:
+        with suppress(Exception):  # only points the cache's branch here, for a start offline
+            hf_hub_download(name, file, revision=revision, tqdm_class=_NoProgress)
+    return folder
+
+
+def _served_commit(model: str, revision: str | None) -> tuple[str, str] | None:
+    """A file of the revision, and the commit that it is served from."""
+    with suppress(Exception):  # the download will retry, turn to the cache, or say what is wrong
+        for file in ("config.json", "tokenizer_config.json"):  # a tokenizer may come alone
+            with suppress(RemoteEntryNotFoundError):
+                url = hf_hub_url(model, file, revision=revision)
+                if commit := get_hf_file_metadata(url).commit_hash:
+                    return file, commit
+    return None
 
 
 def _shards(index: Path) -> list[str]:
@@ -143,53 +148,19 @@ class _NoProgress(tqdm):
         super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
 
 
-def _download_matching(model: str, patterns: list[str], revision: str | None) -> Path:
-    try:
-        listed = [file.rfilename for file in model_info(model, revision=revision).siblings or []]
-        names = [name for pattern in patterns for name in listed if fnmatchcase(name, pattern)]
-        if not names:
-            raise ModelError("it has no config.json or tokenizer; give the Hugging Face format")
-        commit = get_hf_file_metadata(hf_hub_url(model, names[0], revision=revision)).commit_hash
-    except (ModelError, RevisionNotFoundError):
-        raise
-    except Exception as error:  # the hub is out of reach or refuses, but the cache may do
-        try:
-            cached = snapshot_download(
-                model, revision=revision, allow_patterns=patterns, local_files_only=True
-            )
-        except NotCachedError as not_cached:
-            raise not_cached from error
-        return Path(cached)
-    _download(model, names, commit, large=False)
-    # This points the cache's branch at the commit. It comes last, so that a download that was
-    # cut short is not taken for a whole one when there is no network.
-    path = Path(hf_hub_download(model, names[0], revision=revision, tqdm_class=_NoProgress))
-    return path.parents[names[0].count("/")]
-
-
-def _download(model: str, names: list[str], commit: str | None, large: bool) -> None:
-    """Fetches those of the files that the hub has."""
-
-    def fetch(name: str, **options: Any) -> Any:
-        try:
-            return hf_hub_download(model, name, revision=commit, **options)
-        except RemoteEntryNotFoundError:
-            return None
-
-    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool, warnings.catch_warnings():
-        if large and (files := [*filter(None, pool.map(partial(fetch, dry_run=True), names))]):
-            needed = sum(file.file_size or 0 for file in files if file.will_download)
-            disk.check_space(Path(constants.HF_HUB_CACHE), needed, "The download")
-        warnings.filterwarnings("ignore", "Not enough free disk space")  # the error follows
-        list(pool.map(partial(fetch, tqdm_class=None if large else _NoProgress), names))
-
-
-@contextmanager
-def _explained(model: str, revision: str | None) -> Iterator[None]:
-    """Turns what the hub's client raises into a `ModelError` with a remedy."""
+def _download(model: str, patterns: list[str], revision: str | None, large: bool) -> Path:
     unknown = f"the model {model!r} is not a folder, and"
+    wanted: dict[str, Any] = {"revision": revision, "allow_patterns": patterns}
     try:
-        yield
+        if large:
+            files = snapshot_download(model, **wanted, tqdm_class=_NoProgress, dry_run=True)
+            needed = sum(file.file_size or 0 for file in files if file.will_download)
+            if large := bool(files):
+                disk.check_space(Path(constants.HF_HUB_CACHE), needed, "The download")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Not enough free disk space")  # the error follows
+            progress = None if large else _NoProgress
+            return Path(snapshot_download(model, **wanted, tqdm_class=progress))
     except HFValidationError as error:
         raise ModelError(f"{unknown} is no hub id such as owner/name; check the path") from error
     except Exception as error:

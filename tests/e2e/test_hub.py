@@ -83,12 +83,10 @@ for expression in {expressions!r}:
     return said.splitlines()
 
 
-def test_a_mirror_that_names_a_commit_it_lacks_gives_the_one_it_holds(
-    hub, tiny, scripted, tmp_path
-):
+def test_a_mirror_that_names_a_commit_it_cannot_list_serves(hub, tiny, scripted, tmp_path):
     words = shutil.copytree(scripted, tmp_path / "words", ignore=shutil.ignore_patterns("config.*"))
     hub.models = {"owner/model": {"main": tiny, "v2": scripted}, "owner/words": {"main": words}}
-    hub.stale_commit = "5" * 40
+    hub.unlisted_commit = "5" * 40
     asked = (
         "fetch_weights('owner/model', fetch_description('owner/model'))[0].parent.name",
         "fetch_weights('owner/model', fetch_description('owner/model', 'v2'))[0].parent.name",
@@ -99,10 +97,10 @@ def test_a_mirror_that_names_a_commit_it_lacks_gives_the_one_it_holds(
 
 
 def test_a_model_of_which_another_program_fetched_a_part_is_made_whole(hub, scripted):
-    hub.models = {"owner/model": {"main": scripted}}
+    hub.models, hub.unlisted_commit = {"owner/model": {"main": scripted}}, "5" * 40
     *_, weights = printed(
         hub,
-        "hf_hub_download('owner/model', 'config.json')",
+        "hf_hub_download('owner/model', 'config.json', revision='5' * 40)",
         "fetch_weights('owner/model', fetch_description('owner/model'))[0].name",
     )
     assert weights == "model.safetensors"
@@ -111,11 +109,12 @@ def test_a_model_of_which_another_program_fetched_a_part_is_made_whole(hub, scri
 
 def test_a_download_cut_short_is_not_taken_for_the_model_offline(hub, scripted):
     hub.models, hub.refused = {"owner/model": {"main": scripted}}, {"tokenizer_config.json"}
-    asked = "fetch_description('owner/model').name"
-    assert "does not offer it" in printed(hub, asked)[0] and "config.json" in hub.fetched
-    assert "is not all in the cache" in printed(hub, asked, offline="1")[0]
+    asked = [f"fetch_description('owner/model', {at!r}).name" for at in (None, commit_of(scripted))]
+    assert ["does not offer it" in line for line in printed(hub, *asked)] == [True] * 2
+    assert "config.json" in hub.fetched
+    assert ["not all in the cache" in x for x in printed(hub, *asked, offline="1")] == [True] * 2
     hub.refused = set()
-    assert printed(hub, asked) == [commit_of(scripted)]
+    assert printed(hub, *asked) == [commit_of(scripted)] * 2
 
 
 def test_a_repository_of_another_format_or_without_main_is_refused(hub, tiny, tmp_path):

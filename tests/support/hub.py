@@ -24,16 +24,23 @@ class Handler(BaseHTTPRequestHandler):
         model, kind, revision, name = found.groups()
         revisions = self.server.models[model]
         by_commit = {commit_of(folder): folder for folder in revisions.values()}
-        folder = (revisions | by_commit).get(revision or "main")
+        unlisted = bool(revision) and revision == self.server.unlisted_commit
+        folder = (revisions | by_commit).get("main" if unlisted else revision or "main")
+        if unlisted and kind == "tree":
+            return self.answer(404)
         if folder is None:
             return self.answer(404, **{"X-Error-Code": "RevisionNotFound"})
         files = {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*.*")}
         digests = {path: hashlib.sha1(data).hexdigest() for path, data in files.items()}
         if kind == "tree":
-            return self.answer(404)  # as some mirrors do
+            tree = [
+                {"type": "file", "path": path, "size": len(data), "oid": digests[path]}
+                for path, data in files.items()
+            ]
+            return self.answer(200, json.dumps(tree).encode())
         if kind != "resolve":
             siblings = [{"rfilename": path} for path in files]
-            commit = self.server.stale_commit or commit_of(folder)
+            commit = self.server.unlisted_commit or commit_of(folder)
             info = {"id": model, "sha": commit, "siblings": siblings}
             return self.answer(200, json.dumps(info).encode())
         if "gated" in model and self.headers["Authorization"] != f"Bearer {TOKEN}":
@@ -44,9 +51,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(403)
         if self.command == "GET":
             self.server.fetched.add(name)
-        return self.answer(
-            200, files[name], ETag=digests[name], **{"X-Repo-Commit": commit_of(folder)}
-        )
+        commit = revision if unlisted else commit_of(folder)
+        return self.answer(200, files[name], ETag=digests[name], **{"X-Repo-Commit": commit})
 
     do_HEAD = do_GET
 
@@ -66,12 +72,12 @@ class Handler(BaseHTTPRequestHandler):
 def local_hub():
     """Fill its `models` with {id: {revision: folder}}; `fetched` has the files that were sent.
 
-    With a `stale_commit` it is a mirror that describes its models by a commit it does not hold.
-    It does not send the files named in `refused`.
+    With an `unlisted_commit` it is a mirror that describes its models by that commit, and sends
+    files from it, but cannot list it. It does not send the files named in `refused`.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.models, server.fetched = {}, set()
-        server.stale_commit, server.refused = None, set()
+        server.unlisted_commit, server.refused = None, set()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
