@@ -4,22 +4,14 @@ import errno
 import glob
 import json
 import warnings
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import (
-    constants,
-    get_hf_file_metadata,
-    hf_hub_download,
-    hf_hub_url,
-    snapshot_download,
-)
+from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
-    RemoteEntryNotFoundError,
     RevisionNotFoundError,
 )
 from huggingface_hub.errors import LocalEntryNotFoundError as NotCachedError
@@ -27,6 +19,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from headrace import disk, manifest
 from headrace.errors import ModelError, brief, first_line
+from headrace.hub_mirror import http_status, snapshot
 
 # In order of preference. Each may be one file, or shards and an index.
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -115,24 +108,7 @@ def _folder(name: str, revision: str | None, code: bool, more: list[str]) -> Pat
     if _is_folder(name):
         return Path(name).expanduser().resolve()
     patterns = [*CONFIG_FILES, *TOKENIZER_FILES, *more, *[CODE_FILES] * code]
-    # A mirror may describe a branch by a commit that it cannot list, so ask one of its files.
-    file, commit = _served_commit(name, revision) or (None, revision)
-    folder = _download(name, patterns, commit, large=False)
-    if file:
-        with suppress(Exception):  # only points the cache's branch here, for a start offline
-            hf_hub_download(name, file, revision=revision, tqdm_class=_NoProgress)
-    return folder
-
-
-def _served_commit(model: str, revision: str | None) -> tuple[str, str] | None:
-    """A file of the revision, and the commit that it is served from."""
-    with suppress(Exception):  # the download will retry, turn to the cache, or say what is wrong
-        for file in ("config.json", "tokenizer_config.json"):  # a tokenizer may come alone
-            with suppress(RemoteEntryNotFoundError):
-                url = hf_hub_url(model, file, revision=revision)
-                if commit := get_hf_file_metadata(url).commit_hash:
-                    return file, commit
-    return None
+    return _download(name, patterns, revision, large=False)
 
 
 def _shards(index: Path) -> list[str]:
@@ -160,7 +136,7 @@ def _download(model: str, patterns: list[str], revision: str | None, large: bool
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Not enough free disk space")  # the error follows
             progress = None if large else _NoProgress
-            return Path(snapshot_download(model, **wanted, tqdm_class=progress))
+            return snapshot(model, **wanted, tqdm_class=progress)
     except HFValidationError as error:
         raise ModelError(f"{unknown} is no hub id such as owner/name; check the path") from error
     except Exception as error:
@@ -175,7 +151,7 @@ def _download(model: str, patterns: list[str], revision: str | None, large: bool
             problem = f"the model {model!r} has no revision {named}; check --revision"
         elif constants.HF_HUB_OFFLINE:
             problem = f"{unknown} is not all in the cache; unset HF_HUB_OFFLINE to download it"
-        elif any(_status(cause) in (401, 403, 404) for cause in causes):
+        elif any(http_status(cause) in (401, 403, 404) for cause in causes):
             asked = "the name and --revision" if revision else "the name"
             remedy = f"check {asked}, or set HF_TOKEN if it is private"
             problem = f"{unknown} the hub does not offer it; {remedy}"
@@ -189,7 +165,3 @@ def _download(model: str, patterns: list[str], revision: str | None, large: bool
         else:  # too little room, or any of the HTTP library's own errors
             problem = f"cannot download {model!r}: {first_line(error)}"
         raise ModelError(problem) from error
-
-
-def _status(error: BaseException | None) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)

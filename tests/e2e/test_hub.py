@@ -96,6 +96,38 @@ def test_a_mirror_that_names_a_commit_it_cannot_list_serves(hub, tiny, scripted,
         assert printed(hub, *asked, offline=offline) == [*map(commit_of, (tiny, scripted, words))]
 
 
+def test_such_a_mirror_serves_a_lone_tokenizer_file_and_says_what_is_wrong(hub, scripted, tmp_path):
+    (tmp_path / "words").mkdir()
+    shutil.copy(scripted / "tokenizer.json", tmp_path / "words")
+    hub.models = {"owner/words": {"main": tmp_path / "words"}}
+    hub.models |= {"owner/gated": {"main": scripted}, "owner/down": {"main": scripted}}
+    hub.unlisted_commit, hub.failing = "5" * 40, {"/down/resolve/": 503}
+    words, gated, down = printed(hub, *(f"fetch_tokenizer({name!r}).name" for name in hub.models))
+    assert words == commit_of(tmp_path / "words")
+    assert "is gated; accept its terms" in gated and "cannot be reached" in down
+
+
+@pytest.mark.parametrize(("unlisted", "failing"), [(None, "/api/"), ("5" * 40, "/resolve/")])
+def test_a_cached_model_starts_while_the_hub_is_half_down(hub, tiny, scripted, unlisted, failing):
+    hub.models, hub.unlisted_commit = {"owner/model": {"main": tiny}}, unlisted
+    asked = "fetch_weights('owner/model', fetch_description('owner/model'))[0].parent.name"
+    assert printed(hub, asked) == [commit_of(tiny)]
+    hub.models, hub.failing = {"owner/model": {"main": scripted, "old": tiny}}, {failing: 503}
+    assert printed(hub, asked) == [commit_of(tiny)]
+    hub.failing = {}
+    for offline in "01":
+        assert printed(hub, asked, offline=offline) == [commit_of(scripted)]
+
+
+def test_a_cached_commit_is_opened_without_asking_the_hub(hub, tiny):
+    hub.models = {"owner/model": {"main": tiny}}
+    asked = f"fetch_description('owner/model', {commit_of(tiny)!r}).name"
+    assert printed(hub, asked) == [commit_of(tiny)]
+    hub.asked.clear()
+    assert printed(hub, asked) == [commit_of(tiny)]
+    assert not [path for path in hub.asked if "owner/model" in path]
+
+
 def test_a_model_of_which_another_program_fetched_a_part_is_made_whole(hub, scripted):
     hub.models, hub.unlisted_commit = {"owner/model": {"main": scripted}}, "5" * 40
     *_, weights = printed(

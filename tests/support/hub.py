@@ -17,6 +17,10 @@ def commit_of(folder):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.asked.append(self.path)
+        for part, status in self.server.failing.items():
+            if part in self.path:
+                return self.answer(status)
         route = r"/(?:api/models/)?(owner/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
         found = re.fullmatch(route, unquote(urlsplit(self.path).path))
         if not found or found[1] not in self.server.models:
@@ -73,11 +77,13 @@ def local_hub():
     """Fill its `models` with {id: {revision: folder}}; `fetched` has the files that were sent.
 
     With an `unlisted_commit` it is a mirror that describes its models by that commit, and sends
-    files from it, but cannot list it. It does not send the files named in `refused`.
+    files from it, but cannot list it. It does not send the files named in `refused`. `failing`
+    maps a part of a path to the status that it gets; `asked` has every path.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.models, server.fetched = {}, set()
         server.unlisted_commit, server.refused = None, set()
+        server.failing, server.asked = {}, []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
