@@ -136,7 +136,8 @@ def _download(model: str, patterns: list[str], revision: str | None, large: bool
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Not enough free disk space")  # the error follows
             progress = None if large else _NoProgress
-            return snapshot(model, **wanted, tqdm_class=progress)
+            probes = ("config.json", *VOCABULARY_FILES)  # a tokenizer may come alone
+            return snapshot(model, probes, **wanted, tqdm_class=progress)
     except HFValidationError as error:
         raise ModelError(f"{unknown} is no hub id such as owner/name; check the path") from error
     except Exception as error:

@@ -6,6 +6,7 @@ there, or takes the few files that are cached for the whole model.
 
 import re
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,17 +21,17 @@ from huggingface_hub import (
 )
 from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
-# A model or a tokenizer has one of these.
-_TELLING_FILES = ("config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 
+def snapshot(model: str, probes: Sequence[str], revision: str | None, **options: Any) -> Path:
+    """`snapshot_download`, from such a mirror at the commit that it serves `probes` from.
 
-def snapshot(model: str, revision: str | None, **options: Any) -> Path:
-    """`snapshot_download`, from such a mirror at the commit that the files are served from."""
+    The repository need hold only one of those files.
+    """
     branch = revision or constants.DEFAULT_REVISION
     if re.fullmatch("[0-9a-f]{40}", branch) or not _is_unlisted(model, branch):
         return Path(snapshot_download(model, revision=branch, **options))
     try:
-        commit = _served_commit(model, branch)
+        commit = _served_commit(model, branch, probes)
     except Exception:
         with suppress(LocalEntryNotFoundError):
             return Path(snapshot_download(model, revision=branch, local_files_only=True, **options))
@@ -55,8 +56,8 @@ def _is_unlisted(model: str, branch: str) -> bool:
     return False
 
 
-def _served_commit(model: str, branch: str) -> str | None:
-    for name in _TELLING_FILES:
+def _served_commit(model: str, branch: str, probes: Sequence[str]) -> str | None:
+    for name in probes:
         with suppress(RemoteEntryNotFoundError):
             return get_hf_file_metadata(hf_hub_url(model, name, revision=branch)).commit_hash
     return None

@@ -92,8 +92,12 @@ def test_a_mirror_that_names_a_commit_it_cannot_list_serves(hub, tiny, scripted,
         "fetch_weights('owner/model', fetch_description('owner/model', 'v2'))[0].parent.name",
         "fetch_tokenizer('owner/words').name",
     )
+    absent = [f"fetch_description('owner/model', {at!r})" for at in ("v3", hub.unlisted_commit)]
     for offline in "001":  # the first download, a start with the files cached, and no network
-        assert printed(hub, *asked, offline=offline) == [*map(commit_of, (tiny, scripted, words))]
+        *found, no_branch, unlisted = printed(hub, *asked, *absent, offline=offline)
+        assert found == [*map(commit_of, (tiny, scripted, words))]
+        assert ("not all in the cache" if offline == "1" else "has no revision 'v3'") in no_branch
+        assert ("not all in the cache" if offline == "1" else "does not offer it") in unlisted
 
 
 def test_such_a_mirror_serves_a_lone_tokenizer_file_and_says_what_is_wrong(hub, scripted, tmp_path):
@@ -140,12 +144,12 @@ def test_a_model_of_which_another_program_fetched_a_part_is_made_whole(hub, scri
 
 
 def test_a_download_cut_short_is_not_taken_for_the_model_offline(hub, scripted):
-    hub.models, hub.refused = {"owner/model": {"main": scripted}}, {"tokenizer_config.json"}
+    hub.models, hub.failing = {"owner/model": {"main": scripted}}, {"tokenizer_config.json": 403}
     asked = [f"fetch_description('owner/model', {at!r}).name" for at in (None, commit_of(scripted))]
     assert ["does not offer it" in line for line in printed(hub, *asked)] == [True] * 2
     assert "config.json" in hub.fetched
     assert ["not all in the cache" in x for x in printed(hub, *asked, offline="1")] == [True] * 2
-    hub.refused = set()
+    hub.failing = {}
     assert printed(hub, *asked) == [commit_of(scripted)] * 2
 
 

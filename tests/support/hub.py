@@ -51,8 +51,6 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(401, **{"X-Error-Code": "GatedRepo"})
         if name not in files:
             return self.answer(404, **{"X-Error-Code": "EntryNotFound"})
-        if name in self.server.refused:
-            return self.answer(403)
         if self.command == "GET":
             self.server.fetched.add(name)
         commit = revision if unlisted else commit_of(folder)
@@ -77,12 +75,11 @@ def local_hub():
     """Fill its `models` with {id: {revision: folder}}; `fetched` has the files that were sent.
 
     With an `unlisted_commit` it is a mirror that describes its models by that commit, and sends
-    files from it, but cannot list it. It does not send the files named in `refused`. `failing`
-    maps a part of a path to the status that it gets; `asked` has every path.
+    files from it, but cannot list it. `failing` maps a part of a path to the status that it gets;
+    `asked` has every path.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.models, server.fetched = {}, set()
-        server.unlisted_commit, server.refused = None, set()
+        server.models, server.fetched, server.unlisted_commit = {}, set(), None
         server.failing, server.asked = {}, []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
