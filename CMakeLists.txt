@@ -39,6 +39,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx512 table.cpp avx2_integers ${avx512})
   add_kernels(avx512_vnni table.cpp vnni_integers ${avx512})
   add_kernels(vnni_integers integer_table.cpp vnni_integers ${avx512} -mavx512bw -mavx512vnni)
+  add_kernels(avx512_bf16 bfloat16_table.cpp vnni_integers ${avx512} -mavx512bw -mavx512bf16)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION headrace/ops/cpu)

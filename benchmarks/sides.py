@@ -72,8 +72,8 @@ class InProcess:
         return time.perf_counter() - start
 
 
-def every_logit(model: Path, token_ids: list[int]) -> Tensor:
-    engine = RaggedEngine(model)
+def every_logit(model: Path, token_ids: list[int], **options: Any) -> Tensor:
+    engine = RaggedEngine(model, **options)
     return torch.cat([engine.put([0], [[token]]) for token in token_ids])
 
 

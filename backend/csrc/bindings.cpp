@@ -144,6 +144,7 @@ NB_MODULE(_native, module) {
       .value("float32", WeightType::f32)
       .value("float16", WeightType::f16)
       .value("bfloat16", WeightType::bf16)
+      .value("bfloat16_pairs", WeightType::bf16_pairs)
       .value("int8", WeightType::i8)
       .value("int4", WeightType::i4);
   nb::enum_<Activation>(module, "Activation")
@@ -161,6 +162,7 @@ NB_MODULE(_native, module) {
 
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
+      .def("multiplies_bfloat16", &Processor::multiplies_bfloat16)
       .def("ops_begun", [](const Processor& processor) { return processor.pool.runs(); })
       .def("pack", &pack, "weights"_a, "type"_a, "inputs"_a, "scales"_a.none(), "bias"_a.none(),
            WithoutGil())

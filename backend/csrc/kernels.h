@@ -18,7 +18,8 @@ constexpr int kMaxLanes = 16;      // floats in the widest vector
 constexpr int kInt8Group = 64;     // inputs that share a scale in a column of int8 weights
 constexpr int kInt4Group = 32;
 
-enum class WeightType { f32, f16, bf16, i8, i4 };
+// `bf16_pairs` is bfloat16, packed to be multiplied as it is and not widened.
+enum class WeightType { f32, f16, bf16, bf16_pairs, i8, i4 };
 enum class Activation { silu, gelu_tanh };
 
 constexpr bool is_integer(WeightType type) { return type >= WeightType::i8; }
@@ -34,7 +35,10 @@ struct Int4Inputs {
   float scale;
 };
 
-constexpr int quantized_input_floats(WeightType type, int width) {
+constexpr int paired(int inputs) { return (inputs + 1) / 2; }
+
+constexpr int rounded_input_floats(WeightType type, int width) {
+  if (type == WeightType::bf16_pairs) return paired(width);
   const int groups = (width + group_size(type) - 1) / group_size(type);
   return type == WeightType::i8 ? kInt8InputHeader + groups * kInt8Group / 2
                                 : groups * int(sizeof(Int4Inputs) / sizeof(float));
@@ -42,7 +46,7 @@ constexpr int quantized_input_floats(WeightType type, int width) {
 
 // One panel of a matrix product: y[rows, 32] = x[rows, depth] * panel + bias.
 struct LinearTask {
-  const float* x;  // quantized, if the weights are integers
+  const float* x;  // rounded, if the product asks for that
   size_t x_stride;
   int rows;
   int depth;
@@ -100,9 +104,13 @@ struct Draw {
   double uniform;  // in [0, 1)
 };
 
-struct IntegerKernels {
+struct Product {
   void (*linear)(const LinearTask&);
-  void (*quantize_inputs)(WeightType, const float* x, int width, float* out);
+  void (*round_inputs)(WeightType, const float* x, int width, float* out);  // null keeps floats
+};
+
+struct IntegerKernels {
+  Product product;
   // Gives a code for each weight of a padded row, and a bfloat16 scale for each group.
   void (*quantize_weights)(WeightType, const float* row, int groups, int8_t* codes, uint16_t* scales);
 };

@@ -30,12 +30,18 @@ Word word_at(const void* words, size_t index) {
 float widened(WeightType type, const void* weights, size_t at) {
   if (type == WeightType::f32) return word_at<float>(weights, at);
   const uint32_t half = word_at<uint16_t>(weights, at);
-  return type == WeightType::bf16 ? from_bits(half << 16) : from_f16(half);
+  return type == WeightType::f16 ? from_f16(half) : from_bits(half << 16);
 }
 
 int place_in_line(WeightType type, int column) {
   constexpr int kHalf = kPanelColumns / 2;
   return type == WeightType::bf16 ? column % kHalf * 2 + column / kHalf : column;
+}
+
+// Where a column's float weight for an input lies in its panel, counted in weights.
+size_t float_place(WeightType type, int column, size_t input) {
+  if (type == WeightType::bf16_pairs) return (input / 2 * kPanelColumns + column) * 2 + input % 2;
+  return input * kPanelColumns + place_in_line(type, column);
 }
 
 constexpr size_t kScaleLineBytes = 2 * kPanelColumns;
@@ -51,6 +57,12 @@ size_t int8_place(int column, int input) {
 
 size_t int4_place(int column, int input) {
   return kScaleLineBytes + (input / 8 * kPanelColumns + column) * 4 + input % 4;
+}
+
+size_t panel_bytes_of(const StoredMatrix& stored) {
+  if (is_integer(stored.type)) return stored.groups() * group_bytes(stored.type);
+  const bool in_pairs = stored.type == WeightType::bf16_pairs;
+  return (in_pairs ? size_t(paired(stored.inputs)) * 4 : stored.row_bytes()) * kPanelColumns;
 }
 
 }  // namespace
@@ -86,8 +98,7 @@ Matrix::Matrix(Processor& processor, const StoredMatrix& stored, const float* bi
     : type(stored.type),
       outputs(stored.outputs),
       inputs(stored.inputs),
-      panel_bytes(is_integer(type) ? stored.groups() * group_bytes(type)
-                                   : stored.row_bytes() * kPanelColumns) {
+      panel_bytes(panel_bytes_of(stored)) {
   bias_.resize(panels() * kPanelColumns);
   if (bias) std::copy_n(bias, outputs, bias_.begin());
   std::lock_guard lock(processor.in_use);
@@ -109,9 +120,8 @@ void Matrix::pack_floats(const StoredMatrix& stored, int index) {
     for (int column = 0; column < columns; ++column) {
       const size_t output = index * kPanelColumns + column;
       const char* from = static_cast<const char*>(stored.weights) + output * inputs * sizeof(Word);
-      Word* to = lines + place_in_line(type, column);
       for (int input = first; input < end; ++input) {
-        to[size_t(input) * kPanelColumns] = word_at<Word>(from, input);
+        lines[float_place(type, column, input)] = word_at<Word>(from, input);
       }
     }
   }
@@ -145,7 +155,7 @@ void Matrix::add_output_to(int output, float* row) const {
   const int column = output % kPanelColumns, size = group_size(type);
   if (!is_integer(type)) {
     for (int input = 0; input < inputs; ++input) {
-      row[input] += widened(type, lines, size_t(input) * kPanelColumns + place_in_line(type, column));
+      row[input] += widened(type, lines, float_place(type, column, input));
     }
     return;
   }

@@ -1,7 +1,8 @@
 // A weight matrix, packed for the matrix product in panels of 32 output columns.
 //
 // Floats: a line of 32 weights for each input. In bfloat16, columns c and c + 16 share a 32-bit
-// word, so that a shift and a mask widen them.
+// word, so that a shift and a mask widen them. In bfloat16 pairs, a line has two inputs for each
+// column instead.
 // Integers: for each group of inputs, a line of 32 such bfloat16 scales and then the codes. An int8
 // line has two inputs for each column. An int4 line has eight: four in the low halves of four bytes,
 // and the next four in the high halves.

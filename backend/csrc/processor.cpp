@@ -7,6 +7,7 @@
 namespace headrace {
 namespace isa {
 extern const Kernels portable, avx2, avx512, avx512_vnni;
+extern const Product avx512_bf16;
 }
 namespace {
 
@@ -39,6 +40,14 @@ const Kernels& kernels_named(const std::string& name) {
   throw std::invalid_argument("this processor cannot run " + name);
 }
 
+// Every processor with these instructions has VNNI, so they go with that set.
+const Product* bfloat16_beside([[maybe_unused]] const Kernels& kernels) {
+#if defined(__x86_64__)
+  if (&kernels == &isa::avx512_vnni && __builtin_cpu_supports("avx512bf16")) return &isa::avx512_bf16;
+#endif
+  return nullptr;
+}
+
 int checked_threads(int threads) {
   require(threads >= 1 && threads <= 4096, "there must be from 1 to 4096 threads");
   return threads;
@@ -53,7 +62,16 @@ std::vector<std::string> instruction_sets() {
 }
 
 Processor::Processor(const std::string& instruction_set, int threads)
-    : kernels(kernels_named(instruction_set)), pool(checked_threads(threads)) {}
+    : kernels(kernels_named(instruction_set)),
+      pool(checked_threads(threads)),
+      bfloat16_(bfloat16_beside(kernels)) {}
+
+Product Processor::product(WeightType type) const {
+  if (is_integer(type)) return kernels.integers.product;
+  if (type != WeightType::bf16_pairs) return {kernels.linear, nullptr};
+  require(bfloat16_, "this instruction set does not multiply bfloat16");
+  return *bfloat16_;
+}
 
 std::shared_ptr<char> Processor::allocate(size_t bytes) {
   bytes = round_up(bytes, 64);

@@ -19,6 +19,9 @@ class Processor {
  public:
   Processor(const std::string& instruction_set, int threads);
 
+  bool multiplies_bfloat16() const { return bfloat16_; }
+  Product product(WeightType type) const;
+
   // Small matrices lie side by side, so that they too are on huge pages.
   std::shared_ptr<char> allocate(size_t bytes);
 
@@ -32,6 +35,7 @@ class Processor {
   std::recursive_mutex in_use;
 
  private:
+  const Product* bfloat16_;
   std::shared_ptr<Pages> arena_;
   size_t arena_used_ = 0, arena_size_ = 0;
   std::unique_ptr<Pages> scratch_;

@@ -64,19 +64,20 @@ Buffer Program::embed(std::shared_ptr<Matrix> tokens, std::shared_ptr<Matrix> po
   return result;
 }
 
-Buffer Program::quantized(const Buffer& x, WeightType type) {
-  const Buffer result = buffer(quantized_input_floats(type, x.width), x.per_output);
-  record_rowwise(x, [this, type, in = own(x), out = result.view()](const Batch&, int row) {
-    processor_->kernels.integers.quantize_inputs(type, in.row(row), in.width, out.row(row));
+Buffer Program::rounded(const Buffer& x, WeightType type) {
+  const auto round = processor_->product(type).round_inputs;
+  if (!round) return x;
+  const Buffer result = buffer(rounded_input_floats(type, x.width), x.per_output);
+  record_rowwise(x, [round, type, in = own(x), out = result.view()](const Batch&, int row) {
+    round(type, in.row(row), in.width, out.row(row));
   });
   return result;
 }
 
 Buffer Program::linear(const Buffer& floats, std::shared_ptr<Matrix> matrix) {
   require(floats.width == matrix->inputs, "the input's width is not the matrix's");
-  const bool integer = is_integer(matrix->type);
-  const Buffer x = integer ? quantized(floats, matrix->type) : floats;
-  const auto kernel = integer ? processor_->kernels.integers.linear : processor_->kernels.linear;
+  const Buffer x = rounded(floats, matrix->type);
+  const auto kernel = processor_->product(matrix->type).linear;
   const Buffer result = buffer(matrix->outputs, x.per_output);
   const int most_rows =
       std::min(kLinearTaskRows, int(round_up(divide_up(kLinearTaskFloats, x.width), kLinearRowUnit)));

@@ -83,7 +83,7 @@ class Program {
 
   void require_unsealed() const { require(!sealed_, "a program that has run takes no more ops"); }
   Buffer own(const Buffer& buffer) const;
-  Buffer quantized(const Buffer& x, WeightType type);
+  Buffer rounded(const Buffer& x, WeightType type);
   int query_heads(const Buffer& qkv, const KvCache& cache);
   Buffer own_rotation(const Buffer* rotation, const KvCache& cache) const;
 

@@ -168,7 +168,8 @@ class EngineOptions(SourceOptions):
         str,
         "auto",
         "Type of the weights, activations and KV cache on a GPU; auto is float16 for a float16"
-        " checkpoint, else bfloat16. A CPU always computes in float32.",
+        " checkpoint, else bfloat16. A CPU computes in float32, except that with bfloat16 one that"
+        " has AVX512-BF16 multiplies bfloat16 weights in that type.",
         choices=("auto", "bfloat16", "float16", "float32"),
     )
     gpu_memory_utilization: float = _option(

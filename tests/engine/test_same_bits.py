@@ -8,6 +8,7 @@ from headrace import LLM, SamplingParams
 from headrace.ops.cpu.backend import instruction_sets
 from tests.support.checkpoints import SMOLLM, tiny_gpt2
 from tests.support.engines import assert_idle, random_prompt, stats
+from tests.support.processor import needs_bfloat16
 
 PROMPT = random_prompt(75)
 PARAMS = SamplingParams(
@@ -22,18 +23,21 @@ PARAMS = SamplingParams(
 )
 OTHERS = [random_prompt(length) for length in (1, 9, 30, 64, 41, 3, 17)]
 CASES = [
-    (model, isa, quantization)
+    (model, isa, quantization, "auto")
     for model, quantization in itertools.product(("llama", "gpt2"), ("none", "int8", "int4"))
     for isa in instruction_sets()
 ]
+CASES += [(SMOLLM, "auto", "none", "auto")]
+CASES += [pytest.param(("llama", "auto", "none", "bfloat16"), marks=needs_bfloat16)]
 
 
-@pytest.fixture(scope="module", params=[*CASES, (SMOLLM, "auto", "none")], ids="-".join)
+@pytest.fixture(scope="module", params=CASES, ids="-".join)
 def engine(request, tiny, tmp_path_factory):
-    model, isa, quantization = request.param
+    model, isa, quantization, dtype = request.param
     if model != SMOLLM:
         model = tiny if model == "llama" else tiny_gpt2(tmp_path_factory.mktemp("gpt2"))
-    return lambda **options: LLM(model, cpu_isa=isa, quantization=quantization, **options)
+    kind = {"cpu_isa": isa, "quantization": quantization, "dtype": dtype}
+    return lambda **options: LLM(model, **kind, **options)
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,6 @@
 
 namespace headrace::isa {
 
-extern const IntegerKernels HEADRACE_INTEGERS{integer_linear, quantize_inputs, quantize_weights};
+extern const IntegerKernels HEADRACE_INTEGERS{{integer_linear, quantize_inputs}, quantize_weights};
 
 }  // namespace headrace::isa

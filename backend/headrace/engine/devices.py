@@ -23,7 +23,7 @@ def backend_for(options: EngineOptions, folder: Path, gpu: int | None = None) ->
         from headrace.ops.cpu.backend import CpuBackend
 
         cores = max(1, resources.usable_cores() // options.ranks_a_host)
-        return CpuBackend(options.num_threads or cores, options.cpu_isa)
+        return CpuBackend(options.num_threads or cores, options.cpu_isa, options.dtype)
     if options.quantization != "none":
         raise no_quantization(options.quantization)
     card = find_card(gpu)

@@ -90,7 +90,7 @@ class RecordingOps(Ops):
 
 
 class CpuBackend(HostBackend):
-    def __init__(self, threads: int, instruction_set: str = "auto") -> None:
+    def __init__(self, threads: int, instruction_set: str = "auto", dtype: str = "auto") -> None:
         available = instruction_sets()
         if instruction_set == "auto":
             instruction_set = available[0]
@@ -101,7 +101,11 @@ class CpuBackend(HostBackend):
             )
         self._processor = _native.Processor(instruction_set, threads)
         self.threads = threads
+        self.multiplies_bfloat16 = dtype == "bfloat16" and self._processor.multiplies_bfloat16()
         self.description = f"{threads} {instruction_set} thread{'s' * (threads > 1)}"
+        if dtype == "bfloat16":
+            kind = "bfloat16" if self.multiplies_bfloat16 else "float32, for lack of AVX512-BF16"
+            self.description += f", bfloat16 weights multiplied in {kind}"
 
     def progress(self) -> int:
         return int(self._processor.ops_begun())
@@ -109,7 +113,10 @@ class CpuBackend(HostBackend):
     def pack_matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Matrix:
         shift = None if bias is None else bias.float().numpy()
         if isinstance(weight, Tensor):
-            return self._processor.pack(*_floats(weight), None, shift)
+            raw, kind, inputs = _floats(weight)
+            if self.multiplies_bfloat16 and weight.dtype == torch.bfloat16:
+                kind = _native.WeightType.bfloat16_pairs
+            return self._processor.pack(raw, kind, inputs, None, shift)
         kind, scales = _native.WeightType[weight.format.name], _raw(weight.scales)
         return self._processor.pack(_raw(weight.codes), kind, weight.inputs, scales, shift)
 

@@ -1,0 +1,7 @@
+import pytest
+
+from headrace.ops.cpu.backend import CpuBackend
+
+needs_bfloat16 = pytest.mark.skipif(
+    not CpuBackend(1, dtype="bfloat16").multiplies_bfloat16, reason="no AVX512-BF16"
+)
