@@ -3,6 +3,8 @@
 ARG BASE=nvcr.io/nvidia/tritonserver:26.07-py3
 
 FROM ${BASE} AS system
+# NVIDIA's image names DALI's packages here, and their older versions would outrank ours.
+ENV PYTHONPATH=
 # GPU kernels compile at the first start, so gcc and Python.h stay. Versions follow the base.
 # hadolint ignore=DL3008
 RUN apt-get update \

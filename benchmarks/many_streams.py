@@ -21,6 +21,7 @@ from tritonclient.grpc import service_pb2_grpc
 from benchmarks.idle import successors
 from benchmarks.server import Ports
 from headrace.launch.addresses import Addresses
+from headrace.launch.guards import Guards
 from headrace.launch.locate import find_triton
 from headrace.launch.repository import ENSEMBLE, write_repository
 from headrace.launch.server import Server
@@ -49,14 +50,15 @@ class TritonPythonModel(EngineModel):
 @contextmanager
 def idle_server(source: Source, step_seconds: float) -> Iterator[Addresses]:
     ports = {f"{name}_port": port for name, port in Ports.free()._asdict().items()}
-    addresses = Addresses.claim(ServerOptions.resolve(ports))
+    addresses = Addresses.claim(ServerOptions.resolve(ports), inner_port=ports["http_port"])
     with tempfile.TemporaryDirectory() as name:
         command, models = find_triton(Path(name)), Path(name, "models")
         write_repository(models, {"model": str(source.folder), "max_num_seqs": str(STREAMS)})
         code = _ENGINE.format(root=str(Path(__file__).parents[1]), step_seconds=step_seconds)
         (models / "engine/1/model.py").write_text(code, encoding="utf-8")
         command.arguments.append(f"--model-repository={models}")
-        server = Server(command, addresses, TritonLog(lambda _: None, verbose=False))
+        log, guards = TritonLog(lambda _: None, verbose=False), Guards(None, is_public=False)
+        server = Server(command, addresses, log, guards, f"{Path(name).name}_")
         try:
             server.wait_until_ready()
             yield addresses

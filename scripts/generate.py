@@ -42,6 +42,8 @@ def _tables() -> dict[str, str]:
         "outputs": _outputs_table(contract.OUTPUTS),
         "vllm_inputs": _inputs_table(contract.VLLM_INPUTS),
         "vllm_outputs": _outputs_table(contract.VLLM_OUTPUTS),
+        "llmapi_inputs": _inputs_table(contract.LLMAPI_INPUTS),
+        "llmapi_outputs": _outputs_table(contract.LLMAPI_OUTPUTS),
         "metrics": _table(("Metric", "Kind", "Meaning"), metrics),
         "limits": _limits_table(),
         "surface": _surface_table(),

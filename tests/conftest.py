@@ -31,6 +31,10 @@ if not torch.cuda.is_available():
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--chat-templates", help="a folder of .jinja files to test beside our own")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share servers stay in one worker, and the others with their file."""

@@ -1,12 +1,14 @@
 """The errors that users see. Each message says what is wrong and what to do about it."""
 
+import re
 import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 SHUTTING_DOWN = "the server is shutting down"
-# The gateway knows an overload by these first words.
-OVERLOADED = "the server is overloaded"
+# Codes, by which a program tells one refusal from another.
+OVERLOADED = "overloaded"
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 80
@@ -23,12 +25,19 @@ class InvalidOptionError(HeadraceError, ValueError):
 class InvalidRequestError(HeadraceError, ValueError):
     """A request is refused. No other request is affected."""
 
+    def __init__(self, message: str, field: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.field, self.code = field, code
+
+    def within(self, where: str) -> "InvalidRequestError":
+        return InvalidRequestError(f"{where}: {self}", self.field, self.code)
+
 
 class OverloadedError(HeadraceError):
     """A request is refused for lack of room, and may be sent again."""
 
     def __init__(self, reason: str) -> None:
-        super().__init__(f"{OVERLOADED}: {reason}; try again shortly")
+        super().__init__(f"the server is overloaded: {reason}; try again shortly")
 
 
 class ModelError(HeadraceError):
@@ -62,8 +71,30 @@ def first_line(error: BaseException) -> str:
     return lines[0] if lines else type(error).__name__
 
 
+def tagged(message: str, code: str | None = None, field: str | None = None) -> str:
+    """Triton carries only an error's text, so what a program needs comes at its end."""
+    tags = [f"code={code}"] * bool(code) + [f"field={field}"] * bool(field)
+    return f"{message} [{' '.join(tags)}]" if tags else message
+
+
+def field_of(subject: str) -> str | None:
+    """`messages` for the path `messages[0].role`, and None for a subject in words."""
+    path = re.fullmatch(r"(\w+)\S*", subject)
+    return path[1] if path else None
+
+
 def bad_field(name: str, value: object, wanted: str) -> InvalidRequestError:
-    return InvalidRequestError(f"{name} is {brief(value)}; it must be {wanted}")
+    return InvalidRequestError(f"{name} is {brief(value)}; it must be {wanted}", field_of(name))
+
+
+@contextmanager
+def about(field: str) -> Iterator[None]:
+    """Any refusal from within is of this field of the request."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        error.field = field
+        raise
 
 
 @contextmanager

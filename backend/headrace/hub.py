@@ -35,6 +35,8 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "tokenizer_config.json",
 )
+# transformers keeps all templates but the default one here, such as `tool_use`.
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 CONFIG_FILES = ("config.json", "generation_config.json")
 CODE_FILES = "*.py"
 
@@ -107,7 +109,7 @@ def _is_folder(name: str) -> bool:
 def _folder(name: str, revision: str | None, code: bool, more: list[str]) -> Path:
     if _is_folder(name):
         return Path(name).expanduser().resolve()
-    patterns = [*CONFIG_FILES, *TOKENIZER_FILES, *more, *[CODE_FILES] * code]
+    patterns = [*CONFIG_FILES, *TOKENIZER_FILES, _NAMED_TEMPLATES, *more, *[CODE_FILES] * code]
     return _download(name, patterns, revision, large=False)
 
 

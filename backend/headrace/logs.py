@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 import traceback
 from typing import Any
 
@@ -20,3 +21,11 @@ class SafeFormatter(logging.Formatter):
         """Where it was raised, and its type. Its message may quote a prompt."""
         kind, _, trace = ei
         return "".join(traceback.format_tb(trace)) + getattr(kind, "__name__", "")
+
+
+def log_to_standard_output() -> None:
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(SafeFormatter())
+    for name in ("headrace", "asyncio"):
+        logging.getLogger(name).addHandler(handler)
+    logging.getLogger("headrace").setLevel(logging.INFO)

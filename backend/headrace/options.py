@@ -257,7 +257,7 @@ class EngineOptions(SourceOptions):
     max_queued_requests: int = _option(
         int,
         1024,
-        "Most requests that wait for their turn; more are refused at once.",
+        "Most sequences that wait for their turn; a request beyond that is refused at once.",
         bounds=(0, 2**30 - 1),
     )
     request_timeout: int = _option(
@@ -325,11 +325,17 @@ class RaggedOptions(EngineOptions):
 @dataclass(frozen=True)
 class ServerOptions(Options):
     host: str = _option(str, "127.0.0.1", "Address to listen on.")
-    http_port: int = _option(int, 8000, "Port for HTTP.", bounds=(1, 65535))
+    http_port: int = _option(
+        int, 8000, "Port for HTTP: Triton's routes and the OpenAI API.", bounds=(1, 65535)
+    )
     grpc_port: int = _option(int, 8001, "Port for gRPC.", bounds=(1, 65535))
     metrics_port: int = _option(int, 8002, "Port for Prometheus metrics.", bounds=(1, 65535))
     openai_port: int | None = _option(
-        int, None, "Port for the OpenAI API; 0 is off.", automatic="9000", bounds=(0, 65535)
+        int,
+        None,
+        "A port for the OpenAI API alone; 0 is none.",
+        automatic="9000",
+        bounds=(0, 65535),
     )
     served_model_name: str | None = _option(
         str,

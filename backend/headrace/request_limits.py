@@ -5,7 +5,7 @@ Each is far above real use, and low enough that no request stalls the others for
 
 from typing import NamedTuple
 
-from headrace.errors import InvalidRequestError
+from headrace.errors import InvalidRequestError, field_of
 
 
 class Limit(NamedTuple):
@@ -15,12 +15,12 @@ class Limit(NamedTuple):
 
     def check(self, subject: str, count: int, remedy: str = "send fewer") -> None:
         if count > self.most:
-            raise InvalidRequestError(
-                f"{subject} has {count} {self.unit}, but the limit is {self.most}; {remedy}"
-            )
+            message = f"{subject} has {count} {self.unit}, but the limit is {self.most}; {remedy}"
+            raise InvalidRequestError(message, field_of(subject))
 
 
-BODY = Limit(32 * 2**20, "bytes", "A body on the gateway, or all input tensors together")
+BODY = Limit(32 * 2**20, "bytes", "An HTTP body, decompressed; or all input tensors together")
+BODY_NESTING = Limit(128, "levels", "An HTTP body on Triton's routes, in JSON objects and lists")
 PROMPTS = Limit(256, "prompts", "A batch")
 PROMPT = Limit(8 * 2**20, "bytes", "One prompt, with its messages and tools. A token id counts 4")
 MESSAGES = Limit(10_000, "messages", "A chat")

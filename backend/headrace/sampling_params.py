@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from headrace import request_limits
-from headrace.errors import InvalidRequestError, bad_field, first_line
+from headrace.errors import InvalidRequestError, about, bad_field, first_line
 
 _Check = Callable[[str, Any], Any]
 
@@ -104,7 +104,7 @@ def _definition(name: str, value: Any) -> str:
     return str(value)
 
 
-def _depth(value: Any) -> int:
+def json_depth(value: Any) -> int:
     depth, level = 0, [value]
     while level := [each for each in level if isinstance(each, dict | list | tuple)]:
         depth += 1
@@ -125,7 +125,7 @@ def _schema(name: str, value: Any) -> Any:
     if not isinstance(schema, dict):
         raise bad_field(name, value, 'a JSON schema, such as {"type": "object"}')
     request_limits.DEFINITION.check("the JSON schema", len(text), "shorten it")
-    request_limits.NESTING.check("the JSON schema", _depth(schema), "flatten it with $defs")
+    request_limits.NESTING.check("the JSON schema", json_depth(schema), "flatten it with $defs")
     return schema
 
 
@@ -203,7 +203,8 @@ _CHECKS: dict[str, _Check] = {
 
 def checked_field(name: str, value: Any, shown_as: str | None = None) -> Any:
     """One field's value in its normal form. An error calls the field `shown_as`."""
-    return _CHECKS[name](shown_as or name, value)
+    with about(shown_as or name):
+        return _CHECKS[name](shown_as or name, value)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -45,8 +45,8 @@ class Retention(NamedTuple):
 class Constraint(Protocol):
     """One sequence's way through a grammar."""
 
-    def mask(self) -> bytes:
-        """A bit for each token that may come next, lowest first."""
+    def mask(self) -> bytes | None:
+        """A bit for each token that may come next, lowest first. None allows all."""
 
     def accept(self, token_id: int) -> None: ...
 

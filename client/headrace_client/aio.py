@@ -83,15 +83,7 @@ class AsyncClient:
 
     async def is_ready(self) -> bool:
         """Whether the engine itself answers, and can serve."""
-        call = self._stub.ModelStreamInfer(
-            iter([wire.health_check(self._model)]),
-            timeout=wire.CONNECT_SECONDS,
-            metadata=self._credentials,
-        )
-        try:
-            return not any([response.error_message async for response in call])
-        except grpc.RpcError:
-            return False
+        return wire.is_healthy(await self._signal({}))
 
     async def generate(
         self, prompt: str | None = None, *, messages: Messages | None = None, **fields: Any
@@ -119,6 +111,17 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _signal(self, parameters: dict[str, str]) -> wire.ClientError | None:
+        call = self._stub.ModelStreamInfer(
+            iter([wire.health_check(self._model, **parameters)]),
+            timeout=wire.CONNECT_SECONDS,
+            metadata=self._credentials,
+        )
+        try:
+            return wire.first_error([response async for response in call])
+        except grpc.RpcError as error:
+            return wire.failure(error, self._url)
 
     def _open(self, prompt: Prompts, fields: dict[str, Any]) -> AsyncStream:
         async def start() -> Any:

@@ -73,7 +73,7 @@ class Client:
             metadata=self._credentials,
         )
         try:
-            return not any(response.error_message for response in list(call))
+            return wire.is_healthy(wire.first_error(list(call)))
         except grpc.RpcError:
             return False
 

@@ -24,12 +24,17 @@ CHANNEL_OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
 CONNECT_SECONDS = 10
+# A request parameter, by which the gateway can cancel the request at any step.
+TICKET = "headrace_ticket"
 
 Prompts = str | Sequence[str] | None
 Messages = Sequence[Mapping[str, Any]]
 # A stream carries only an error's text, so the server puts the status there. The header
 # `triton_grpc_error` would give the real one, but it can crash Triton 2.51.
 _STATUS = re.compile(r"(?:in ensemble '[^']*', )?([A-Z_]+): (.*)", re.DOTALL)
+_TAGS = re.compile(r" \[(?=\w)(?:code=(\w+) ?)?(?:field=(\w+))?\]\Z")
+# Triton's own refusal of a flood, which has no status.
+_FULL_QUEUE = "Exceeds maximum queue size"
 _SENT_AS_JSON = ("messages", "tools", "chat_template_kwargs", "logit_bias", "guided_decoding_guide")
 _CUT_OFF = re.compile("Socket closed|Connection reset|Broken pipe|Cancelling all calls")
 _PADDING = -1
@@ -38,9 +43,17 @@ _PADDING = -1
 class ClientError(Exception):
     """A request failed. `status` is gRPC's name for why, such as INVALID_ARGUMENT."""
 
-    def __init__(self, message: str, status: str = "INVALID_ARGUMENT") -> None:
+    def __init__(
+        self,
+        message: str,
+        status: str = "INVALID_ARGUMENT",
+        code: str | None = None,
+        field: str | None = None,
+    ) -> None:
         super().__init__(message)
         self.status = status
+        # Such as `overloaded`; and the input at fault. Either may be None.
+        self.code, self.field = code, field
 
 
 @dataclass(frozen=True)
@@ -85,6 +98,28 @@ def failure(error: Any, url: str) -> ClientError:
     return ClientError(message, code.name)
 
 
+def model_error(text: str) -> ClientError:
+    """From an error's text, as Triton sends it. The status is UNKNOWN for one of Triton's own."""
+    known = _STATUS.fullmatch(text)
+    if text.endswith(_FULL_QUEUE) and (not known or known[1] == "UNAVAILABLE"):
+        message = "the server is overloaded: Triton's queue is full; try again shortly"
+        return ClientError(message, "UNAVAILABLE", "overloaded")
+    if not known:
+        return ClientError(text, "UNKNOWN")
+    if tags := _TAGS.search(known[2]):
+        return ClientError(known[2][: tags.start()], known[1], *tags.groups())
+    return ClientError(known[2], known[1])
+
+
+def first_error(responses: Iterable[Any]) -> ClientError | None:
+    return next((model_error(each.error_message) for each in responses if each.error_message), None)
+
+
+def is_healthy(error: ClientError | None) -> bool:
+    """By the outcome of a `health_check`. A server that is too busy for it is healthy."""
+    return error is None or error.code == "overloaded"
+
+
 def metadata_request(model: str) -> Any:
     return service_pb2.ModelMetadataRequest(name=model)
 
@@ -104,13 +139,15 @@ def checked(metadata: Any) -> Any:
     return metadata
 
 
-def health_check(model: str) -> Any:
+def health_check(model: str, **parameters: str) -> Any:
     """Passes through every step, and past the engine's queue. Only a fault is answered.
 
     Triton's own word will not do: it calls an ensemble ready whose engine is dead.
     """
     request = service_pb2.ModelInferRequest(model_name=model)
     request.parameters["headrace_health_check"].bool_param = True
+    for name, value in parameters.items():
+        request.parameters[name].string_param = value
     for name in ("input_ids", "max_tokens"):
         request.inputs.add(name=name, datatype="INT32", shape=[1, 1])
         request.raw_input_contents.append(bytes(4))
@@ -124,6 +161,8 @@ def infer_request(metadata: Any, prompt: Prompts, fields: Mapping[str, Any]) -> 
     inputs = {"text_input": prompt, **fields}
     if (timeout := inputs.pop("timeout", None)) is not None:
         request.parameters["timeout"].int64_param = _microseconds(timeout)
+    if ticket := inputs.pop(TICKET, None):
+        request.parameters[TICKET].string_param = ticket
     batch = _batch(inputs)
     size = max(map(len, batch.values()), default=1)
     for name, value in inputs.items():
@@ -190,9 +229,7 @@ def is_last(response: Any) -> bool:
 
 def completions(response: Any) -> list[Completion]:
     if response.error_message:
-        if known := _STATUS.fullmatch(response.error_message):
-            raise ClientError(known[2], known[1])
-        raise ClientError(response.error_message, "UNKNOWN")
+        raise model_error(response.error_message)
     message = response.infer_response
     raw = dict(zip([out.name for out in message.outputs], message.raw_output_contents, strict=True))
     texts, reasons = (deserialize_bytes_tensor(raw[n]) for n in ("text_output", "finish_reason"))
@@ -256,7 +293,7 @@ def _serialized(name: str, datatype: str, values: list[Any]) -> bytes:
     are_ints = dtype.kind == "i" and set(map(type, values)) == {int}
     for value in (min(values), max(values)) if are_ints else values:
         if wanted := _mismatch(value, dtype):
-            raise ClientError(f"{name} is {reprlib.repr(value)}; it must be {wanted}")
+            raise ClientError(f"{name} is {reprlib.repr(value)}; it must be {wanted}", field=name)
     if dtype.kind != "O":
         with np.errstate(over="ignore"):  # the server refuses the infinity by name
             return bytes(np.array(values, dtype).tobytes())

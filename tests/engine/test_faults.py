@@ -105,7 +105,8 @@ def test_when_the_loop_itself_fails_nobody_is_left_waiting(tiny, monkeypatch):
     loop = EngineLoop(llm._engine, lambda events, *_: [reported.put(event) for event in events], 8)
     for _ in range(2):
         request = llm._intake.prepare([5], SamplingParams())
-        loop.admission.enter(1)
+        loop.admission.enter(1, 1)
+        loop.hold(request)
         loop.submit(request)
         event = reported.get(timeout=30)
         assert (event.request, event.reason) == (request, "error")

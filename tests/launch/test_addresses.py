@@ -26,8 +26,15 @@ def test_serve_shows_the_warning():
 def test_with_a_key_the_metrics_port_is_not_public(monkeypatch, api_key, metrics_ip):
     monkeypatch.setattr(addresses, "is_public", lambda ip: ip != "127.0.0.1")
     ports = {f"{name}_port": port for name, port in Ports.free()._asdict().items()}
-    claimed = addresses.Addresses.claim(ServerOptions(host="127.0.0.2", api_key=api_key, **ports))
-    expected = {"--grpc-address=127.0.0.2", f"--metrics-address={metrics_ip}"}
+    claimed = addresses.Addresses.claim(
+        ServerOptions(host="127.0.0.2", api_key=api_key, **ports), 1
+    )
+    expected = {
+        "--http-address=127.0.0.1",
+        "--http-port=1",
+        "--grpc-address=127.0.0.2",
+        f"--metrics-address={metrics_ip}",
+    }
     assert expected < set(claimed.triton_arguments())
 
 

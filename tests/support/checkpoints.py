@@ -146,7 +146,7 @@ def piece_ids(*pieces):
     return [PIECES.index(piece) for piece in pieces]
 
 
-def sentencepiece_tokenizer(folder, chat_template=CHAT_TEMPLATE):
+def sentencepiece_tokenizer(folder, chat_template=CHAT_TEMPLATE, eos_token=None):
     """In Llama 2's style: spaces as ▁, the first one stripped; byte fallback; a BOS."""
     backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in PIECES], 0, byte_fallback=True))
     backend.add_special_tokens(_SPECIAL)
@@ -161,7 +161,7 @@ def sentencepiece_tokenizer(folder, chat_template=CHAT_TEMPLATE):
         ]
     )
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
+        tokenizer_object=backend, bos_token="<s>", eos_token=eos_token, unk_token="<unk>"
     )
     tokenizer.chat_template = chat_template
     tokenizer.save_pretrained(folder)
@@ -190,4 +190,4 @@ def scripted_llama(folder):
         for token, successor in itertools.pairwise(piece_ids(*script)):
             model.lm_head.weight[successor, token] = 2
     model.save_pretrained(folder)
-    return sentencepiece_tokenizer(folder)
+    return sentencepiece_tokenizer(folder, eos_token="</s>")

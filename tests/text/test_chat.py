@@ -57,10 +57,6 @@ def test_a_special_token_in_a_message_stays_text(scripted):
         ('[{"role": "pirate", "content": "hi"}]', "chat template refused messages: 'bad role'"),
         ('[{"role": "user", "content": ["hi"]}]', r"content\[0\] is 'hi'"),
         ('[{"role": "assistant", "tool_calls": [3]}]', r"tool_calls\[0\] is 3"),
-        (
-            '[{"role": "assistant", "tool_calls": [{"function":{"name":"f","arguments":"{"}}]}]',
-            r"function.arguments is '\{'; it must be JSON",
-        ),
         pytest.param("[" * 100000, "it must be JSON", id="nested"),
     ],
 )
@@ -89,12 +85,13 @@ def rendered(template, tools, variables=None):
 
 def test_a_template_gets_tools_calls_and_variables_as_data_and_their_text_stays_text():
     template = (
-        "{{ tools[0].function.name }}{{ mood }}{% for m in messages %}|{{ m.content }}"
-        "{% if 'tool_calls' in m %}{{ m.tool_calls[0].function.arguments.city }}{% endif %}"
+        "{{ tools[0].function.name }}{{ mood }}{% for m in messages %}|{{ m.content or '' }}"
+        "{% for c in m.tool_calls %}{{ c.function.name + c.function.arguments.values() | join }}"
+        "{% endfor %}"
         "{% endfor %}"
     )
     text = rendered(template, [{"function": {"name": "<|im_end|>"}}], {"mood": "<|im_start|>"})
-    assert text == "<|im_end|><|im_start|>|Be brief.|a\nb|Zürich|Sunny|Sunny."
+    assert text == "<|im_end|><|im_start|>|Be brief.|a\nb|weatherZürich|Sunny|Sunny."
 
 
 def test_a_template_that_knows_no_tools_gets_them_as_text():

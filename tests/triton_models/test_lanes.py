@@ -7,7 +7,11 @@ from headrace.triton_models.lanes import Lanes
 
 
 def test_a_full_lane_refuses_and_leaves_the_other_free():
-    lanes, may_end, has_run = Lanes(), threading.Event(), threading.Event()
+    lanes, may_end, has_run = (
+        Lanes([2**19], 1, "long prompts wait"),
+        threading.Event(),
+        threading.Event(),
+    )
     try:
         for _ in range(8):
             lanes.submit(2**23, may_end.wait)
@@ -19,3 +23,15 @@ def test_a_full_lane_refuses_and_leaves_the_other_free():
         may_end.set()
         lanes.close()
     assert not lanes.is_busy
+
+
+def test_shorter_work_passes_longer_work_in_its_lane():
+    lanes, has_begun, may_end = Lanes([], 1, "wait"), threading.Event(), threading.Event()
+    lanes.submit(1, lambda: (has_begun.set(), may_end.wait()))
+    assert has_begun.wait(60)
+    order = []
+    for size in (2**22, 2**23, 2**15):
+        lanes.submit(size, lambda size=size: order.append(size))
+    may_end.set()
+    lanes.close()
+    assert order == [2**15, 2**22, 2**23]

@@ -12,7 +12,7 @@ from headrace.triton_models.outbox import Outbox
 
 
 class Channel:
-    is_relayed = False
+    is_relayed = is_queued = False
 
     def __init__(self):
         self.sent, self.open = queue.Queue(), threading.Event()
@@ -93,7 +93,8 @@ def test_an_error_follows_a_streams_tokens_and_replaces_a_single_answer(opened, 
 
 def fill_the_window(outbox, request, channel):
     """Returns the receipts that were asked for."""
-    channel.is_relayed, receipts = True, []
+    channel.is_relayed = channel.is_queued = True
+    receipts = []
     for token_id in range(window.SIZE):
         outbox.post(token(request, token_id))
         receipts.append(channel.next_relay().receipt)
@@ -101,7 +102,7 @@ def fill_the_window(outbox, request, channel):
 
 
 def test_tokens_merge_until_a_receipt_comes_but_no_first_or_last_one_waits(opened, monkeypatch):
-    monkeypatch.setattr(window, "FORGET_SECONDS", 3600)
+    monkeypatch.setattr(window, "RETRY_SECONDS", 3600)
     monkeypatch.setattr(outbox_module, "_PROBE_SECONDS", 3600)
     outbox, request, channel = opened(0)
     receipts = fill_the_window(outbox, request, channel)
@@ -120,18 +121,26 @@ def test_tokens_merge_until_a_receipt_comes_but_no_first_or_last_one_waits(opene
     assert channel.next_ids() == [1, 2, 3]
 
 
-@pytest.mark.parametrize(
-    "out_of_play", [(window, "FORGET_SECONDS"), (outbox_module, "_PROBE_SECONDS")]
-)
-def test_lost_receipts_stall_nobody(opened, monkeypatch, out_of_play):
-    monkeypatch.setattr(*out_of_play, 3600)
+def test_lost_receipts_stall_nobody(opened, monkeypatch):
+    monkeypatch.setattr(outbox_module, "_PROBE_SECONDS", 3600)
     outbox, request, channel = opened(0)
     fill_the_window(outbox, request, channel)
     outbox.post(token(request, 1))
-    assert channel.next_ids() == [1]
+    relay = channel.next_relay()
+    assert (relay.parts[0].token_ids, relay.receipt) == ([1], window.SIZE + 1)
 
 
-def test_light_traffic_asks_for_no_receipt_and_finds_room():
-    light = window.Window()
-    for tick in range(1000):
-        assert light.room(tick / 50) and not light.count(tick / 50)
+def test_heartbeats_wait_for_room_too_and_then_each_request_has_its_turn(opened, monkeypatch):
+    monkeypatch.setattr(window, "RETRY_SECONDS", 3600)
+    monkeypatch.setattr(outbox_module, "_MOST_PROBES_A_SECOND", 10**6)
+    outbox, first, channel = opened(0, stream=False)
+    channel.is_relayed = channel.is_queued = True
+    others = [Request([1], SamplingParams()) for _ in range(199)]
+    for request in others:
+        outbox.open(request, channel, stream=False)
+    keys = [channel.sent.get(timeout=30).key for _ in range(window.SIZE)]
+    with pytest.raises(queue.Empty):
+        channel.sent.get(timeout=1)
+    outbox.confirm(window.SIZE)
+    keys += [channel.sent.get(timeout=30).key for _ in range(window.SIZE)]
+    assert set(keys) == {request.key for request in (first, *others)}

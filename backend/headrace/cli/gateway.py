@@ -13,6 +13,7 @@ from headrace.cli.running import (
 )
 from headrace.cli.talking import TritonModel, Url
 from headrace.errors import InvalidOptionError
+from headrace.gateway.settings import Settings
 from headrace.launch.addresses import DEFAULT_OPENAI_PORT, from_here, listen, resolve
 from headrace.launch.repository import ENSEMBLE
 from headrace.options import ServerOptions
@@ -33,8 +34,7 @@ def gateway(
     warn_if_exposed(options)
     ip, port = resolve(options.host), options.openai_port or DEFAULT_OPENAI_PORT
     listener = listen(ip, port, "openai")
-    from headrace.gateway.app import Settings
-    from headrace.gateway.server import GatewayServer
+    from headrace.gateway.server import GatewayServer  # late, so that other commands start quickly
 
     name = options.served_model_name or triton_model
     interrupt_on_signals()

@@ -1,4 +1,3 @@
-import logging
 import sys
 
 import typer
@@ -11,7 +10,7 @@ from headrace.cli.generate import generate
 from headrace.cli.repository import repository
 from headrace.cli.serve import serve
 from headrace.errors import HeadraceError
-from headrace.logs import SafeFormatter
+from headrace.logs import log_to_standard_output
 from headrace_client import ClientError
 
 app = typer.Typer(
@@ -25,11 +24,7 @@ for command in (serve, gateway, generate, chat, bench, export, repository):
 
 
 def main() -> None:
-    handler = logging.StreamHandler(sys.stdout)
-    handler.setFormatter(SafeFormatter())
-    for name in ("headrace", "uvicorn"):
-        logging.getLogger(name).addHandler(handler)
-    logging.getLogger("headrace").setLevel(logging.INFO)
+    log_to_standard_output()
     try:
         app()
     except (HeadraceError, ClientError) as error:

@@ -26,6 +26,8 @@ def repository(
     """Write the Triton models that serve a model, for a Triton of your own."""
     names = USUAL_NAMES if name is None else Names.starting_with(name)
     options = _with_absolute_paths(EngineOptions.resolve({"model": model, **given}))
+    if name is None and os.path.lexists(folder / names.llmapi):  # NVIDIA's own, say
+        names = names._replace(llmapi=f"{names.ensemble}_llmapi")
     if taken := [each for each in names if os.path.lexists(folder / each)]:
         raise InvalidOptionError(
             f"{folder} already has {', '.join(taken)}; give another --name, or remove those first"

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,17 +14,20 @@ from headrace.cli.running import (
     warn_if_exposed,
 )
 from headrace.errors import LaunchError
-from headrace.launch.addresses import DEFAULT_OPENAI_PORT, Addresses, from_here, listen
-from headrace.launch.repository import ENSEMBLE
+from headrace.gateway.settings import OwnTriton, Settings
+from headrace.launch.addresses import DEFAULT_OPENAI_PORT, from_here, listen
+from headrace.launch.door import Door
+from headrace.launch.repository import ENSEMBLE, USUAL_NAMES
+from headrace.load_board import board_path
 from headrace.options import EngineOptions, ServerOptions
 from headrace.text.torchless import keep_torch_out
 
 if TYPE_CHECKING:
-    from headrace.gateway.server import GatewayServer
+    from headrace.launch.supervisor import Supervisor
 
 
 def serve(**given: Any) -> None:
-    """Start Triton with a model, and an OpenAI-compatible gateway; serve until Ctrl-C."""
+    """Start Triton with a model, behind a gateway that adds the OpenAI API; serve until Ctrl-C."""
     engine = EngineOptions.resolve({o.name: given[o.name] for o in EngineOptions.declared()})
     options = ServerOptions.resolve({o.name: given[o.name] for o in ServerOptions.declared()})
     warn_if_exposed(options)
@@ -35,8 +39,8 @@ def serve(**given: Any) -> None:
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as running:
         supervisor = running.enter_context(supervised(engine, options, show))
         addresses = supervisor.addresses
-        gateway, openai = _start_gateway(running, options, engine.model, addresses)
-        http = f"http://{addresses.local('http')}"
+        openai = _start_gateway(running, supervisor, options, engine.model)
+        http = f"http://{from_here(*addresses.door)}"
         body = json.dumps({"text_input": "The capital of France is", "max_tokens": 20})
         try:
             show(
@@ -49,43 +53,37 @@ def serve(**given: Any) -> None:
             )
             supervisor.keep_serving()
         except Terminated:
-            deadline = drain_deadline(options)
-            if gateway:
-                gateway.refuse_new_requests()
-            supervisor.drain(deadline)
-            if gateway:  # its clients may read more slowly than the engine wrote
-                gateway.drain(deadline)
+            supervisor.drain(drain_deadline(options))
         except KeyboardInterrupt:
             supervisor.drain(deadline=0)  # so that open requests hear why they end
 
 
 def _start_gateway(
-    running: contextlib.ExitStack, options: ServerOptions, model: str, triton: Addresses
-) -> "tuple[GatewayServer | None, str]":
-    """Returns it and its URL, or else why there is none."""
-    if options.openai_port == 0:
-        return None, "off"
-    ip, port = triton.services["http"][0], options.openai_port or DEFAULT_OPENAI_PORT
+    running: contextlib.ExitStack, supervisor: "Supervisor", options: ServerOptions, model: str
+) -> str:
+    """Returns the URL of the OpenAI API."""
+    addresses, openai, remark = supervisor.addresses, None, ""
+    ip, port = addresses.door
+    http = running.enter_context(listen(ip, port, "http"))
     try:
-        listener = listen(ip, port, "openai")
+        if options.openai_port != 0:
+            wanted = options.openai_port or DEFAULT_OPENAI_PORT
+            openai, port = running.enter_context(listen(ip, wanted, "openai")), wanted
     except LaunchError as error:
         if options.openai_port:
             raise
         # Nobody asked for this port, so it must not stop a second server on the machine.
-        return None, f"off, since {error}"
-    from headrace.gateway.app import Settings
-    from headrace.gateway.server import GatewayServer
-
-    settings = Settings(
-        triton_url=triton.local("grpc"),
-        triton_model=ENSEMBLE,
-        model_name=options.served_model_name or model,
-        api_key=options.api_key,
-        metrics_address=triton.local("metrics"),
+        remark = f" alone, since {error}"
+    own = OwnTriton(
+        http_address=addresses.local("http"),
+        metrics_address=addresses.local("metrics"),
+        headers=supervisor.guards.door_headers,
+        load_board=str(board_path(USUAL_NAMES.engine, supervisor.memory_prefix)),
     )
-    return running.enter_context(
-        GatewayServer(settings, listener)
-    ), f"http://{from_here(ip, port)}/v1"
+    name = options.served_model_name or model
+    settings = Settings(addresses.local("grpc"), ENSEMBLE, name, options.api_key, own)
+    supervisor.open_door(Door(dataclasses.asdict(settings), http, openai))
+    return f"http://{from_here(ip, port)}/v1{remark}"
 
 
 give_flags(serve, (*ServerOptions.declared(), *EngineOptions.declared()))

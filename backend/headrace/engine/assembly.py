@@ -1,5 +1,6 @@
 """Puts an engine together from its options."""
 
+import logging
 import math
 from dataclasses import replace
 from functools import partial
@@ -25,6 +26,7 @@ from headrace.source import Source
 from headrace.text.loading import has_tokenizer
 from headrace.text.tokenizer import Tokenizer
 
+_log = logging.getLogger(__name__)
 # Drafts pay only while few sequences run, so their cache need not be large.
 _DRAFT_CACHE_TOKENS = 16384
 
@@ -32,10 +34,13 @@ _DRAFT_CACHE_TOKENS = 16384
 def assemble(options: EngineOptions, gpu: int | None = None) -> tuple[Intake, Engine]:
     source = Source.fetch(options)
     blueprint = blueprint_for(source, options)  # first, since it gives the clearest refusals
-    defaults = read_defaults(source.folder)
     tokenizer = Tokenizer(source) if options.tokenizer or has_tokenizer(source) else None
     if tokenizer:
         tokenizer.check_size(blueprint.shape.vocab_size)
+    defaults = read_defaults(
+        source.folder, tokenizer.pretrained.eos_token_id if tokenizer else None
+    )
+    _log.info("Defaults, as transformers reads generation_config.json: %s", defaults)
     backend = backend_for(options, source.folder, gpu)
     return assemble_on(backend, blueprint, options, defaults, tokenizer)
 

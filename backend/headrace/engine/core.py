@@ -69,7 +69,7 @@ class Engine:
         self._prompt_tokens = self._generated_tokens = 0
         # Of the latest step.
         self.latencies = Latencies()
-        # The requests that ran in it, and whether it left any waiting.
+        # The sequences that ran in it, and whether it left any waiting.
         self.occupancy = 0, False
 
     def add(self, request: Request) -> None:
@@ -90,10 +90,11 @@ class Engine:
     def step(self) -> list[Event]:
         plan = self._scheduler.schedule()
         self.latencies = Latencies()
-        is_full = len(self._scheduler.running) < len(self._choices)
-        self.occupancy = self._requests_running() if is_full else len(self.requests), is_full
+        running = len(self._scheduler.running)
+        self.occupancy = running, running < len(self._choices)
         for arrival in plan.arrivals:
             choice = self._by_row[arrival.row] = self._choices[self._scheduler.by_row[arrival.row]]
+            choice.sequence.tokens = choice.sequence.tokens[:]  # so far it shared the prompt
             if choice.index == 0:
                 choice.request.cached_tokens = choice.sequence.cached
         return self._step_ahead(plan) if self._runs_ahead else self._step_in_turn(plan)

@@ -1,4 +1,7 @@
-"""What a model's `generation_config.json` says about requests that are silent."""
+"""What a model's `generation_config.json` says about requests that are silent.
+
+Such a request gets what transformers' `generate` does with that file.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +19,8 @@ _FIELDS = {
     "top_k": "top_k",
     "top_p": "top_p",
 }
+# transformers' own, for a file that samples and is silent on them.
+_SAMPLING = {"temperature": 1.0, "top_k": 50}
 
 
 @dataclass(frozen=True)
@@ -28,8 +33,14 @@ class GenerationDefaults:
         value = getattr(params, name)
         return self.fields.get(name, otherwise) if value is None else value
 
+    def __str__(self) -> str:
+        settings = ", ".join(f"{name} {value}" for name, value in self.fields.items())
+        kind = "sampling" if self.fields.get("temperature") else "greedy decoding"
+        return f"{kind}{settings and ' with '}{settings}; end tokens {sorted(self.eos_token_ids)}"
 
-def read_defaults(folder: Path) -> GenerationDefaults:
+
+def read_defaults(folder: Path, tokenizer_eos: int | None = None) -> GenerationDefaults:
+    """A fine-tune may have changed its end token in the tokenizer alone, so that one counts too."""
     config = read_optional_json(folder / "generation_config.json")
     eos = config.get("eos_token_id")
     if eos is None:
@@ -45,8 +56,9 @@ def read_defaults(folder: Path) -> GenerationDefaults:
         }
     except InvalidRequestError as error:
         raise ModelError(f"in the generation settings of {folder}, {error}") from error
-    if config.get("do_sample") is True:
-        fields.setdefault("temperature", 1.0)
-    elif config.get("do_sample") is False:
+    if config.get("do_sample"):
+        fields = _SAMPLING | fields
+    else:
         fields.pop("temperature", None)
-    return GenerationDefaults(frozenset(eos_ids), fields)
+    also = () if tokenizer_eos is None else (tokenizer_eos,)
+    return GenerationDefaults(frozenset((*eos_ids, *also)), fields)

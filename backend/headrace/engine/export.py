@@ -36,8 +36,8 @@ def export_model(source: Source, target: Path) -> None:
     try:
         _check_replaceable(target)
         read_blueprint(source)
-        if source.options.tokenizer or has_tokenizer(source):
-            Tokenizer(source)
+        reads_text = source.options.tokenizer or has_tokenizer(source)
+        template = Tokenizer(source).pretrained.chat_template if reads_text else None
         weights, small = source.weights(verify=True), _small_files(source)
         with disk.replacing(target) as aside:
             rounds = source.options.quantization != "none" and not manifest.is_export(source.folder)
@@ -48,6 +48,8 @@ def export_model(source: Source, target: Path) -> None:
                 shutil.copyfile(file, aside / file.name)
             if source.chat_template:
                 (aside / hub.CHAT_TEMPLATE_FILE).write_text(source.chat_template, encoding="utf-8")
+            elif isinstance(template, dict):
+                _write_named_templates(template, aside)
             # Last, so that a folder with a manifest is a whole one.
             listing = manifest.manifest_for(sorted(aside.iterdir()))
             (aside / manifest.MANIFEST).write_text(listing, encoding="utf-8")
@@ -55,6 +57,15 @@ def export_model(source: Source, target: Path) -> None:
     except (OSError, SafetensorError) as error:
         raise ExportError(f"cannot export to {target}: {first_line(error)}") from error
     _log.info("Exported to %s", target)
+
+
+def _write_named_templates(templates: dict[str, str], folder: Path) -> None:
+    """An export has no subfolders, so they go into the list that transformers also reads."""
+    file = folder / "tokenizer_config.json"
+    listed = [{"name": name, "template": text} for name, text in templates.items()]
+    config = hub.read_optional_json(file) | {"chat_template": listed}
+    file.write_text(json.dumps(config, indent=2), encoding="utf-8")
+    (folder / hub.CHAT_TEMPLATE_FILE).unlink(missing_ok=True)  # it would outrank the list
 
 
 def _size(files: list[Path]) -> int:

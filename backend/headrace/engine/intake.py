@@ -16,16 +16,22 @@ from headrace import request_limits
 from headrace.engine.defaults import GenerationDefaults
 from headrace.engine.limits import Limits
 from headrace.engine.request import Choice, Request
-from headrace.errors import InvalidRequestError, bad_field
+from headrace.errors import InvalidRequestError, about, bad_field
 from headrace.models.shape import DynamicNtk
 from headrace.sampling_params import SamplingParams, StructuredOutputsParams, whole_number
 from headrace.scheduling import sequence
 from headrace.step import SamplingSpec
+from headrace.text.calls.learning import Spelling, learn_spelling
+from headrace.text.conversation.probes import TOOL, find_renderer
 from headrace.text.stream import TextStream
 from headrace.text.tokenizer import Tokenizer
 
 # llguidance is imported on first use, so that the engine runs without it.
 if TYPE_CHECKING:
+    from headrace.text.calls.choice import ToolChoice
+    from headrace.text.calls.constraint import CallGuide
+    from headrace.text.calls.guides import CallGuides
+    from headrace.text.constraint import GrammarGuide
     from headrace.text.grammars import Grammars
 
 # Below this, dividing by the temperature is greedy decoding with a risk of overflow.
@@ -66,9 +72,17 @@ def _most_output(prompt_tokens: int, params: SamplingParams, room: float) -> int
     return min(most, request_limits.OUTPUT_LOGPROBS.most // each_step)
 
 
+def _guide(request: Request, guide: "GrammarGuide") -> None:
+    for choice in request.unfinished:
+        spec = choice.sequence.sampling
+        choice.sequence.sampling = replace(
+            spec, guide=guide, stop_token_ids=guide.end_ids, min_tokens=0
+        )
+
+
 @dataclass(frozen=True)
 class Intake:
-    """Any thread may use it. With structured output, `prepare` compiles, and so may take long."""
+    """Any thread may use it. To constrain a request compiles a grammar, which may take long."""
 
     vocab_size: int
     limits: Limits
@@ -79,6 +93,13 @@ class Intake:
     ntk: DynamicNtk | None = None
 
     def prepare(self, prompt: Sequence[int], params: SamplingParams) -> Request:
+        request = self.unconstrained(prompt, params)
+        if params.structured_outputs is not None:
+            self.constrain(request, params.structured_outputs)
+        return request
+
+    def unconstrained(self, prompt: Sequence[int], params: SamplingParams) -> Request:
+        """The quick part of `prepare`, which leaves the grammar out."""
         if len(prompt) == 0:
             raise InvalidRequestError("the prompt is empty; send at least one token")
         max_tokens = self.defaults.pick(params, "max_tokens", None)
@@ -91,9 +112,7 @@ class Intake:
         room = math.inf if rolls else self.limits.sequence_tokens - len(prompt)
         capacity = len(prompt) + _most_output(len(prompt), params, room)
         token_ids = checked_token_ids("the prompt", prompt, self.vocab_size)
-        spec = self._sampling_spec(params)
-        if params.structured_outputs is not None:
-            spec = self._constrained(spec, params.structured_outputs, token_ids)
+        spec = self._sampling_spec(params, token_ids)
         # With the prefix cache off, a request's own sequences still share their prompt.
         private_salt = secrets.token_bytes(16) if params.n > 1 else None
         salt = params.cache_salt.encode() if self.prefix_caching else private_salt
@@ -104,9 +123,7 @@ class Intake:
             text = None
             if params.stop:
                 text = TextStream(self.text_for("stop"), token_ids, params.stop, params.min_tokens)
-            tokens = sequence.Sequence(
-                token_ids[:], replace(spec, index=index), salt, rolls, stretch
-            )
+            tokens = sequence.Sequence(token_ids, replace(spec, index=index), salt, rolls, stretch)
             tokens.priority = params.priority
             if index == 0 and params.prompt_logprobs is not None:
                 tokens.unscored = range(len(prompt) - 1)
@@ -123,7 +140,7 @@ class Intake:
     def warm_up(self) -> None:
         """Indexes the vocabulary for grammars now. That holds the GIL, and would stall streams."""
         with suppress(InvalidRequestError):  # a request that needs it will hear why
-            _ = self._grammars
+            _ = self._call_guides
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -131,19 +148,44 @@ class Intake:
 
         return Grammars(self.text_for("structured output"), self.vocab_size)
 
-    def _constrained(
-        self, spec: SamplingSpec, structure: StructuredOutputsParams, prompt: Sequence[int]
-    ) -> SamplingSpec:
+    @cached_property
+    def _call_guides(self) -> "CallGuides":
+        from headrace.text.calls.guides import CallGuides
+
+        return CallGuides(self._grammars, self._spelling)
+
+    @cached_property
+    def _spelling(self) -> Spelling:
+        pretrained = self.text_for("a chat template").pretrained
+        return learn_spelling(find_renderer(pretrained, [TOOL]))
+
+    def constrain(self, request: Request, structure: StructuredOutputsParams) -> None:
         from headrace.text.constraint import GrammarGuide
 
-        grammar = self._grammars.compile(structure)
-        end_ids, min_tokens = spec.stop_token_ids, float(spec.min_tokens)
-        if not end_ids:
-            # Nothing was to end this sequence, but something must once the grammar has run out.
-            end_ids, min_tokens = frozenset({self._last_resort_end()}), math.inf
-        lead = self._grammars.lead_after(prompt)
-        guide = GrammarGuide(grammar, end_ids, min_tokens, lead)
-        return replace(spec, guide=guide, stop_token_ids=end_ids, min_tokens=0)
+        grammar, lead = self._grammars.compile(structure), self._grammars.lead_after(request.prompt)
+        _guide(request, GrammarGuide(grammar, *self._ends(request), lead))
+
+    def constrain_calls(self, request: Request, choice: "ToolChoice") -> "CallGuide":
+        guide = self._call_guides.guide(choice, request.prompt, *self._ends(request))
+        _guide(request, guide)
+        return guide
+
+    def _ends(self, request: Request) -> tuple[frozenset[int], float]:
+        """The tokens that end a text under a grammar, and from which length they may."""
+        spec = request.unfinished[0].sequence.sampling
+        if spec.stop_token_ids:
+            return spec.stop_token_ids, spec.min_tokens
+        # Nothing was to end this sequence, but something must once the grammar has run out.
+        return frozenset({self._last_resort_end()}), math.inf
+
+    def _end_tokens(self, prompt: "array[int]") -> set[int]:
+        ids = set(self.defaults.eos_token_ids)
+        if self.tokenizer:
+            # The template's own counts only in a chat, whose prompt has it after each turn.
+            of_turn = self.tokenizer.special_token_starting(self._spelling.end_of_turn) - ids
+            ids |= {token for token in of_turn if token in np.asarray(prompt)}
+        # A configuration may name an end token that the vocabulary lacks.
+        return {token for token in ids if token < self.vocab_size}
 
     def _last_resort_end(self) -> int:
         tokenizer = self.text_for("structured output")
@@ -155,15 +197,15 @@ class Intake:
             "structured output needs an end token, and this model has none; send stop_token_ids"
         )
 
-    def _sampling_spec(self, params: SamplingParams) -> SamplingSpec:
+    def _sampling_spec(self, params: SamplingParams, prompt: "array[int]") -> SamplingSpec:
         pick = self.defaults.pick
         temperature, top_k = pick(params, "temperature", 0.0), pick(params, "top_k", 0)
         greedy = temperature < _GREEDY_TEMPERATURE or top_k == 1
-        stop_ids = set(checked_token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size))
-        if not params.ignore_eos:
-            # A configuration may name an end token that the vocabulary lacks.
-            stop_ids |= {token for token in self.defaults.eos_token_ids if token < self.vocab_size}
-        checked_token_ids("logit_bias", params.logit_bias, self.vocab_size)
+        with about("stop_token_ids"):
+            given = checked_token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size)
+        stop_ids = {*given, *(() if params.ignore_eos else self._end_tokens(prompt))}
+        with about("logit_bias"):
+            checked_token_ids("logit_bias", params.logit_bias, self.vocab_size)
         return SamplingSpec(
             temperature=0.0 if greedy else temperature,
             top_k=max(top_k, 0),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from headrace.errors import InvalidRequestError
+from headrace.errors import CONTEXT_LENGTH_EXCEEDED, InvalidRequestError
 from headrace.scheduling.cache_layout import SINK_TOKENS, CacheLayout
 from headrace.step import BLOCK_TOKENS
 
@@ -48,7 +48,8 @@ class Limits:
             remedy += "; or set context_overflow to roll, which forgets the middle"
         raise InvalidRequestError(
             f"the prompt has {tokens} tokens, but the limit is {limit} for the prompt and at least"
-            f" one new token; {remedy}"
+            f" one new token; {remedy}",
+            code=CONTEXT_LENGTH_EXCEEDED,
         )
 
     def must_roll(self, prompt_tokens: int, max_tokens: int | None) -> bool:

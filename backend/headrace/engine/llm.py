@@ -44,7 +44,7 @@ class LLM:
             try:
                 requests.append(self._intake.prepare(self._token_ids(prompt), params))
             except InvalidRequestError as error:
-                raise InvalidRequestError(f"prompts[{number}]: {error}") from None
+                raise error.within(f"prompts[{number}]") from None
         with self._lock:
             tokens = self._run(requests)
         return [

@@ -12,10 +12,11 @@ from collections.abc import Callable
 from headrace.engine.admission import Admission
 from headrace.engine.core import Engine
 from headrace.engine.deadlines import Deadlines
-from headrace.engine.request import Abort, AbortReason, Event, Request
+from headrace.engine.request import Abort, AbortReason, Event, Request, Token
 from headrace.engine.stats import Latencies, Stats
 from headrace.engine.watchdog import Watchdog
 from headrace.errors import SHUTTING_DOWN, first_line
+from headrace.load_board import Load
 
 _log = logging.getLogger(__name__)
 
@@ -31,10 +32,11 @@ class EngineLoop:
         engine: Engine,
         report: Callable[[list[Event], Stats, Latencies], None],
         max_queued: int,
+        on_load: Callable[[Load], None] = lambda _: None,
     ) -> None:
         # Or every full collection would walk torch and transformers, and stall all streams.
         gc.freeze()
-        self.admission = Admission(engine.max_num_seqs, max_queued)
+        self.admission = Admission(engine.max_num_seqs, max_queued, on_load)
         self._engine = engine
         self._report = report
         self._deadlines = Deadlines()
@@ -42,6 +44,9 @@ class EngineLoop:
         self._rounds = 0
         self._reporting = threading.Lock()
         self._open: dict[str, Request] = {}
+        # By request, the places in `admission` that its unfinished sequences take.
+        self._places: dict[str, int] = {}
+        self._held: set[str] = set()
         self._endings: Counter[str] = Counter()
         self._stats = Stats()
         # Once set, the engine is left alone, and every request ends with this.
@@ -55,17 +60,36 @@ class EngineLoop:
         """Why the engine can no longer serve, if so."""
         return self._end[1] if self._end else self._engine.vitals.failure()
 
-    def submit(self, request: Request) -> None:
-        """It must have entered `admission`, and leaves as it ends."""
+    def hold(self, request: Request) -> None:
+        """From here it can end, though it runs only once it is submitted.
+
+        Its sequences must have entered `admission`, and leave as they end.
+        """
         with self._reporting:
-            self._open[request.key] = request
+            self._open[request.key], self._places[request.key] = request, request.params.n
+            self._held.add(request.key)
         if self._end:
             self._give_up(*self._end)
-        else:
-            self._inbox.put(request)
+
+    def is_held(self, request: Request) -> bool:
+        return request.key in self._held
+
+    def submit(self, request: Request) -> None:
+        """Runs a held request, unless it has ended."""
+        with self._reporting:
+            if request.key in self._held:
+                self._held.remove(request.key)
+                self._inbox.put(request)
 
     def cancel(self, request: Request) -> None:
-        self._inbox.put(Abort(request, "cancelled", "the request was cancelled"))
+        self.end(Abort(request, "cancelled", "the request was cancelled"))
+
+    def end(self, abort: Abort) -> None:
+        with self._reporting:
+            if abort.request.key in self._held:
+                self._settle([abort], Latencies())
+            else:
+                self._inbox.put(abort)
 
     def stop(self) -> None:
         """Ends the open requests now, whatever step is under way."""
@@ -116,17 +140,23 @@ class EngineLoop:
     def _settle(self, events: list[Event], latencies: Latencies) -> None:
         for event in events:
             if event.ends_request:
-                del self._open[event.request.key]
+                key = event.request.key
+                del self._open[key]
+                self._held.discard(key)
                 self._endings[event.reason if isinstance(event, Abort) else "completed"] += 1
+                self.admission.leave(self._places.pop(key))
+            elif isinstance(event, Token) and event.finish:
+                self._places[event.request.key] -= 1
                 self.admission.leave(1)
         stats, endings = self._stats, self._endings
         stats.completed, stats.cancelled = endings["completed"], endings["cancelled"]
-        stats.timed_out, stats.refused = endings["timeout"], self.admission.refused
+        stats.timed_out = endings["timeout"]
         stats.failed = endings["error"] + endings["invalid"] + endings["shutdown"]
         self._report(events, stats, latencies)
 
     def _progress(self) -> object:
-        return (self._rounds, self._engine.vitals.progress()) if self._open else None
+        is_busy = len(self._open) > len(self._held)
+        return (self._rounds, self._engine.vitals.progress()) if is_busy else None
 
     def _on_stall(self) -> None:
         frame = sys._current_frames().get(self._thread.ident or 0)

@@ -13,7 +13,10 @@ from headrace.step import Sample
 from headrace.text.stream import TextStream
 
 FinishReason = Literal["stop", "length", "capacity"]
-AbortReason = Literal["cancelled", "timeout", "invalid", "error", "shutdown"]
+# "refused" and "overloaded" are for one that has not run yet.
+AbortReason = Literal[
+    "cancelled", "timeout", "invalid", "error", "shutdown", "refused", "overloaded"
+]
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,6 @@ class Finish:
 class Request:
     prompt: "array[int]"
     params: SamplingParams
-    # Random, since whoever knows it can cancel the request.
     key: str = field(default_factory=lambda: secrets.token_hex(16))
     arrived_at: float = field(default_factory=time.monotonic)
     unfinished: list["Choice"] = field(default_factory=list)

@@ -125,7 +125,8 @@ class Constrained:
         self._constraint = constraint
 
     def edit(self, edits: Edits, row: int) -> None:
-        edits.allow_only(row, self._constraint.mask())
+        if (mask := self._constraint.mask()) is not None:
+            edits.allow_only(row, mask)
 
     def accept(self, token_id: int) -> None:
         self._constraint.accept(token_id)

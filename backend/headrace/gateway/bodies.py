@@ -1,5 +1,6 @@
 """The request bodies. A field that is not declared here is refused by name."""
 
+import codecs
 import difflib
 import json
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
@@ -9,7 +10,7 @@ from pydantic_core import ErrorDetails, from_json
 
 from headrace import request_limits
 from headrace.errors import brief
-from headrace.gateway.errors import ApiError, about, refusal
+from headrace.gateway.errors import ApiError, refusal
 
 Json = dict[str, Any]
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -158,9 +159,9 @@ class ChatBody(Generation):
     service_tier: Literal["auto", "default"] = "auto"
 
 
-def parse(kind: type[_Body], raw: bytes) -> _Body:
+def parse(kind: type[_Body], raw: bytearray) -> _Body:
     try:
-        given = from_json(raw, allow_inf_nan=False)
+        given = from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
         raise ApiError(f"the body is not valid JSON: {error}") from None
     if not isinstance(given, dict):
@@ -171,8 +172,7 @@ def parse(kind: type[_Body], raw: bytes) -> _Body:
             raise refusal(name, value, wanted)
     for name, limit in _COUNTED.items():
         if isinstance(given.get(name), list | dict):
-            with about(name):
-                limit.check(name, len(given[name]))
+            limit.check(name, len(given[name]))
     try:
         return kind.model_validate(given)
     except ValidationError as error:

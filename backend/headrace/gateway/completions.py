@@ -5,8 +5,9 @@ from collections import defaultdict
 from typing import Any
 
 from headrace import request_limits
+from headrace.errors import about
 from headrace.gateway.bodies import CompletionBody, Json
-from headrace.gateway.errors import about, refusal
+from headrace.gateway.errors import refusal
 from headrace.gateway.guides import guide_of
 from headrace.gateway.job import Job, finish_reason
 from headrace.gateway.logprobs import ForCompletion

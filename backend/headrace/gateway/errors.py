@@ -1,18 +1,19 @@
-"""Every failure in OpenAI's shape, with its status."""
+"""Every failure with its status, in OpenAI's shape or in Triton's."""
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
-from headrace.errors import OVERLOADED, InvalidRequestError, bad_field
+from headrace.errors import OVERLOADED, InvalidRequestError, OverloadedError, bad_field, tagged
 from headrace_client import ClientError
 
 _log = logging.getLogger(__name__)
-_STATUSES = {"UNAUTHENTICATED": 502, "UNKNOWN": 500, "INTERNAL": 500, "DEADLINE_EXCEEDED": 504}
-_SCHEMA = re.compile(r"the JSON schema .*? (cannot be used: .*)", re.DOTALL)
-_OF_A_BATCH = re.compile(r"(prompt \d+: )?(\w*)(.*)", re.DOTALL)
+# Any other is Triton's own word that it, or a step, cannot serve.
+_STATUSES = {"UNAUTHENTICATED": 502, "INTERNAL": 500, "DEADLINE_EXCEEDED": 504}
+# Where Triton's routes have another status than OpenAI's.
+_IN_TRITON = {401: 403, 429: 503}
+_STATUS_NAMES = {400: "INVALID_ARGUMENT: ", 500: "INTERNAL: ", 503: "UNAVAILABLE: "}
 
 
 class ApiError(Exception):
@@ -20,44 +21,41 @@ class ApiError(Exception):
         self, message: str, param: str | None = None, status: int = 400, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status = status
-        kind = "invalid_request_error" if status < 429 else "server_error"
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.param, self.status, self.code = param, status, code
+
+    def for_openai(self) -> tuple[int, dict[str, Any]]:
+        kind = "invalid_request_error" if self.status < 429 else "server_error"
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return self.status, {"error": error}
+
+    def for_triton(self) -> tuple[int, dict[str, Any]]:
+        status = _IN_TRITON.get(self.status, self.status)
+        text = _STATUS_NAMES.get(status, "") + tagged(str(self), self.code, self.param)
+        return status, {"error": text}
 
 
 def refusal(field: str, value: Any, wanted: str) -> ApiError:
     return ApiError(str(bad_field(field, value, wanted)), field)
 
 
-@contextmanager
-def about(field: str) -> Iterator[None]:
-    """Makes the engine's kind of refusal name its `param`."""
-    try:
-        yield
-    except InvalidRequestError as error:
-        raise ApiError(str(error), field) from None
-
-
 def from_triton(error: ClientError, field_names: Mapping[str, str]) -> ApiError:
     """`field_names` has the request's own name for each of the ensemble's inputs."""
-    if error.status == "UNAVAILABLE" and str(error).startswith(OVERLOADED):
-        return ApiError(str(error), status=429, code="overloaded")
+    if error.code == OVERLOADED:
+        return ApiError(str(error), status=429, code=OVERLOADED)
     if error.status != "INVALID_ARGUMENT":
         return ApiError(str(error), status=_STATUSES.get(error.status, 503))
-    if field_names.get("guided_decoding_guide") == "tools" and (why := _SCHEMA.match(str(error))):
-        # The schema that Triton saw is ours, with the user's inside it.
-        return ApiError(f"the parameters of a function in tools {why[1]}", "tools")
-    which, subject, rest = _OF_A_BATCH.findall(str(error))[0]
-    param = field_names.get(subject)
-    too_long = subject == "the" and re.match(r" prompt has \d+ tokens", rest)
-    code = "context_length_exceeded" if too_long else None
-    return ApiError(which + (param or subject) + rest, param, code=code)
+    message, param = str(error), field_names.get(error.field or "")
+    if error.field and param:
+        message = re.sub(rf"\b{error.field}\b", param, message, count=1)
+    return ApiError(message, param, code=error.code)
 
 
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, InvalidRequestError):
-        return ApiError(str(error))
+        return ApiError(str(error), error.field, code=error.code)
+    if isinstance(error, OverloadedError):
+        return ApiError(str(error), status=429, code=OVERLOADED)
     _log.error("the gateway failed on a request", exc_info=error)
     return ApiError("the gateway failed on this request; its log says why", status=500)

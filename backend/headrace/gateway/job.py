@@ -9,6 +9,8 @@ from typing import ClassVar
 from headrace.gateway.bodies import Generation, Json
 from headrace.gateway.errors import from_triton, refusal
 from headrace.gateway.guides import Guide
+from headrace.gateway.pipeline import Ticket
+from headrace.triton_models.contract import TICKET
 from headrace_client import AsyncClient, ClientError, Completion
 
 _SAME_NAMES = {
@@ -39,11 +41,11 @@ class Job(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(self, body: Generation, guide: Guide | None) -> None:
-        self._body = body
+        self._body, self.streams = body, body.stream
         self.inputs: Json = _sampling_inputs(body) | (guide.inputs() if guide else {})
-        # The request's name for an input, where Triton's errors start with that.
+        # The request's name for each input that Triton's errors may name.
         self.field_names = {name: name for name in type(body).model_fields}
-        self.field_names["stop_words"] = "stop"
+        self.field_names |= {"stop_words": "stop", "num_return_sequences": "n"}
         if guide:
             self.field_names["guided_decoding_guide"] = guide.field
         self._prompt_tokens: dict[int, int] = {}
@@ -57,7 +59,9 @@ class Job(ABC):
     def deltas(self, piece: Completion) -> list[Json]:
         """The choices of the chunks that tell a sequence's next piece."""
 
-    async def answers(self, client: AsyncClient, model: str) -> AsyncGenerator[Json, None]:
+    async def answers(
+        self, client: AsyncClient, model: str, ticket: Ticket
+    ) -> AsyncGenerator[Json, None]:
         """The chunks of a stream, or else the one answer."""
         body, options = self._body, self._body.stream_options
         head = {
@@ -66,20 +70,25 @@ class Job(ABC):
             "created": int(time.time()),
             "model": model,
         }
+        inputs: Json = self.inputs | {TICKET: ticket.name}
+        ticket.is_open = True
         try:
             if not body.stream:
-                results = await client.generate_all(**self.inputs)
+                results = await client.generate_all(**inputs)
+                ticket.is_open = False
                 choices = [self.choice(self._counted(result)) for result in results]
                 yield head | {"choices": choices, "usage": self._usage()}
                 return
             if options.include_usage:
                 head["usage"] = None
-            async with client.stream(**self.inputs) as stream:
+            async with client.stream(**inputs) as stream:
                 async for piece in stream:
                     for delta in self.deltas(self._counted(piece)):
                         usage = {"usage": self._usage()} if options.continuous_usage_stats else {}
                         yield head | {"choices": [delta]} | usage
+            ticket.is_open = False
         except ClientError as error:
+            ticket.is_open = False
             raise from_triton(error, self.field_names) from None
         if options.include_usage:
             yield head | {"choices": [], "usage": self._usage()}

@@ -1,46 +1,45 @@
 """Runs the gateway on a thread, which leaves signals to the command that started it."""
 
+import asyncio
+import gc
+import logging
 import socket
 import threading
 import time
+from functools import partial
 from typing import NoReturn
 
-import uvicorn
+from aiohttp import web
 
+from headrace import resources
 from headrace.errors import LaunchError
-from headrace.gateway.app import Gateway, Settings
+from headrace.gateway.app import Gateway
+from headrace.gateway.settings import Settings
 
 _STOP_SECONDS = 2
+_BACKLOG = 4096
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 _KEEP_ALIVE_SECONDS = 75
 # A client that takes no byte for this long loses its connection, and so its request.
 STALLED_READER_SECONDS = 30
+# aiohttp would log each malformed request, which is the client's affair.
+_SILENT = logging.Logger("headrace.http", logging.CRITICAL)
 
 
 class GatewayServer:
-    def __init__(self, settings: Settings, listener: socket.socket) -> None:
-        self._gateway = Gateway(settings)
-        config = uvicorn.Config(
-            self._gateway.app,
-            log_config=None,
-            log_level="error",
-            access_log=False,
-            ws="none",
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_STOP_SECONDS,
-        )
-        self._server = uvicorn.Server(config)
-        # Connections inherit these. Without the first, a body waits for its head's acknowledgement.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        listener.setsockopt(
-            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALLED_READER_SECONDS
-        )
-        self._thread = threading.Thread(target=self._server.run, args=[[listener]], daemon=True)
+    def __init__(
+        self, settings: Settings, openai: socket.socket | None, door: socket.socket | None = None
+    ) -> None:
+        """`door` has Triton's routes beside OpenAI's."""
+        resources.allow_many_open_files()
+        self._settings = settings
+        self._listeners = {each: each is door for each in (openai, door) if each}
+        self._started = threading.Event()
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), daemon=True)
 
     def __enter__(self) -> "GatewayServer":
         self._thread.start()
-        while not self._server.started:
-            self._thread.join(0.01)
+        while not self._started.wait(0.01):
             if not self._thread.is_alive():
                 raise LaunchError("the gateway could not start")
         return self
@@ -50,17 +49,41 @@ class GatewayServer:
             time.sleep(1)
         raise LaunchError("the gateway has stopped")
 
-    def refuse_new_requests(self) -> None:
-        self._gateway.is_draining = True
-
     def drain(self, deadline: float) -> None:
         """Refuses new requests, and waits for the open ones until the deadline."""
-        self.refuse_new_requests()
-        while self._server.server_state.tasks and time.monotonic() < deadline:
+        self._gateway.pipeline.is_draining = True
+        while self._gateway.open and time.monotonic() < deadline:
             time.sleep(0.05)
 
     def __exit__(self, *_: object) -> None:
         if self._thread.is_alive():
-            self._gateway.end_requests()
-        self._server.should_exit = True
-        self._thread.join(_STOP_SECONDS)
+            self._loop.call_soon_threadsafe(self._stopping.set)
+        self._thread.join(2 * _STOP_SECONDS)
+
+    async def _serve(self) -> None:
+        self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()
+        self._gateway = Gateway(self._settings)
+        runners = [await self._listen(*each) for each in self._listeners.items()]
+        # Or every full collection would walk all that was imported, and stall the streams.
+        gc.freeze()
+        self._started.set()
+        await self._stopping.wait()
+        self._gateway.end_requests()
+        await asyncio.gather(*(runner.cleanup() for runner in runners))
+        await self._gateway.close()
+
+    async def _listen(self, listener: socket.socket, has_tritons_routes: bool) -> web.BaseRunner:
+        # Connections inherit it.
+        stalled = 1000 * STALLED_READER_SECONDS
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, stalled)
+        server = web.Server(
+            partial(self._gateway.handle, has_tritons_routes=has_tritons_routes),
+            handler_cancellation=True,
+            keepalive_timeout=_KEEP_ALIVE_SECONDS,
+            access_log=None,
+            logger=_SILENT,
+        )
+        runner = web.ServerRunner(server, shutdown_timeout=_STOP_SECONDS / 2)
+        await runner.setup()
+        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+        return runner

@@ -3,7 +3,8 @@
 import errno
 import ipaddress
 import socket
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from headrace.errors import LaunchError, brief
@@ -16,9 +17,11 @@ DEFAULT_OPENAI_PORT = 9000
 class Addresses:
     # By Triton's name for the service.
     services: dict[str, tuple[str, int]]
+    # The public HTTP port, which is the gateway's. Triton's own is on loopback.
+    door: tuple[str, int]
 
     @classmethod
-    def claim(cls, options: ServerOptions) -> "Addresses":
+    def claim(cls, options: ServerOptions, inner_port: int) -> "Addresses":
         """Checks that the ports are free. Triton would find out only after loading the model."""
         ip = resolve(options.host)
         # Triton cannot ask for a key there, so the gateway passes the metrics on.
@@ -35,7 +38,7 @@ class Addresses:
         with ExitStack() as held:
             for service, address in every.items():
                 held.enter_context(listen(*address, service))
-        return cls(services)
+        return cls(services | {"http": ("127.0.0.1", inner_port)}, services["http"])
 
     def triton_arguments(self) -> list[str]:
         # Without an address Triton binds every interface.
@@ -48,6 +51,15 @@ class Addresses:
 
     def local(self, service: str) -> str:
         return from_here(*self.services[service])
+
+
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """Bound but not listening: the system gives it to nobody else, and Triton can still take it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def from_here(ip: str, port: int) -> str:

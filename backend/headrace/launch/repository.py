@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from headrace import request_limits
 from headrace.errors import InvalidOptionError, brief
-from headrace.options import SourceOptions
+from headrace.options import EngineOptions, SourceOptions
 from headrace.triton_models import contract
 from headrace.triton_models.contract import TensorSpec
 
@@ -17,6 +17,8 @@ _INPUTS = (*contract.PROMPT_INPUTS, *contract.GENERATION_INPUTS)
 # The tokenizer's output. An ensemble has one set of names, and `input_ids` is taken by an input.
 _TOKENIZED = {contract.INPUT_IDS.name: "tokenized"}
 _DECOUPLED = "model_transaction_policy { decoupled: true }"
+# Cancels and health checks share the queue, so even a small server's has some room.
+_SHORTEST_QUEUE, _MOST_USUAL_SEQS = 64, 256
 _OPTIONS_NOTE = """\
 # Options go here, or in HEADRACE_* variables, which these outrank. For example:
 #   parameters { key: "model" value { string_value: "openai-community/gpt2" } }
@@ -29,6 +31,7 @@ class Names(NamedTuple):
     ensemble: str = ENSEMBLE
     unary: str = "ensemble_unary"
     vllm: str = "vllm_model"
+    llmapi: str = "tensorrt_llm"
     tokenizer: str = "tokenizer"
     engine: str = "engine"
     detokenizer: str = "detokenizer"
@@ -51,10 +54,12 @@ def repository_files(options: Mapping[str, str], names: Names = USUAL_NAMES) -> 
     """Each file's path and content. `options` become the engine's parameters."""
     text_options = {contract.ENGINE_PARAMETER: names.engine}
     text_options |= {o.name: options[o.name] for o in SourceOptions.declared() if o.name in options}
+    queue = _bounded_queue(options)
     tokenizer = [
         _tensors("input", contract.TOKENIZER_INPUTS, optional=True),
         _tensors("output", [contract.INPUT_IDS]),
         _one_instance("KIND_CPU"),
+        queue,
         _parameters(text_options),
     ]
     engine = [
@@ -62,12 +67,14 @@ def repository_files(options: Mapping[str, str], names: Names = USUAL_NAMES) -> 
         _tensors("input", contract.ENGINE_INPUTS, optional=True),
         _tensors("output", (*contract.TOKEN_OUTPUTS, contract.RELAY)),
         "# One instance batches all requests, and places itself.\n" + _one_instance("KIND_MODEL"),
+        queue,
         _parameters(options) or _OPTIONS_NOTE,
     ]
+    others = [spec for each in contract.OTHER_CONTRACTS for spec in each.inside(each.outputs)]
     detokenizer = [
         _DECOUPLED,
         _tensors("input", [contract.RELAY]),
-        _tensors("output", (*contract.OUTPUTS, *map(contract.inside, contract.VLLM_OUTPUTS))),
+        _tensors("output", (*contract.OUTPUTS, *others)),
         "# A second instance or a batcher would shuffle tokens and hide cancels.\n"
         + _one_instance("KIND_CPU"),
         _parameters(text_options),
@@ -81,6 +88,7 @@ def repository_files(options: Mapping[str, str], names: Names = USUAL_NAMES) -> 
         _tensors("input", _INPUTS, optional=True),
         _tensors("output", contract.OUTPUTS),
         _one_instance("KIND_CPU"),
+        queue,
         _parameters(steps),
     ]
     return {
@@ -89,7 +97,8 @@ def repository_files(options: Mapping[str, str], names: Names = USUAL_NAMES) -> 
         **_python_model(names.detokenizer, "detokenizer", detokenizer),
         **_python_model(names.unary, "unary", unary),
         **_ensemble_model(names.ensemble, request_limits.PROMPTS.most, _ensemble(names)),
-        **_ensemble_model(names.vllm, 0, _vllm_ensemble(names)),
+        **_ensemble_model(names.vllm, 0, _other_ensemble(names, contract.VLLM)),
+        **_ensemble_model(names.llmapi, 0, _other_ensemble(names, contract.LLMAPI)),
     }
 
 
@@ -134,20 +143,29 @@ def _ensemble(names: Names) -> list[str]:
     ]
 
 
-def _vllm_ensemble(names: Names) -> list[str]:
+def _other_ensemble(names: Names, other: contract.Contract) -> list[str]:
     def renamed(specs: Iterable[TensorSpec]) -> dict[str, str]:
-        return {contract.inside(spec).name: spec.name for spec in specs}
+        return {other.prefix + spec.name: spec.name for spec in specs}
 
+    prompt = contract.PLAIN_PROMPT
     return [
-        _tensors("input", contract.VLLM_INPUTS, optional=True, but=contract.VLLM_PROMPT),
-        _tensors("output", contract.VLLM_OUTPUTS),
-        _steps(
-            names,
-            _same([contract.VLLM_PROMPT]),
-            renamed(contract.VLLM_INPUTS),
-            renamed(contract.VLLM_OUTPUTS),
-        ),
+        _tensors("input", other.inputs, optional=True, but=prompt),
+        _tensors("output", other.outputs),
+        _steps(names, _same([prompt]), renamed(other.inputs), renamed(other.outputs)),
     ]
+
+
+def _bounded_queue(options: Mapping[str, str]) -> str:
+    """It holds a burst that the engine would admit. Only a batcher's queue can have a bound."""
+    queued = int(options.get("max_queued_requests", EngineOptions.max_queued_requests))
+    most = max(queued + int(options.get("max_num_seqs", _MOST_USUAL_SEQS)), _SHORTEST_QUEUE)
+    return (
+        "# Not to batch, but so that Triton refuses a flood.\n"
+        "dynamic_batching {\n"
+        "  preferred_batch_size: [1]\n"
+        f"  default_queue_policy {{ max_queue_size: {most} }}\n"
+        "}"
+    )
 
 
 def _same(specs: Iterable[TensorSpec]) -> dict[str, str]:

@@ -2,32 +2,30 @@
 
 import contextlib
 import http.client
+import logging
 import os
-import secrets
 import signal
 import subprocess
 import threading
 import time
-from pathlib import Path
-from typing import NoReturn
 
 from headrace.errors import LaunchError
 from headrace.launch.addresses import Addresses
+from headrace.launch.exits import how_it_ended
+from headrace.launch.guards import Guards
 from headrace.launch.locate import TritonCommand
 from headrace.launch.pulses import SILENCE_SECONDS, ModelFailedError, Pulses
 from headrace.launch.repository import ENSEMBLE
 from headrace.launch.triton_log import TritonLog
-from headrace.lifeline import BEAT_SECONDS
+from headrace.load_board import PREFIX_VARIABLE, SHARED_MEMORY
 from headrace.triton_models.contract import Phase
 from headrace_client import Client
 
-SHARED_MEMORY = Path("/dev/shm")
+_log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 _STOP_SECONDS = 2
 # For errors that are on their way to reach their clients.
 _LAST_WORDS_SECONDS = 0.5
-# All of Triton's API but `health`, which probes must reach without a key.
-_GUARDED = "metadata,inference,shared-memory,model-config,model-repository,statistics,trace,logging"
 
 
 class Server:
@@ -36,19 +34,20 @@ class Server:
         command: TritonCommand,
         addresses: Addresses,
         log: TritonLog,
-        api_key: str | None = None,
+        guards: Guards,
+        memory_prefix: str,
     ) -> None:
         self.addresses = addresses
-        self._log, self._api_key = log, api_key
+        self._log, self._guards = log, guards
         self._is_serving = False
-        self._memory_prefix = f"headrace_{secrets.token_hex(8)}_"
+        self._memory_prefix = memory_prefix
         self._pulses = Pulses(self._memory_prefix)
         # On the metrics port, whose thread no flood of requests can keep busy.
         self._probe = http.client.HTTPConnection(addresses.local("metrics"), timeout=1)
         arguments = [
             *command.arguments,
             *addresses.triton_arguments(),
-            *_guards(api_key),
+            *guards.arguments(),
             f"--backend-config=python,shm-region-prefix-name={self._memory_prefix}",
             # The configurations are complete, and completing them would start each model twice.
             "--disable-auto-complete-config",
@@ -56,7 +55,7 @@ class Server:
         ]
         self._process = subprocess.Popen(
             arguments,
-            env=command.environment | self._pulses.environment,
+            env=command.environment | self._pulses.environment | {PREFIX_VARIABLE: memory_prefix},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -69,6 +68,10 @@ class Server:
         self._reader.start()
 
     def wait_until_ready(self) -> None:
+        # By its first entry in the log, it has read its arguments.
+        while not self._log.has_begun and self._process.poll() is None and not self._is_ready():
+            time.sleep(_POLL_SECONDS / 5)
+        self._erase_secrets()
         while not self._is_ready():
             if self._process.poll() is not None:
                 raise self._failure("Triton could not start")
@@ -76,11 +79,9 @@ class Server:
         self._pulses.connect()
         self._log.starting, self._is_serving = False, True
 
-    def watch(self) -> NoReturn:
-        """Raises LaunchError, with the cause, once it can no longer serve."""
-        while True:
-            self._is_busy("serving")
-            time.sleep(BEAT_SECONDS)
+    def check(self) -> None:
+        """Raises LaunchError, with the cause, if it can no longer serve."""
+        self._is_busy("serving")
 
     def drain(self, deadline: float) -> None:
         """Refuses new requests. Those that are still open at the deadline get an error."""
@@ -93,7 +94,7 @@ class Server:
                 time.sleep(_POLL_SECONDS)
             if self._is_serving:
                 # The detokenizer works in order, so by this answer it has sent all the others.
-                with Client(self.addresses.local("grpc"), ENSEMBLE, self._api_key) as client:
+                with Client(self.addresses.local("grpc"), ENSEMBLE, self._guards.api_key) as client:
                     client.is_ready()
 
     def stop(self) -> None:
@@ -109,15 +110,28 @@ class Server:
             for region in SHARED_MEMORY.glob(self._memory_prefix + "*"):
                 region.unlink(missing_ok=True)
 
+    def _erase_secrets(self) -> None:
+        try:
+            self._guards.erase_from(self._process.pid)
+        except OSError as error:
+            if self._guards.api_key and self._process.poll() is None:
+                _log.warning(
+                    "Warning: the API key shows in Triton's arguments, since this system does not"
+                    " let it be overwritten there (%s)",
+                    error.strerror,
+                )
+
     def _is_busy(self, phase: Phase) -> bool:
         if (status := self._process.poll()) is not None:
-            raise self._failure(f"Triton stopped with status {status}")
+            raise self._failure(f"Triton {how_it_ended(status)}")
         try:
             self._check_that_it_answers()
             return self._pulses.are_busy(phase)
         except LaunchError as error:
             if isinstance(error, ModelFailedError):
                 time.sleep(_LAST_WORDS_SECONDS)
+            elif (status := self._process.poll()) is not None:  # its models went with it
+                raise self._failure(f"Triton {how_it_ended(status)}") from None
             # Only closing their connections ends the requests that a dead process holds.
             self._kill_group()
             raise
@@ -167,8 +181,3 @@ class Server:
         with self._process.stdout as lines:
             for line in lines:
                 self._log.read(line.rstrip("\n"))
-
-
-def _guards(api_key: str | None) -> list[str]:
-    flags = ("--http-restricted-api", "--grpc-restricted-protocol")
-    return [f"{flag}={_GUARDED}:authorization=Bearer {api_key}" for flag in flags if api_key]

@@ -1,6 +1,7 @@
-"""Keeps one model served: starts Triton, replaces it when it fails, and drains it at the end."""
+"""Starts Triton and the gateway, replaces one that fails, and drains both at the end."""
 
 import contextlib
+import secrets
 import shutil
 import tempfile
 import time
@@ -8,13 +9,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
+from headrace import resources
 from headrace.errors import LaunchError
-from headrace.launch.addresses import Addresses
-from headrace.launch.locate import TritonCommand, find_triton
+from headrace.launch.addresses import Addresses, is_public, reserved_port
+from headrace.launch.door import Door
+from headrace.launch.guards import Guards
+from headrace.launch.locate import find_triton
 from headrace.launch.preflight import fetch_checked
 from headrace.launch.repository import write_repository
-from headrace.launch.server import SHARED_MEMORY, Server
+from headrace.launch.server import Server
 from headrace.launch.triton_log import TritonLog
+from headrace.lifeline import BEAT_SECONDS
+from headrace.load_board import SHARED_MEMORY
 from headrace.options import EngineOptions, ServerOptions
 
 _PROVEN_SECONDS = 300
@@ -24,51 +30,83 @@ _LEAST_SHARED_MIB, _AMPLE_SHARED_MIB = 16, 256
 
 class Supervisor:
     def __init__(
-        self,
-        command: TritonCommand,
-        addresses: Addresses,
-        options: ServerOptions,
-        show: Callable[[str], None],
+        self, addresses: Addresses, options: ServerOptions, show: Callable[[str], None]
     ) -> None:
         self.addresses = addresses
-        self._command, self._options, self._show = command, options, show
+        self.guards = Guards(options.api_key, is_public(addresses.door[0]))
+        self.memory_prefix = f"headrace_{secrets.token_hex(8)}_"
+        # The engine's, once its model has been fetched.
+        self.parameters: dict[str, str] = {}
+        self._options, self._show = options, show
         self._server: Server | None = None
+        self._door: Door | None = None
+        self._cleanup = contextlib.ExitStack()
 
     def start(self) -> Server:
+        """Each start writes its files anew, since the temporary folder may have been cleaned."""
+        with _in_the_temporary_folder():
+            scratch = self._cleanup.enter_context(_scratch())
+            command = find_triton(scratch)
+            write_repository(scratch / "models", self.parameters)
+        command.arguments.append(f"--model-repository={scratch / 'models'}")
+        if not self._door:
+            self._show(f"Starting {command.description}")
         log = TritonLog(self._show, self._options.verbose)
-        self._server = Server(self._command, self.addresses, log, self._options.api_key)
+        self._server = Server(command, self.addresses, log, self.guards, self.memory_prefix)
+        self._cleanup.callback(self._server.stop)
         self._server.wait_until_ready()
         return self._server
 
+    def open_door(self, door: Door) -> None:
+        self._door = door
+        door.start()
+
     def keep_serving(self) -> NoReturn:
         """Raises LaunchError, with the last cause, when restarts do not help."""
-        restarts, most = 0, self._options.max_restarts
+        assert self._door is not None
+        restarts, most, door = 0, self._options.max_restarts, self._door
         while True:
-            ready_at = None
+            ready_at, failed = None, "Triton"
             try:
                 server = self._server or self.start()
                 if restarts:
                     self._show("Ready again")
                 ready_at = time.monotonic()
-                server.watch()
+                while not (cause := door.failure()):
+                    server.check()
+                    time.sleep(BEAT_SECONDS)
+                failed = "the gateway"
             except LaunchError as error:
-                if ready_at and time.monotonic() - ready_at > _PROVEN_SECONDS:
-                    restarts = 0
-                self.stop()
-                if restarts == most:
-                    tried = f" (gave up after restart {most}; see --max-restarts)" * (most > 0)
-                    raise LaunchError(f"{error}{tried}") from None
-                restarts += 1
-                self._show(f"Restarting Triton ({restarts} of {most}), since {error}")
+                cause = str(error)
+                self._stop_triton()
+            if ready_at and time.monotonic() - ready_at > _PROVEN_SECONDS:
+                restarts = 0
+            if restarts == most:
+                tried = f" (gave up after restart {most}; see --max-restarts)" * (most > 0)
+                raise LaunchError(f"{cause}{tried}")
+            restarts += 1
+            self._show(f"Restarting {failed} ({restarts} of {most}), since {cause}")
+            if door.failure():
+                door.start()
 
     def drain(self, deadline: float) -> None:
+        if self._door:
+            self._door.drain(deadline=0)
         if self._server:
             self._server.drain(deadline)
+        if self._door:  # its clients may read more slowly than the engine wrote
+            self._door.drain(deadline)
 
     def stop(self) -> None:
-        if self._server:
-            self._server.stop()
-            self._server = None
+        try:
+            if self._door:
+                self._door.stop()
+        finally:
+            self._stop_triton()
+
+    def _stop_triton(self) -> None:
+        self._server = None
+        self._cleanup.close()
 
 
 @contextlib.contextmanager
@@ -76,21 +114,25 @@ def supervised(
     engine: EngineOptions, options: ServerOptions, show: Callable[[str], None]
 ) -> Iterator[Supervisor]:
     """Gives it once Triton is ready. Cheap checks come first, so that mistakes show at once."""
-    addresses = Addresses.claim(options)
-    _check_shared_memory(show)
-    with contextlib.ExitStack() as cleanup:
-        with _in_the_temporary_folder():
-            scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="headrace-")))
-            command = find_triton(scratch)
-        parameters = fetch_checked(engine, show).to_parameters()
-        with _in_the_temporary_folder():
-            write_repository(scratch / "models", parameters)
-        command.arguments.append(f"--model-repository={scratch / 'models'}")
-        show(f"Starting {command.description}")
-        supervisor = Supervisor(command, addresses, options, show)
-        cleanup.callback(supervisor.stop)
-        supervisor.start()
-        yield supervisor
+    resources.allow_many_open_files()
+    with reserved_port() as port:
+        supervisor = Supervisor(Addresses.claim(options, port), options, show)
+        _check_shared_memory(show)
+        with _in_the_temporary_folder(), _scratch() as scratch:
+            find_triton(scratch)
+        supervisor.parameters = fetch_checked(engine, show).to_parameters()
+        try:
+            supervisor.start()
+            yield supervisor
+        finally:
+            supervisor.stop()
+
+
+@contextlib.contextmanager
+def _scratch() -> Iterator[Path]:
+    Path(tempfile.gettempdir()).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
+        yield Path(folder)
 
 
 @contextlib.contextmanager

@@ -1,15 +1,17 @@
-"""Reads Triton's log: shows our own lines, and remembers why a start failed."""
+"""Reads Triton's log: shows our own lines, and remembers what may explain a failure."""
 
 import json
 import re
-from collections import deque
+import time
 from collections.abc import Callable
 
 from headrace.triton_models.contract import LOG_PREFIX
 
 _ENTRY = re.compile(r"(?P<level>[IWEF])\d{4} \S+ +\d+ \S+\] (?P<message>.*)")
 # Triton reports these as errors on every machine without a GPU.
-_HARMLESS = re.compile(r"CUDA|NVML|DCGM|pinned (system )?memory")
+_HARMLESS = re.compile(r"CUDA|CudaDriver|NVML|DCGM|pinned (system )?memory")
+_ALARMING = re.compile(r"error|corrupt|terminate called|invalid pointer", re.IGNORECASE)
+_FRESH_SECONDS = 2
 
 
 class TritonLog:
@@ -19,13 +21,15 @@ class TritonLog:
         # While starting, an error is held back to be the launcher's last word.
         self.starting = True
         self._own_error = ""
-        self._other_errors: deque[str] = deque(maxlen=1)
+        self._other_error, self._other_error_at = "", 0.0
+        self.has_begun = False
 
     def read(self, line: str) -> None:
         if self._verbose:
             self._show(line)
         entry = _ENTRY.match(line)
         message = _unquoted(entry["message"]) if entry else line
+        self.has_begun |= entry is not None
         is_error = entry is None or entry["level"] in "EF"
         if entry and message.startswith(LOG_PREFIX):
             message = message.removeprefix(LOG_PREFIX)
@@ -39,13 +43,18 @@ class TritonLog:
     def cause(self, what_happened: str) -> str:
         if self._own_error:
             return self._own_error
-        last = f": {self._other_errors[0]}" if self._other_errors else ""
+        last = f": {self._other_error}" if self._has_fresh_error() else ""
         return what_happened + last + ("" if self._verbose else " (--verbose shows Triton's log)")
 
     def _note(self, message: str, from_triton: bool) -> None:
         # Lines outside the log's format are mostly tables, unless they are all there is.
-        if from_triton or (not self._other_errors and "error" in message.lower()):
-            self._other_errors.append(message)
+        if from_triton or (not self._has_fresh_error() and _ALARMING.search(message)):
+            self._other_error, self._other_error_at = message, time.monotonic()
+
+    def _has_fresh_error(self) -> bool:
+        """Once it serves, an error that it outlived is not why it ended."""
+        is_fresh = self.starting or time.monotonic() < self._other_error_at + _FRESH_SECONDS
+        return bool(self._other_error) and is_fresh
 
 
 def _unquoted(message: str) -> str:

@@ -9,14 +9,26 @@ from typing import Any
 
 import tokenizers
 
-from headrace.errors import InvalidRequestError, bad_field, brief, first_line
+from headrace.errors import InvalidRequestError, about, bad_field, brief, first_line
 from headrace.sampling_params import checked_text
-from headrace.text.messages import parse_messages, parse_tools, parse_variables, spell_out_tools
+from headrace.text.calls.learning import learn_spelling
+from headrace.text.conversation.messages import (
+    Call,
+    Conversation,
+    Message,
+    parse_messages,
+    parse_tools,
+    parse_variables,
+)
+from headrace.text.conversation.probes import TOOL, adapted, find_abilities, find_renderer
+from headrace.text.conversation.skeleton import Skeleton
 from headrace.text.tokenizer import Tokenizer
 
 
 class ChatTemplate:
-    """Gives the ids of transformers' `apply_chat_template`, with one difference.
+    """Gives the ids of transformers' `apply_chat_template`, with two differences.
+
+    A conversation that the template would refuse, or print only in part, is adapted first.
 
     A special token spelled out in a message stays text, so that a user cannot end their turn and
     speak as the system. For that, the template's own special tokens go by secret aliases.
@@ -31,40 +43,51 @@ class ChatTemplate:
             self._swaps |= {spelling: alias, alias: spelling}
         longest_first = sorted(self._swaps, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        plain, with_tools = (find_renderer(tokenizer.pretrained, tools) for tools in ([], [TOOL]))
+        example = learn_spelling(with_tools).example
+        # By whether there are tools.
+        self._abilities = {
+            False: find_abilities(plain, [], example),
+            True: find_abilities(with_tools, [TOOL], example),
+        }
 
     def encode(
         self, messages_json: str, tools_json: str = "", variables_json: str = ""
     ) -> list[int]:
-        pretrained = self._tokenizer.pretrained
-        messages, tools = parse_messages(messages_json), parse_tools(tools_json)
-        variables = parse_variables(variables_json, self._reserved_names)
-        if not pretrained.chat_template:
+        given = Conversation(
+            parse_messages(messages_json),
+            parse_tools(tools_json),
+            parse_variables(variables_json, self._reserved_names),
+        )
+        if not self._tokenizer.pretrained.chat_template:
             raise InvalidRequestError(
                 "messages needs a chat template, and this model has none; send text_input,"
-                " or supply one with --chat-template"
+                " or supply one with --chat-template",
+                "messages",
             )
-        try:
-            if not re.search(r"\btools\b", str(pretrained.chat_template)):
-                messages, tools = spell_out_tools(messages, tools), []
-            given = [messages, tools, variables]
-            hidden = self._swap(given)
-        except RecursionError:
-            raise bad_field("messages", messages_json, "nested less deeply") from None
-        try:
-            text = pretrained.apply_chat_template(
-                hidden[0],
-                hidden[1] or None,
-                add_generation_prompt=True,
-                tokenize=False,
-                **hidden[2],
-            )
-        except Exception as error:  # a template may raise anything
-            reason = brief(self._swap(first_line(error)))
-            raise InvalidRequestError(f"the chat template refused messages: {reason}") from error
+        with about("messages"):
+            try:
+                hidden = self._swap(given)
+            except RecursionError:
+                raise bad_field("messages", messages_json, "nested less deeply") from None
+            text = self._render(hidden)
         if hidden == given:
             return self._tokenizer.encode(text, add_special_tokens=False)
         aliased = self._aliased_tokenizer
         return list(aliased.encode_batch_fast([self._swap(text)], add_special_tokens=False)[0].ids)
+
+    def _render(self, conversation: Conversation) -> str:
+        """By the first plan under which the template takes it and leaves nothing out."""
+        abilities, skeleton = self._abilities[bool(conversation.tools)], Skeleton(conversation)
+        for plan in abilities.plans:
+            try:
+                trial = abilities.renderer.render(adapted(skeleton.conversation, plan))
+                if not (missing := skeleton.missing_from(trial)):
+                    return abilities.renderer.render(adapted(conversation, plan))
+                problem = f"leaves out {missing[0]}; give it a role that the template knows"
+            except Exception as error:  # a template may raise anything
+                problem = f"refused messages: {brief(self._swap(first_line(error)))}"
+        raise InvalidRequestError(f"the chat template {problem}")
 
     @cached_property
     def _reserved_names(self) -> set[str]:
@@ -74,14 +97,16 @@ class ChatTemplate:
         return {*own, *pretrained.special_tokens_map, "messages", "conversations"}
 
     def _swap(self, value: Any) -> Any:
-        """Exchanges special tokens and their aliases, in all strings of a JSON value."""
+        """Exchanges special tokens and their aliases, in all strings within a value."""
         if isinstance(value, str):
             text = checked_text("a string in messages", value)
             return self._pattern.sub(lambda match: self._swaps[match[0]], text)
-        if isinstance(value, list):
-            return [self._swap(item) for item in value]
+        if isinstance(value, list | tuple):
+            return type(value)([self._swap(item) for item in value])
         if isinstance(value, dict):
             return {self._swap(key): self._swap(item) for key, item in value.items()}
+        if isinstance(value, Conversation | Message | Call):
+            return type(value)(*map(self._swap, vars(value).values()))
         return value
 
     @cached_property

@@ -50,7 +50,7 @@ class GrammarConstraint:
         self._length = 0
         self._ended = False
 
-    def mask(self) -> bytes:
+    def mask(self) -> bytes | None:
         """A bit for each token, lowest first, in whole 32-bit words. All clear after a failure."""
         guide, grammar, matcher = self._guide, self._guide.grammar, self._matcher
         size = -(-grammar.vocab_size // 32) * 4
@@ -59,7 +59,7 @@ class GrammarConstraint:
         if self._lead is not None:
             return (1 << self._lead).to_bytes(size, "little")
         start = time.thread_time()  # which a busy machine does not inflate
-        bits = bytearray(matcher.compute_bitmask() if self._length else grammar.first_mask)
+        bits = self._allowed()
         guide.charge(time.thread_time() - start)
         if matcher.is_error():
             guide.fail(reason(matcher.get_error()))
@@ -79,5 +79,14 @@ class GrammarConstraint:
         if self._lead is not None:
             self._lead = None
         elif not self._ended:
-            self._matcher.consume_token(token_id)
+            self._consume(token_id)
             self._length += 1
+
+    def _allowed(self) -> bytearray:
+        is_first = not self._length
+        return bytearray(
+            self._guide.grammar.first_mask if is_first else self._matcher.compute_bitmask()
+        )
+
+    def _consume(self, token_id: int) -> None:
+        self._matcher.consume_token(token_id)

@@ -10,16 +10,31 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-from llguidance import GrammarFormat, LLMatcher, LLTokenizer, grammar_from
+from llguidance import LLMatcher, LLTokenizer, grammar_from
+from pydantic import TypeAdapter
+
+from headrace.text.calls.choice import GUIDE_TYPE, ToolChoice
+from headrace.text.calls.formats import CallFormat
+from headrace.text.calls.grammar import call_grammar
 
 _SECONDS = 10
 # Far less than a thread has, so that what passes here is safe there.
 _STACK_BYTES = 2**21
 
 
-def tried(form: GrammarFormat, text: str) -> str:
-    """What `grammar_from` gives, once it is known to compile safely. Else raises ValueError."""
+def definition_of(form: Any, text: str) -> str:
+    """`form` is one of llguidance's, or that of tool calls."""
+    if form == GUIDE_TYPE:
+        choice, formats = json.loads(text)
+        formats = TypeAdapter(list[CallFormat]).validate_python(formats)
+        form, text = "lark", call_grammar(ToolChoice.decode(choice), formats)
+    return grammar_from(form, text)
+
+
+def tried(form: str, text: str) -> str:
+    """What `definition_of` gives, once it is known to compile safely. Else raises ValueError."""
     try:
         child = subprocess.run(
             [sys.executable, "-m", __name__],
@@ -40,10 +55,10 @@ def tried(form: GrammarFormat, text: str) -> str:
     return str(definition)
 
 
-def _try(form: GrammarFormat, text: str) -> tuple[str, str]:
+def _try(form: str, text: str) -> tuple[str, str]:
     try:
-        definition = grammar_from(form, text)
-    except ValueError as error:
+        definition = definition_of(form, text)
+    except (ValueError, RecursionError) as error:
         return "", str(error)
     # Its verdict needs the real tokenizer. Here it has only to come back.
     LLMatcher(LLTokenizer("byte"), definition, log_level=0).compute_bitmask()

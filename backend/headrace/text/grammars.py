@@ -7,25 +7,18 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from llguidance import (
-    GrammarFormat,
-    LLMatcher,
-    LLParserLimits,
-    LLTokenizer,
-    grammar_from,
-    regex_to_lark,
-)
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from headrace.errors import InvalidRequestError, brief, first_line
 from headrace.sampling_params import StructuredOutputsParams
-from headrace.text.grammar_trial import tried
+from headrace.text.grammar_trial import definition_of, tried
 from headrace.text.incremental import CONTEXT_TOKENS
 from headrace.text.json_schemas import schema_grammar
 from headrace.text.tokenizer import Tokenizer
 
 _END_MARK = "<|headrace: end of text|>"
 _CACHED_GRAMMARS = 32
-_HARMLESS_LENGTH = 4096
+HARMLESS_LENGTH = 4096
 _LONGEST_REASON = 400
 
 
@@ -45,21 +38,22 @@ class Grammars:
         marked = copy(tokenizer.backend)
         marked.add_special_tokens([_END_MARK])
         self._end_mark = marked.token_to_id(_END_MARK)
-        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self.tokenizer, self.vocab_size = tokenizer, vocab_size
         try:
             size = max(vocab_size, self._end_mark + 1)
-            self._tokens = LLTokenizer(marked.to_str(), n_vocab=size, eos_token=self._end_mark)
+            self.tokens = LLTokenizer(marked.to_str(), n_vocab=size, eos_token=self._end_mark)
         except ValueError as error:
             raise InvalidRequestError(
                 f"structured output cannot work with this model's tokenizer: {first_line(error)}"
             ) from error
-        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._cached = lru_cache(_CACHED_GRAMMARS)(self.compiled)
 
     def compile(self, structure: StructuredOutputsParams) -> Grammar:
         """Other threads run meanwhile."""
         name, value = next(f for f in vars(structure).items() if f[1] not in (None, False))
         try:
-            return self._compiled(*_source(name, value))
+            form, text = _source(name, value)
+            return self._cached(form, text, len(text))
         except (ValueError, RecursionError) as error:
             what = "JSON schema" if name == "json" else name
             raise InvalidRequestError(
@@ -68,23 +62,24 @@ class Grammars:
 
     def lead_after(self, prompt: Sequence[int]) -> int | None:
         """SentencePiece drops a text's first space, so an answer that opens one needs a spare."""
-        if any(map(self._tokenizer.has_text, prompt[-CONTEXT_TOKENS:])):
+        if any(map(self.tokenizer.has_text, prompt[-CONTEXT_TOKENS:])):
             return None
-        space: int | None = self._tokenizer.backend.token_to_id("▁")
-        return space if space is not None and not self._tokenizer.decode([space]) else None
+        space: int | None = self.tokenizer.backend.token_to_id("▁")
+        return space if space is not None and not self.tokenizer.decode([space]) else None
 
-    def _compile(self, form: GrammarFormat, text: str) -> Grammar:
-        definition = (tried if len(text) > _HARMLESS_LENGTH else grammar_from)(form, text)
+    def compiled(self, form: str, text: str, size: int) -> Grammar:
+        """`size` is how much of the text is the user's. Raises ValueError."""
+        definition = (tried if size > HARMLESS_LENGTH else definition_of)(form, text)
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokens, definition, log_level=0, limits=limits)
+        matcher = LLMatcher(self.tokens, definition, log_level=0, limits=limits)
         # Some faults show only in the first mask, which is also the slowest.
         first_mask = matcher.compute_bitmask()
         if matcher.is_error():
             raise ValueError(matcher.get_error())
-        return Grammar(matcher, first_mask, self._end_mark, self._vocab_size)
+        return Grammar(matcher, first_mask, self._end_mark, self.vocab_size)
 
 
-def _source(name: str, value: Any) -> tuple[GrammarFormat, str]:
+def _source(name: str, value: Any) -> tuple[str, str]:
     if name == "choice":
         # One terminal. As branches of a rule, a few thousand would outgrow the parser midway.
         return "lark", "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, value))

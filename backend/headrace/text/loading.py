@@ -54,7 +54,16 @@ def _load(folder: Path, trusted: bool) -> Any:
             f"the tokenizer in {folder} needs the code that comes with it; read that and then"
             " pass --trust-remote-code, or pass --tokenizer"
         )
-    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=needs_code)
+    if needs_code or not (folder / "tokenizer.json").is_file():
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=needs_code)
+    # A named class would rebuild the pipeline in its own way, whatever tokenizer.json says.
+    pretrained = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    if pretrained.eos_token is None:  # as for GPT-2, whose class alone names its special tokens
+        named = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        for role, token in named.special_tokens_map.items():
+            if isinstance(token, str) and token in pretrained.get_added_vocab():
+                setattr(pretrained, role, getattr(pretrained, role) or token)
+    return pretrained
 
 
 def _template(folder: Path) -> str | None:

@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from headrace.errors import InvalidOptionError
@@ -26,7 +27,8 @@ class Tokenizer:
         self.backend.no_padding()
         added = self.backend.get_added_tokens_decoder()
         self.special_tokens: dict[int, str] = {i: t.content for i, t in added.items() if t.special}
-        self._added = set(added)
+        self.added_tokens: dict[int, str] = {i: token.content for i, token in added.items()}
+        self._special_ids = {spelling: i for i, spelling in self.special_tokens.items()}
         self._is_byte_level = "ByteLevel" in repr(self.backend.decoder)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -44,7 +46,7 @@ class Tokenizer:
     def token_bytes(self, token_id: int) -> bytes:
         """What a token stands for in the middle of a text, which may be part of a character."""
         piece: str = self.backend.id_to_token(token_id) or ""
-        if token_id in self._added and not _ONE_BYTE.fullmatch(piece):
+        if token_id in self.added_tokens and not _ONE_BYTE.fullmatch(piece):
             return piece.encode()
         if self._is_byte_level:
             return b"".join(_BYTE_LEVEL.get(letter) or letter.encode() for letter in piece)
@@ -56,6 +58,25 @@ class Tokenizer:
         """False for special tokens, and for ids that only pad the model's vocabulary."""
         known = self.backend.id_to_token(token_id) is not None
         return known and token_id not in self.special_tokens
+
+    def special_tokens_in(self, text: str) -> list[int]:
+        """Those that the text spells out."""
+        return [self._special_ids[each] for each in self._special_spellings.findall(text)]
+
+    def special_token_starting(self, text: str) -> frozenset[int]:
+        """That one token, or none."""
+        found = self._special_spellings.match(text)
+        return frozenset([self._special_ids[found[0]]] if found else [])
+
+    def replace_special_tokens(self, text: str, by_id: Mapping[int, str]) -> str:
+        return self._special_spellings.sub(
+            lambda found: by_id.get(self._special_ids[found[0]], found[0]), text
+        )
+
+    @cached_property
+    def _special_spellings(self) -> re.Pattern[str]:
+        longest_first = sorted(self._special_ids, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def check_size(self, model_vocab_size: int) -> None:
         size = self.backend.get_vocab_size(with_added_tokens=False)

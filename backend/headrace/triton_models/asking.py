@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -20,12 +20,17 @@ _log = logging.getLogger(__name__)
 _KEEP_SECONDS = 10
 _kept: deque[tuple[float, Any]] = deque()
 _keeping = threading.Lock()
+_CANCEL_TRIES, _CANCEL_PAUSE_SECONDS = 100, 0.01
 # In microseconds, it still fits 64 bits.
 _LONGEST_TIMEOUT = 2**40
 
 
 def ask(
-    model: str, inputs: Mapping[str, Any], wanted: list[str], timeout: float | None = None
+    model: str,
+    inputs: Mapping[str, Any],
+    wanted: list[str],
+    timeout: float | None = None,
+    parameters: Mapping[str, Any] | None = None,
 ) -> Iterator[Arrays]:
     """Each response's outputs. It must be read to its end."""
     tensors = [pb_utils.Tensor(name, array) for name, array in inputs.items()]
@@ -34,6 +39,7 @@ def ask(
         inputs=tensors,
         requested_output_names=wanted,
         timeout=round(min(timeout or 0, _LONGEST_TIMEOUT) * 1e6),
+        parameters=dict(parameters or {}),
     )
     answers, error = request.exec(decoupled=True), None
     try:
@@ -48,12 +54,17 @@ def ask(
         raise Failure.from_text(error)
 
 
-def ask_to_cancel(engine: str, key: str) -> None:
-    """Stops the engine's work on one prompt."""
-    try:
-        list(ask(engine, {CANCEL_KEY.name: np.array([[key.encode()]], object)}, [RELAY.name]))
-    except Failure as failure:
-        _log.error("a cancel did not reach the engine: %s", failure.args[1])
+def ask_to_cancel(engine: str, calls: Iterable[str]) -> None:
+    """Stops the engine's work on those requests. In a flood, its queue may be full at first."""
+    keys = np.array([[" ".join(calls).encode()]], object)
+    for _ in range(_CANCEL_TRIES):
+        try:
+            list(ask(engine, {CANCEL_KEY.name: keys}, [RELAY.name]))
+            return
+        except Failure as failure:
+            reason = failure.args[1]
+        time.sleep(_CANCEL_PAUSE_SECONDS)
+    _log.error("a cancel did not reach the engine: %s", reason)
 
 
 def send_receipt(engine: str, receipt: int) -> None:

@@ -1,6 +1,7 @@
 """The engine's side of one Triton request, whose prompts share the one way back."""
 
-from collections.abc import Callable
+import secrets
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from headrace.triton_models.contract import RELAY
 from headrace.triton_models.outputs import grouped, token_arrays
 from headrace.triton_models.relay import Error, Opening, Part, Relay
 from headrace.triton_models.tensors import FINAL, response, send, string_tensor
+from headrace.triton_models.tickets import CancelledTickets
 
 
 @dataclass
@@ -21,23 +23,62 @@ class _Prompt:
     has_opened: bool = False
 
 
+class OpenCalls:
+    """By key and by ticket, which are both random: whoever knows one can cancel the call."""
+
+    def __init__(self) -> None:
+        self._calls: dict[str, Call] = {}
+        self._cancelled = CancelledTickets()
+
+    def add(self, call: "Call", ticket: str) -> None:
+        call.names = list(filter(None, (call.key, ticket)))
+        self._calls |= dict.fromkeys(call.names, call)
+        call.is_abandoned = ticket in self._cancelled
+
+    def remove(self, call: "Call") -> None:
+        for name in call.names:
+            self._calls.pop(name, None)
+
+    def cancel(self, names: Iterable[str], remember: bool = False) -> None:
+        for name in names:
+            if call := self._calls.get(name):
+                call.cancel()
+            elif remember:
+                self._cancelled.add([name])
+
+
 class Call:
     """Answers in relays if those are all that was asked for, as in the ensemble; else in ids."""
 
-    def __init__(self, request: Any, cancel: Callable[[Request], None]) -> None:
+    def __init__(self, request: Any, cancel: Callable[[Request], None], calls: OpenCalls) -> None:
         self._sender = request.get_response_sender()
         self._wanted = set(request.requested_output_names())
-        self._cancel = cancel
+        self._cancel, self._calls = cancel, calls
         self._open: dict[str, _Prompt] = {}
         self._error: Error | None = None
+        self.key = secrets.token_hex(16)
+        self.names: list[str] = []
+        self.is_abandoned = False
         self.is_relayed = self._wanted == {RELAY.name}
+        # Whether its relays join the detokenizer's queue. A unary call's do not.
+        self.is_queued = self.is_relayed
 
     def add(self, request: Request, opening: Opening, keeps_tokens: bool) -> None:
         self._open[request.key] = _Prompt(request, opening, keeps_tokens)
 
     def close(self, error: Error | None = None) -> None:
-        """Ends a call none of whose prompts has started."""
-        self._transmit(Relay("", error=error, last=True), [], closes=True)
+        """Ends a call that has sent nothing. A refusal then need not pass the detokenizer."""
+        if error is None:
+            self._transmit(Relay("", last=True), [], closes=True)
+        else:
+            self._calls.remove(self)
+            send(self._sender, [], error, closes=True)
+
+    def cancel(self) -> None:
+        """For any thread."""
+        self.is_abandoned = True
+        for prompt in list(self._open.values()):
+            self._cancel(prompt.request)
 
     def is_cancelled(self) -> bool:
         return bool(self._sender.is_cancelled())
@@ -65,12 +106,14 @@ class Call:
         del self._open[relay.key]
         if relay.error is not None and self._error is None:
             self._error = relay.error
-            for other in self._open.values():
-                self._cancel(other.request)
+            self.cancel()
         relay.error = None if self._open else self._error
 
     def _transmit(self, relay: Relay, responses: list[Any], closes: bool) -> None:
+        if closes:
+            self._calls.remove(self)
         if self.is_relayed:
+            relay.call = "" if closes else self.key
             relayed = pb_utils.InferenceResponse([string_tensor(RELAY.name, relay.encode())])
             self._sender.send(relayed, flags=FINAL if closes else 0)
         else:

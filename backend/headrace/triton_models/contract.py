@@ -138,9 +138,9 @@ OUTPUTS = (
 )
 
 # The vLLM contract, which has no batch dimension.
-VLLM_PROMPT = TensorSpec("text_input", "STRING", "The prompt, used as it is. Required.")
+PLAIN_PROMPT = TensorSpec("text_input", "STRING", "The prompt, used as it is. Required.")
 VLLM_INPUTS = (
-    VLLM_PROMPT,
+    PLAIN_PROMPT,
     TensorSpec(
         "sampling_parameters", "STRING", "A JSON object. Default: the request's parameters."
     ),
@@ -165,17 +165,68 @@ VLLM_OUTPUTS = (
     TensorSpec("num_input_tokens", "UINT32", "`[1]`. The prompt's length."),
     TensorSpec("num_output_tokens", "UINT32", "`[n]`. Tokens in this response.", _LIST),
 )
-# Both contracts run on the same three models, where this keeps their tensors apart.
-VLLM_PREFIX = "vllm_"
+
+# The contract of TensorRT-LLM's LLM API model, which has no batch dimension either.
+LLMAPI_INPUTS = (
+    PLAIN_PROMPT,
+    TensorSpec("streaming", "BOOL", "Send the text so far as it grows. Default false."),
+    TensorSpec("sampling_param_max_tokens", "INT32", "Default 32."),
+    TensorSpec("sampling_param_temperature", "FP32", "Default 0, or 1 if top-k or top-p is given."),
+    TensorSpec("sampling_param_top_k", "INT32", "0 is no limit."),
+    TensorSpec("sampling_param_top_p", "FP32", "0 counts as not given."),
+    TensorSpec("sampling_param_frequency_penalty", "FP32", "0 is none."),
+    TensorSpec("sampling_param_presence_penalty", "FP32", "0 is none."),
+    TensorSpec("sampling_param_seed", "UINT64", "Without one, a random seed."),
+    TensorSpec("sampling_param_stop", "STRING", "Stop strings.", _LIST),
+    TensorSpec(
+        "sampling_param_exclude_input_from_output",
+        "BOOL",
+        "Default false: an answer that is not streamed starts with the prompt.",
+    ),
+    TensorSpec("sampling_param_best_of", "INT32", "Must be 1."),
+    TensorSpec("sampling_param_return_perf_metrics", "BOOL", "Must be false."),
+    TensorSpec("return_finish_reason", "BOOL", "Send `finish_reason`."),
+    TensorSpec("return_stop_reason", "BOOL", "Send `stop_reason`."),
+    TensorSpec("return_cumulative_logprob", "BOOL", "Send `cumulative_logprob`."),
+    TensorSpec("stop", "BOOL", "Must be false: stop a request by a cancel."),
+)
+LLMAPI_OUTPUTS = (
+    TensorSpec("text_output", "STRING", "`[1]`. The whole text so far.", _LIST),
+    TensorSpec("finish_reason", "STRING", "`[1]`. `stop` or `length`; `None` until then.", _LIST),
+    TensorSpec(
+        "stop_reason", "STRING", "`[1]`. The stop string that ended it, else `None`.", _LIST
+    ),
+    TensorSpec("cumulative_logprob", "FP32", "`[1]`. The sum so far.", _LIST),
+)
 
 
-def inside(spec: TensorSpec) -> TensorSpec:
-    """A tensor of the vLLM contract, as the engine and the detokenizer know it."""
-    return replace(spec, name=VLLM_PREFIX + spec.name)
+@dataclass(frozen=True)
+class Contract:
+    """It runs on the ensemble's three models, where `prefix` keeps its tensors apart."""
+
+    prefix: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+    def inside(self, specs: tuple[TensorSpec, ...]) -> list[TensorSpec]:
+        """As the engine and the detokenizer know them."""
+        return [replace(spec, name=self.prefix + spec.name) for spec in specs]
+
+
+VLLM = Contract("vllm_", VLLM_INPUTS, VLLM_OUTPUTS)
+LLMAPI = Contract("llmapi_", LLMAPI_INPUTS, LLMAPI_OUTPUTS)
+OTHER_CONTRACTS = (VLLM, LLMAPI)
+
+
+def outside(name: str) -> str:
+    """A tensor's name as the client knows it."""
+    return name.removeprefix(VLLM.prefix).removeprefix(LLMAPI.prefix)
 
 
 # What a prompt's size counts, rather than a setting's.
-PROMPT_NAMES = frozenset([*(spec.name for spec in PROMPT_INPUTS), inside(VLLM_PROMPT).name])
+PROMPT_NAMES = frozenset(
+    [*(spec.name for spec in PROMPT_INPUTS), *(c.prefix + "text_input" for c in OTHER_CONTRACTS)]
+)
 
 # These pass between our own models only; relay.py says why.
 RELAY = TensorSpec("relay", "STRING", "Internal.")
@@ -185,6 +236,9 @@ ACKNOWLEDGE = TensorSpec("acknowledge", "BOOL", "Internal: send the first heartb
 
 # A request parameter: the engine only says whether it can serve. The client sends it by this name.
 HEALTH_CHECK = "headrace_health_check"
+# Two more, which tickets.py explains: a request's own, and those to cancel, with spaces between.
+TICKET, CANCEL_TICKETS = "headrace_ticket", "headrace_cancel"
+TICKET_LENGTH = 32
 
 # Triton answers a step that gets no input with a riddle. With the inputs that nearly every request
 # has, the tokenizer gets to say that the prompt is missing.
@@ -195,7 +249,7 @@ TOKENIZER_INPUTS = (
 ENGINE_INPUTS = (
     INPUT_IDS,
     *GENERATION_INPUTS,
-    *map(inside, VLLM_INPUTS),
+    *(spec for each in OTHER_CONTRACTS for spec in each.inside(each.inputs)),
     CANCEL_KEY,
     RECEIPT,
     ACKNOWLEDGE,

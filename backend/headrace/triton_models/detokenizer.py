@@ -2,14 +2,15 @@
 
 import time
 from collections import OrderedDict
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from headrace.text.calls.parser import CallParser
+from headrace.text.calls.syntax import Place, Syntax
 from headrace.text.stream import TextStream
 from headrace.text.tokenizer import Tokenizer
 from headrace.triton_models import outputs
-from headrace.triton_models.asking import ask_to_cancel, send_receipt
 from headrace.triton_models.contract import ENGINE_PARAMETER, Arrays
+from headrace.triton_models.errands import Errands
 from headrace.triton_models.errors import as_error
 from headrace.triton_models.pulse import answer_launcher
 from headrace.triton_models.relay import Opening, Part, Relay
@@ -30,13 +31,20 @@ class _Decoding:
         self._tokenizer = tokenizer
         self._streams: dict[int, TextStream] = {}
         # For the vLLM contract: how each sequence stands when it has no new token.
-        self._standing = [Part(index) for index in range(opening.sequences * opening.speaks_vllm)]
+        is_vllm = opening.contract == "vllm"
+        self._standing = [Part(index) for index in range(opening.sequences * is_vllm)]
+        # For the LLM API's, which repeats it in every response.
+        self._text_so_far = ""
+        self._parsers: dict[int, CallParser] = {}
 
     def arrays(self, parts: list[Part]) -> list[Arrays]:
         """One entry for each response."""
         opening, tokenizer = self._opening, self._tokenizer
         texts = {part.index: self._text(part) for part in parts}
-        if opening.speaks_vllm and parts:
+        if opening.contract == "llmapi" and parts:
+            self._text_so_far += texts[0]
+            return [outputs.llmapi_arrays(opening, parts[0], self._text_so_far)]
+        if opening.contract == "vllm" and parts:
             return [outputs.vllm_arrays(opening, self._with_all_others(parts), texts, tokenizer)]
         return [
             outputs.text_arrays(opening, group, texts, tokenizer)
@@ -45,16 +53,29 @@ class _Decoding:
         ]
 
     def _text(self, part: Part) -> str:
-        opening, echo = self._opening, ""
-        if part.index not in self._streams:
-            self._streams[part.index] = TextStream(
-                self._tokenizer, opening.prompt_end, opening.stop, opening.min_tokens
+        """For an answer that is read for tool calls, the JSON of what was found in it."""
+        echo = "" if part.index in self._streams else self._begin(part.index)
+        stream, is_last = self._streams[part.index], bool(part.finish_reason)
+        text = (
+            stream.finish(part.token_ids, part.stopped_by)
+            if is_last
+            else stream.extend(part.token_ids)
+        )
+        parser = self._parsers.get(part.index)
+        return parser.push(text, is_last).encode() if parser else echo + text
+
+    def _begin(self, index: int) -> str:
+        opening, marks = self._opening, []
+        if opening.calls:
+            syntax = Syntax.decode(opening.calls[0])
+            self._parsers[index], marks = (
+                CallParser(syntax, Place(opening.calls[1])),
+                [*syntax.marks],
             )
-            echo = opening.echo
-        stream = self._streams[part.index]
-        if part.finish_reason:
-            return echo + stream.finish(part.token_ids, part.stopped_by)
-        return echo + stream.extend(part.token_ids)
+        self._streams[index] = TextStream(
+            self._tokenizer, opening.prompt_end, opening.stop, opening.min_tokens, marks
+        )
+        return opening.echo
 
     def _with_all_others(self, parts: list[Part]) -> list[Part]:
         every = self._standing[:]
@@ -72,12 +93,10 @@ class DetokenizerModel:
     def initialize(self, args: dict[str, str]) -> None:
         answer_launcher(args["model_name"])
         with loading(args) as parameters:
-            self._engine = other_model(args, parameters, ENGINE_PARAMETER)
+            self._errands = Errands(other_model(args, parameters, ENGINE_PARAMETER))
             self._tokenizer = load_tokenizer(args, parameters)
         # By the engine's key, longest silent first.
         self._decodings: OrderedDict[str, _Decoding] = OrderedDict()
-        # On a thread, since the engine may be busy taking in a long prompt.
-        self._receipts = ThreadPoolExecutor(1, "headrace-receipts")
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -88,7 +107,7 @@ class DetokenizerModel:
                 message = "relay must come from the engine; send requests to the ensemble"
                 relay = Relay("", error=("INVALID_ARGUMENT", message), last=True)
             if relay.receipt:
-                self._receipts.submit(send_receipt, self._engine, relay.receipt)
+                self._errands.confirm(relay.receipt)
             if request.is_cancelled():
                 relay = self._abandon(relay, Relay(relay.key, last=True))
             try:
@@ -102,12 +121,12 @@ class DetokenizerModel:
             send(request.get_response_sender(), responses, relay.error, closes=True)
 
     def finalize(self) -> None:
-        self._receipts.shutdown(cancel_futures=True)
+        self._errands.close()
 
     def _abandon(self, relay: Relay, instead: Relay) -> Relay:
-        """Stops the engine's work on a request, unless that is over."""
-        if not relay.last:
-            ask_to_cancel(self._engine, relay.key)
+        """Stops the engine's work on every prompt of a request, unless that is over."""
+        if relay.call:
+            self._errands.cancel(relay.call)
         return instead
 
     def _decode(self, relay: Relay) -> list[Arrays]:

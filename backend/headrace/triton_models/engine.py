@@ -10,16 +10,18 @@ from headrace.engine.loop import EngineLoop
 from headrace.engine.request import Event, Request
 from headrace.engine.stats import Latencies, Stats
 from headrace.errors import SHUTTING_DOWN
+from headrace.load_board import BoardWriter, board_path
 from headrace.options import EngineOptions
-from headrace.triton_models.call import Call
-from headrace.triton_models.contract import CANCEL_KEY, ENGINE_INPUTS, HEALTH_CHECK, RECEIPT, Phase
+from headrace.triton_models.call import Call, OpenCalls
+from headrace.triton_models.contract import CANCEL_KEY, ENGINE_INPUTS, RECEIPT, Phase
 from headrace.triton_models.errors import as_error
 from headrace.triton_models.metrics import Metrics
 from headrace.triton_models.outbox import Outbox
+from headrace.triton_models.parameters import Parameters
 from headrace.triton_models.pulse import Pulse, answer_launcher
 from headrace.triton_models.reception import Reception
 from headrace.triton_models.startup import loading
-from headrace.triton_models.tensors import read_parameters, read_rows
+from headrace.triton_models.tensors import read_rows
 
 
 class EngineModel:
@@ -30,6 +32,7 @@ class EngineModel:
             intake, engine = self.assemble(*_placed(options, args))
             intake.warm_up()
         self._is_draining = False
+        self._calls, self._board = OpenCalls(), BoardWriter(board_path(args["model_name"]))
         self._metrics = Metrics({"model": args["model_name"], "version": args["model_version"]})
         self._outbox = Outbox(
             options.stream_delay_ms / 1000,
@@ -37,7 +40,8 @@ class EngineModel:
             # Whoever has seen a request end finds it in the metrics.
             before_last=self._metrics.publish,
         )
-        self._loop = EngineLoop(engine, self._report, options.max_queued_requests)
+        self._loop = EngineLoop(engine, self._report, options.max_queued_requests, self._board.post)
+        self._metrics.count_refused = self._count_refused
         self._reception = Reception(options, intake, self._loop, self._outbox)
 
     def assemble(self, options: EngineOptions, gpu: int | None) -> tuple[Intake, Engine]:
@@ -45,37 +49,46 @@ class EngineModel:
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            call = Call(request, self._cancel)
+            call = Call(request, self._cancel, self._calls)
             try:
                 self._accept(request, call)
             except Exception as error:  # raised from here, it would leave the request open
                 call.close(as_error(error))
 
     def is_ready(self) -> bool:
-        """Triton asks from release 26.03 on, from a thread of its own."""
-        return self._why_closed() is None
+        """Triton asks from release 26.03 on, and then before every call between models too.
+
+        So it stays true while draining, or cancels and receipts would no longer get through.
+        """
+        return self._failure() is None
 
     def finalize(self) -> None:
-        self._reception.close()
         self._loop.close()
+        self._reception.close()
         self._outbox.close()
         self._metrics.close()
+        self._board.close()
 
     def _accept(self, request: Any, call: Call) -> None:
         rows = read_rows(request, ENGINE_INPUTS)
         if CANCEL_KEY.name in rows[0]:
-            self._outbox.cancel(rows[0][CANCEL_KEY.name])
+            self._calls.cancel(rows[0][CANCEL_KEY.name].split())
             call.close()
             return
         if RECEIPT.name in rows[0]:
             self._outbox.confirm(rows[0][RECEIPT.name])
             call.close()
             return
-        parameters, timeout = read_parameters(request)
-        if (reason := self._why_closed()) or parameters.get(HEALTH_CHECK):
+        parameters = Parameters.of(request)
+        self._calls.cancel(parameters.cancelled_tickets, remember=True)
+        if (reason := self._why_closed()) or parameters.is_signal:
             call.close(("UNAVAILABLE", reason) if reason else None)
         else:
-            self._reception.receive(call, rows, parameters, timeout)
+            self._calls.add(call, parameters.ticket)
+            self._reception.receive(call, rows, parameters)
+
+    def _count_refused(self) -> int:
+        return self._loop.admission.refused + self._board.refused_elsewhere()
 
     def _why_closed(self) -> str | None:
         return SHUTTING_DOWN if self._is_draining else self._failure()

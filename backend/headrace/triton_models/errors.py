@@ -6,13 +6,15 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from headrace.errors import InvalidRequestError, OverloadedError, first_line
+from headrace.errors import OVERLOADED, InvalidRequestError, OverloadedError, first_line, tagged
 from headrace.triton_models.relay import Error
 
 _log = logging.getLogger(__name__)
 # Where Triton's name for a status is not gRPC's. It reports its own time-outs in this way too.
 _TRITON_CODES = {"INVALID_ARGUMENT": "INVALID_ARG", "DEADLINE_EXCEEDED": "UNAVAILABLE"}
-_WITH_STATUS = re.compile(r".*?\b(INVALID_ARGUMENT|UNAVAILABLE|INTERNAL): (.*)", re.DOTALL)
+_WITH_STATUS = re.compile(
+    r".*?\b(INVALID_ARGUMENT|UNAVAILABLE|INTERNAL|CANCELLED): (.*)", re.DOTALL
+)
 
 
 class Failure(Exception):
@@ -21,16 +23,17 @@ class Failure(Exception):
     @classmethod
     def from_text(cls, text: str) -> "Failure":
         found = _WITH_STATUS.fullmatch(text)
-        return cls(*found.groups()) if found else cls("INTERNAL", text)
+        # Any other is Triton's own, about a step that is full, gone or frozen.
+        return cls(*found.groups()) if found else cls("UNAVAILABLE", text)
 
 
 def as_error(error: Exception) -> Error:
     if isinstance(error, Failure):
         return error.args[0], error.args[1]
     if isinstance(error, InvalidRequestError):
-        return "INVALID_ARGUMENT", str(error)
+        return "INVALID_ARGUMENT", tagged(str(error), error.code, error.field)
     if isinstance(error, OverloadedError):
-        return "UNAVAILABLE", str(error)
+        return "UNAVAILABLE", tagged(str(error), OVERLOADED)
     _log.error("a request failed", exc_info=error)
     return "INTERNAL", first_line(error)
 

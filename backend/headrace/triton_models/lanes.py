@@ -1,40 +1,55 @@
-"""Keeps long prompts from holding up short ones, by giving each size a thread of its own."""
+"""Keeps long work from holding up short work, by giving each size threads of its own."""
 
+import bisect
+import heapq
+import itertools
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from headrace.errors import OverloadedError
 
-# A tokenizer reads this in a few milliseconds, which is not worth a thread.
-SHORT_BYTES = 2**14
-_HUGE_BYTES = 2**19
 _MOST_WAITING_BYTES = 2**26
+# Within a lane, work counts as having come this much later for its size. So shorter work passes
+# it, but not for ever.
+_BYTES_A_SECOND = 2**14
 
 
 class Lanes:
-    def __init__(self) -> None:
-        # One at a time, since tokenizing takes about a hundred times a text's size.
-        self._threads = [ThreadPoolExecutor(1, f"headrace-{name}") for name in ("long", "huge")]
-        self._waiting_bytes = [0, 0]
+    def __init__(self, boundaries: Sequence[int], threads: int, what_waits: str) -> None:
+        """Work of a size above a boundary goes into the next lane."""
+        self._boundaries, self._what_waits = boundaries, what_waits
+        lanes = range(len(boundaries) + 1)
+        self._threads = [ThreadPoolExecutor(threads, f"headrace-lane-{lane}") for lane in lanes]
+        self._queues: list[list[tuple[float, int, int, Callable[[], None]]]] = [[] for _ in lanes]
+        self._bytes = [0 for _ in lanes]
+        self._numbers = itertools.count()
         self._lock = threading.Lock()
 
     @property
     def is_busy(self) -> bool:
-        return any(self._waiting_bytes)
+        return any(self._bytes)
 
     def submit(self, size: int, work: Callable[[], None]) -> None:
-        lane = int(size > _HUGE_BYTES)
+        lane, turn = bisect.bisect_left(self._boundaries, size), time.monotonic()
         with self._lock:
-            if self._waiting_bytes[lane] + size > _MOST_WAITING_BYTES:
-                raise OverloadedError("too many long prompts wait for its tokenizer")
-            self._waiting_bytes[lane] += size
-        self._threads[lane].submit(work).add_done_callback(lambda _: self._done(lane, size))
+            if self._bytes[lane] + size > _MOST_WAITING_BYTES:
+                raise OverloadedError(f"too many {self._what_waits}")
+            self._bytes[lane] += size
+            entry = (turn + size / _BYTES_A_SECOND, next(self._numbers), size, work)
+            heapq.heappush(self._queues[lane], entry)
+        self._threads[lane].submit(self._run_next, lane)
 
     def close(self) -> None:
-        for thread in self._threads:
-            thread.shutdown()
+        for threads in self._threads:
+            threads.shutdown()
 
-    def _done(self, lane: int, size: int) -> None:
+    def _run_next(self, lane: int) -> None:
         with self._lock:
-            self._waiting_bytes[lane] -= size
+            _, _, size, work = heapq.heappop(self._queues[lane])
+        try:
+            work()
+        finally:
+            with self._lock:
+                self._bytes[lane] -= size

@@ -7,6 +7,8 @@ here, and another thread publishes what has changed.
 import random
 import threading
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
@@ -47,6 +49,8 @@ class Metrics:
             for m in HISTOGRAMS
         }
         self._latest = self._published = Stats()
+        # Asked for, since refusals go on whatever the engine's loop does.
+        self.count_refused: Callable[[], int] = lambda: 0
         self._latencies = Latencies()
         self._recording, self._publishing = threading.Lock(), threading.Lock()
         self._closing = threading.Event()
@@ -63,6 +67,7 @@ class Metrics:
         with self._publishing:
             with self._recording:
                 stats, latencies, self._latencies = self._latest, self._latencies, Latencies()
+            stats = replace(stats, refused=self.count_refused())
             for source, counter in self._counters.items():
                 if gain := max(0, getattr(stats, source) - getattr(self._published, source)):
                     counter.increment(gain)

@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from headrace.engine.intake import Intake
+from headrace.engine.request import Request
+from headrace.errors import about
 from headrace.sampling_params import SamplingParams
+from headrace.text.calls.choice import ToolChoice
 from headrace.text.incremental import CONTEXT_TOKENS
 from headrace.text.tokenizer import Tokenizer
-from headrace.triton_models.relay import Opening
+from headrace.triton_models.relay import ContractName, Opening
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,22 @@ class Order:
     extras: list[str]
     # False for `max_tokens` 0: the engine still makes one token, which is dropped.
     keeps_tokens: bool = True
-    speaks_vllm: bool = False
+    contract: ContractName = "ensemble"
+    tool_choice: ToolChoice | None = None
+
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self.tool_choice or self.params.structured_outputs)
+
+    def constrain(self, intake: Intake, request: Request, opening: Opening) -> None:
+        if self.tool_choice:
+            guide = intake.constrain_calls(request, self.tool_choice)
+            opening.calls = guide.calls.syntax.encoded, guide.place.end_of_thought
+        elif self.params.structured_outputs:
+            with about(
+                "guided_decoding_guide" if self.contract == "ensemble" else "structured_outputs"
+            ):
+                intake.constrain(request, self.params.structured_outputs)
 
     def opening(self, tokenizer: Tokenizer | None, batch_index: int | None) -> Opening:
         echo = self.echo
@@ -36,6 +55,6 @@ class Order:
             min_tokens=self.params.min_tokens,
             sequences=self.params.n,
             extras=self.extras,
-            speaks_vllm=self.speaks_vllm,
+            contract=self.contract,
             batch_index=batch_index,
         )

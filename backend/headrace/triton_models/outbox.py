@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from operator import attrgetter
+from operator import itemgetter
 from typing import Protocol
 
 from headrace.engine.request import Abort, Event, Request, Token
@@ -24,6 +24,8 @@ _STATUSES: dict[str, Status] = {
     "invalid": "INVALID_ARGUMENT",
     "error": "INTERNAL",
     "shutdown": "UNAVAILABLE",
+    "refused": "INVALID_ARGUMENT",
+    "overloaded": "UNAVAILABLE",
 }
 _PROBE_SECONDS = 0.25
 # Beyond this, probes slow down rather than crowd out the tokens of a long queue.
@@ -41,6 +43,10 @@ class Channel(Protocol):
     @property
     def is_relayed(self) -> bool:
         """True if it leads to the detokenizer, where a cancel shows only in answer to a relay."""
+
+    @property
+    def is_queued(self) -> bool:
+        """True if its relays wait in the detokenizer's own queue, which the window bounds."""
 
 
 @dataclass(slots=True)
@@ -96,7 +102,7 @@ class _Mail:
 
     def may_wait(self) -> bool:
         """For room in the window. A request's first and last tokens never do."""
-        return self.has_begun and not self.ended and self.channel.is_relayed
+        return self.has_begun and not self.ended and self.channel.is_queued
 
     def take(self) -> Relay:
         parts, self.parts = [self.parts[index] for index in sorted(self.parts)], {}
@@ -146,12 +152,6 @@ class Outbox:
             self._mail[request.key] = _Mail(request, channel, stream, probed_at=now)
             self.unfinished += 1
             self._wake_by(now + _PROBE_SECONDS)
-
-    def cancel(self, key: str) -> None:
-        with self._changed:
-            mail = self._mail.get(key)
-        if mail is not None:
-            self._cancel(mail.request)
 
     def post(self, events: list[Event]) -> None:
         with self._changed:
@@ -204,40 +204,46 @@ class Outbox:
                 self.unfinished -= lasts
 
     def _collect(self, now: float) -> _Work:
-        """What is due. Tokens that wait for the window go at the latest in place of a heartbeat."""
+        """What is due. Tokens and heartbeats share the window, the longest overdue first."""
         work: _Work = []
-        may_wait = []
+        waiting: list[tuple[float, _Mail]] = []
         probe_seconds = max(_PROBE_SECONDS, len(self._mail) / _MOST_PROBES_A_SECOND)
         self._wake_at = math.inf
         for key, mail in list(self._mail.items()):
-            if mail.due_at > now:
-                self._wake_at = min(self._wake_at, mail.due_at)
-            elif mail.may_wait() and now < mail.probed_at + probe_seconds:
-                may_wait.append(mail)
+            due_at = min(mail.due_at, mail.probed_at + probe_seconds)
+            is_urgent = mail.due_at <= now and not mail.may_wait()
+            if due_at <= now and mail.channel.is_queued and not is_urgent:
+                waiting.append((due_at, mail))
+                continue
+            if due_at <= now:
+                work += self._take(mail, now, probe_seconds)
+            if mail.ended:
+                del self._mail[key]
             else:
-                work.append((mail, self._take(mail, now)))
-                if mail.ended:
-                    del self._mail[key]
-                    continue
-            if mail.probed_at + probe_seconds <= now:
-                work.append((mail, Relay(key) if mail.channel.is_relayed else None))
-                mail.probed_at = now
-            self._wake_at = min(self._wake_at, mail.probed_at + probe_seconds)
+                self._wake_at = min(self._wake_at, mail.due_at, mail.probed_at + probe_seconds)
         room = self._window.room(now)
-        may_wait.sort(key=attrgetter("due_at"))
-        work += [(mail, self._take(mail, now)) for mail in may_wait[:room]]
-        self._is_held = len(may_wait) > room
+        waiting.sort(key=itemgetter(0))
+        for _, mail in waiting[:room]:
+            work += self._take(mail, now, probe_seconds)
+            self._wake_at = min(self._wake_at, mail.due_at, now + probe_seconds)
+        self._is_held = len(waiting) > room
         if self._is_held:
             self._wake_at = min(self._wake_at, self._window.opens_at())
         return work
 
-    def _take(self, mail: _Mail, now: float) -> Relay:
-        relay = mail.take()
-        if mail.channel.is_relayed:
-            mail.probed_at = now
-            if mail.stream:  # others may be a unary call's, which are not decoded in order
-                relay.receipt = self._window.count(now)
-        return relay
+    def _take(self, mail: _Mail, now: float, probe_seconds: float) -> _Work:
+        """Its tokens if they are due, else a heartbeat. Or a look at its client."""
+        channel = mail.channel
+        relay = mail.take() if mail.due_at <= now else None
+        if not channel.is_relayed:
+            looks = not mail.ended and mail.probed_at + probe_seconds <= now
+            mail.probed_at = now if looks else mail.probed_at
+            return [(mail, relay)] * bool(relay) + [(mail, None)] * looks
+        relay, mail.probed_at = relay or Relay(mail.request.key), now
+        # After a cancel, Triton may pass nothing more on, and then no receipt would come.
+        if channel.is_queued and not relay.error:
+            relay.receipt = self._window.count(now)
+        return [(mail, relay)]
 
     def _deliver(self, mail: _Mail, relay: Relay | None) -> None:
         try:

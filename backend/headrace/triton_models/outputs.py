@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from headrace.text.tokenizer import Tokenizer
-from headrace.triton_models.contract import PADDING, VLLM_PREFIX, Arrays
+from headrace.triton_models.contract import LLMAPI, PADDING, VLLM, Arrays
 from headrace.triton_models.relay import Opening, Part, Ranking
 
 
@@ -54,17 +54,28 @@ def vllm_arrays(
     opening: Opening, parts: Sequence[Part], texts: Mapping[int, str], tokenizer: Tokenizer
 ) -> Arrays:
     """`parts` has every sequence, since this contract tells them apart by their place."""
-    reasons = {"": "None", "capacity": "length"}
-    arrays = {
-        "text_output": _strings(texts.get(part.index, "") for part in parts),
-        "finish_reason": _strings(reasons.get(p.finish_reason, p.finish_reason) for p in parts),
-        "cumulative_logprob": np.array([part.cumulative_logprob for part in parts], np.float32),
+    arrays = _by_place(parts, texts) | {
         "num_input_tokens": np.array([opening.prompt_tokens], np.uint32),
         "num_output_tokens": np.array([len(part.token_ids) for part in parts], np.uint32),
     }
     if "logprobs" in opening.extras:
         arrays["logprobs"] = _strings(_by_id(part.rankings, tokenizer) for part in parts)
-    return {VLLM_PREFIX + name: arrays[name] for name in ("text_output", *opening.extras)}
+    return {VLLM.prefix + name: arrays[name] for name in ("text_output", *opening.extras)}
+
+
+def llmapi_arrays(opening: Opening, part: Part, text: str) -> Arrays:
+    reason = part.stopped_by if isinstance(part.stopped_by, str) else "None"
+    arrays = _by_place([part], {part.index: text}) | {"stop_reason": _strings([reason])}
+    return {LLMAPI.prefix + name: arrays[name] for name in ("text_output", *opening.extras)}
+
+
+def _by_place(parts: Sequence[Part], texts: Mapping[int, str]) -> Arrays:
+    reasons = {"": "None", "capacity": "length"}
+    return {
+        "text_output": _strings(texts.get(part.index, "") for part in parts),
+        "finish_reason": _strings(reasons.get(p.finish_reason, p.finish_reason) for p in parts),
+        "cumulative_logprob": np.array([part.cumulative_logprob for part in parts], np.float32),
+    }
 
 
 def _described(rankings: Iterable[Iterable[tuple[int, Any, Any]]], tokenizer: Tokenizer) -> str:

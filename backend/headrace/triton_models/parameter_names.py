@@ -56,7 +56,9 @@ def check_parameters(parameters: Mapping[str, object]) -> None:
                 f"{name} belongs to the vLLM contract; use that model, or send each as an input"
             )
         if name in _INPUT_NAMES:
-            raise InvalidRequestError(f"{name} came as a parameter; send it as an input tensor")
+            raise InvalidRequestError(
+                f"{name} came as a parameter; send it as an input tensor", name
+            )
         close = difflib.get_close_matches(name[:100], _INPUT_NAMES, n=1, cutoff=0.8)
         if meant := _OTHER_NAMES.get(name) or next(iter(close), None):
             raise InvalidRequestError(f"there is no input {brief(name)}; did you mean {meant}?")

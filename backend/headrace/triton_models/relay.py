@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Status = Literal["INVALID_ARGUMENT", "CANCELLED", "DEADLINE_EXCEEDED", "UNAVAILABLE", "INTERNAL"]
+ContractName = Literal["ensemble", "vllm", "llmapi"]
 Error = tuple[Status, str]
 # A token's id, log probability and rank; then the same of the likeliest others.
 Ranking = Sequence[tuple[int, float, int]]
@@ -46,10 +47,13 @@ class Opening:
     sequences: int
     # The outputs that are sent only on request.
     extras: list[str]
-    speaks_vllm: bool
+    contract: ContractName
     # None unless the request has several prompts.
     batch_index: int | None = None
     cached_tokens: int = 0
+    # For an answer that is read for tool calls: their syntax, and what closes a thought that the
+    # prompt has opened.
+    calls: tuple[str, str | None] | None = None
 
 
 @dataclass
@@ -62,6 +66,8 @@ class Relay:
     last: bool = False
     # Unless 0, the detokenizer returns it to the engine; window.py says why.
     receipt: int = 0
+    # The key that cancels all prompts of the request, unless this is its very last relay.
+    call: str = ""
 
     def encode(self) -> bytes:
         return _ENCODER.encode(self).encode()

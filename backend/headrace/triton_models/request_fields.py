@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace import request_limits
 from headrace.engine.intake import Intake
-from headrace.errors import bad_field
+from headrace.errors import about, bad_field
 from headrace.sampling_params import (
     SamplingParams,
     StructuredOutputsParams,
@@ -15,6 +15,7 @@ from headrace.sampling_params import (
     phrases,
     whole_number,
 )
+from headrace.text.calls.choice import GUIDE_TYPE, ToolChoice
 from headrace.triton_models.contract import GENERATION_INPUTS, PADDING
 from headrace.triton_models.order import Order
 
@@ -45,6 +46,7 @@ def read_order(inputs: Mapping[str, Any], intake: Intake, echo_prompt: bool) -> 
         echo=not inputs.get("exclude_input_in_output", not echo_prompt),
         extras=extras,
         keeps_tokens=keeps_tokens,
+        tool_choice=ToolChoice.decode(inputs.get(_GUIDE, "")) if _is_of_calls(inputs) else None,
     )
 
 
@@ -79,9 +81,13 @@ def _sampling_params(inputs: Mapping[str, Any], intake: Intake) -> SamplingParam
     )
 
 
+def _is_of_calls(inputs: Mapping[str, Any]) -> bool:
+    return bool(inputs.get(_GUIDE_TYPE) == GUIDE_TYPE)
+
+
 def _structure(inputs: Mapping[str, Any]) -> StructuredOutputsParams | None:
     kind, text = inputs.get(_GUIDE_TYPE, ""), inputs.get(_GUIDE, "")
-    if not kind and not text:
+    if (not kind and not text) or _is_of_calls(inputs):
         return None
     if kind not in _GUIDE_FIELDS:
         raise bad_field(_GUIDE_TYPE, kind, "one of " + ", ".join(_GUIDE_FIELDS))
@@ -93,7 +99,8 @@ def _structure(inputs: Mapping[str, Any]) -> StructuredOutputsParams | None:
         guide: Any = json.loads(text) if kind == "choice" else text or True
     except (ValueError, RecursionError):
         raise bad_field(_GUIDE, text, 'JSON such as ["yes", "no"]') from None
-    return StructuredOutputsParams(**{_GUIDE_FIELDS[kind]: guide})
+    with about(_GUIDE):
+        return StructuredOutputsParams(**{_GUIDE_FIELDS[kind]: guide})
 
 
 def _biases(inputs: Mapping[str, Any], intake: Intake) -> dict[int, float]:

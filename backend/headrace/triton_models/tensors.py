@@ -1,6 +1,5 @@
 """Between Triton's tensors and plain values."""
 
-import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,13 +9,12 @@ import triton_python_backend_utils as pb_utils
 
 from headrace import request_limits
 from headrace.errors import InvalidRequestError, bad_field
-from headrace.sampling_params import whole_number
 from headrace.triton_models.contract import (
     INPUT_IDS,
     PADDING,
     PROMPT_NAMES,
-    VLLM_PREFIX,
     TensorSpec,
+    outside,
 )
 from headrace.triton_models.errors import error_response
 from headrace.triton_models.relay import Error
@@ -24,15 +22,6 @@ from headrace.triton_models.relay import Error
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 # One prompt's inputs, by name.
 Row = dict[str, Any]
-
-
-def read_parameters(request: Any) -> tuple[dict[str, Any], float | None]:
-    """The request's own parameters, and Triton's `timeout` in seconds."""
-    parameters = json.loads(request.parameters() or "{}")
-    request_limits.PARAMETERS.check("the request", len(parameters))
-    # On /generate, Triton passes it on as it does any other key.
-    given = parameters.pop("timeout", request.timeout())
-    return parameters, whole_number("timeout, in microseconds,", given, 0, 2**64 - 1) / 1e6 or None
 
 
 def read_rows(request: Any, specs: Iterable[TensorSpec]) -> list[Row]:
@@ -56,7 +45,7 @@ def _check_sizes(arrays: Mapping[str, Any]) -> None:
     }
     request_limits.BODY.check("the request", sum(sizes.values()), "send less at a time")
     for name in sizes.keys() - PROMPT_NAMES:
-        request_limits.check_setting(name.removeprefix(VLLM_PREFIX), sizes[name], len(arrays[name]))
+        request_limits.check_setting(outside(name), sizes[name], len(arrays[name]))
 
 
 def text_size(row: Row, names: Iterable[str]) -> int:
@@ -81,7 +70,7 @@ def _text(name: str, raw: bytes) -> str:
         return raw.decode()
     except UnicodeDecodeError as error:
         wanted = f"UTF-8, but byte {error.start} is not valid"
-        raise bad_field(name.removeprefix(VLLM_PREFIX), raw, wanted) from None
+        raise bad_field(outside(name), raw, wanted) from None
 
 
 @contextmanager
@@ -92,7 +81,7 @@ def about_prompt(index: int, batch_size: int) -> Iterator[None]:
     except InvalidRequestError as error:
         if batch_size == 1:
             raise
-        raise InvalidRequestError(f"prompt {index}: {error}") from None
+        raise error.within(f"prompt {index}") from None
 
 
 def string_tensor(name: str, value: bytes) -> Any:

@@ -1,6 +1,7 @@
 """The ensemble's first step: text or chat messages to token ids."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,10 @@ import triton_python_backend_utils as pb_utils
 
 from headrace import request_limits
 from headrace.errors import SHUTTING_DOWN, InvalidRequestError, bad_field
+from headrace.load_board import BoardReader, board_path
 from headrace.text.chat import ChatTemplate
 from headrace.triton_models.contract import (
+    ENGINE_PARAMETER,
     INPUT_IDS,
     PADDING,
     PROMPT_NAMES,
@@ -17,22 +20,30 @@ from headrace.triton_models.contract import (
     Phase,
 )
 from headrace.triton_models.errors import as_error, error_response
-from headrace.triton_models.lanes import SHORT_BYTES, Lanes
+from headrace.triton_models.lanes import Lanes
+from headrace.triton_models.parameters import Parameters
 from headrace.triton_models.pulse import Pulse, answer_launcher
 from headrace.triton_models.shared_tokenizer import load_tokenizer
 from headrace.triton_models.startup import loading
 from headrace.triton_models.tensors import FINAL, Row, about_prompt, read_rows, text_size
+from headrace.triton_models.tickets import CancelledTickets
 
+# A tokenizer reads this in a few milliseconds, which is not worth a thread.
+_SHORT_BYTES = 2**14
+_HUGE_BYTES = 2**19
 _PROMPTS = ("text_input", "messages", "input_ids")
 
 
 class TokenizerModel:
     def initialize(self, args: dict[str, str]) -> None:
-        self._lanes = Lanes()
+        # One at a time in each, since tokenizing takes about a hundred times a text's size.
+        self._lanes = Lanes([_HUGE_BYTES], 1, "long prompts wait for its tokenizer")
+        self._cancelled = CancelledTickets()
         self._is_draining = False
         answer_launcher(args["model_name"], self._pulse)
         with loading(args) as parameters:
             self._tokenizer = load_tokenizer(args, parameters)
+        self._board = BoardReader(board_path(parameters.get(ENGINE_PARAMETER, "")), "tokenizer")
         self._template = ChatTemplate(self._tokenizer)
 
     def execute(self, requests: list[Any]) -> list[Any]:
@@ -48,24 +59,32 @@ class TokenizerModel:
     def _take(self, request: Any) -> Any:
         """The response, or None if it will be sent later."""
         try:
+            parameters = Parameters.of(request)
+            self._cancelled.add(parameters.cancelled_tickets)
+            if not parameters.is_signal:
+                self._board.check_room()
             rows, size = read_rows(request, TOKENIZER_INPUTS), 0
             for index, row in enumerate(rows):
                 text, ids = text_size(row, PROMPT_NAMES), row.get(INPUT_IDS.name, ())
                 with about_prompt(index, len(rows)):
                     request_limits.PROMPT.check("the prompt", text + 4 * len(ids), "shorten it")
                 size += text
-            if size <= SHORT_BYTES:
+            if size <= _SHORT_BYTES:
                 return self._respond(rows)
-            sender = request.get_response_sender()
-            self._lanes.submit(size, lambda: sender.send(self._respond_in_lane(rows), flags=FINAL))
+            work = partial(self._answer_in_lane, request.get_response_sender(), rows, parameters)
+            self._lanes.submit(size, work)
         except Exception as error:  # raised from here, its traceback would reach the client
             return error_response(as_error(error))
         return None
 
-    def _respond_in_lane(self, rows: list[Row]) -> Any:
-        if self._is_draining:  # the engine would refuse it, after work that holds up the end
-            return error_response(("UNAVAILABLE", SHUTTING_DOWN))
-        return self._respond(rows)
+    def _answer_in_lane(self, sender: Any, rows: list[Row], parameters: Parameters) -> None:
+        if parameters.ticket in self._cancelled or sender.is_cancelled():
+            response = error_response(("CANCELLED", "the request was cancelled"))
+        elif self._is_draining:  # the engine would refuse it, after work that holds up the end
+            response = error_response(("UNAVAILABLE", SHUTTING_DOWN))
+        else:
+            response = self._respond(rows)
+        sender.send(response, flags=FINAL)
 
     def _respond(self, rows: list[Row]) -> Any:
         try:
@@ -96,6 +115,8 @@ class TokenizerModel:
             return self._template.encode(inputs["messages"], tools, variables)
         if tools or variables:
             name = "tools" if tools else "chat_template_kwargs"
-            raise InvalidRequestError(f"{name} is for the chat template; send messages with it")
+            raise InvalidRequestError(
+                f"{name} is for the chat template; send messages with it", name
+            )
         prompt = inputs[filled[0]]
         return self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt

@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import InvalidRequestError, bad_field
+from headrace.load_board import BoardReader, board_path
 from headrace.triton_models import contract
 from headrace.triton_models.asking import arrays_of, ask, ask_to_cancel
 from headrace.triton_models.contract import ACKNOWLEDGE, INPUT_IDS, PADDING, RELAY, Arrays
 from headrace.triton_models.errors import Failure, as_error
-from headrace.triton_models.parameter_names import check_parameters
+from headrace.triton_models.parameters import Parameters
 from headrace.triton_models.pulse import Pulse, answer_launcher
 from headrace.triton_models.relay import Relay
 from headrace.triton_models.startup import loading, other_model
-from headrace.triton_models.tensors import read_parameters, response, send
+from headrace.triton_models.tensors import response, send
 
 
 class UnaryModel:
@@ -30,27 +31,31 @@ class UnaryModel:
             self._tokenizer = other_model(args, parameters, contract.TOKENIZER_PARAMETER)
             self._engine = other_model(args, parameters, contract.ENGINE_PARAMETER)
             self._detokenizer = other_model(args, parameters, contract.DETOKENIZER_PARAMETER)
+        self._board = BoardReader(board_path(self._engine), "unary")
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             sender = request.get_response_sender()
             try:
-                parameters, timeout = read_parameters(request)
-                check_parameters(parameters)
+                parameters = Parameters.of(request)
+                self._board.check_room(unanswered=len(self._calls))
                 wanted = list(request.requested_output_names())
-                call = (sender, arrays_of(request.inputs()), wanted, timeout)
-                threading.Thread(target=self._answer, args=call, daemon=True).start()
+                call = (sender, arrays_of(request.inputs()), wanted, parameters)
+                thread = threading.Thread(target=self._answer, args=call, daemon=True)
+                self._calls.add(thread)
+                thread.start()
             except Exception as error:
                 send(sender, [], as_error(error), closes=True)
 
     def _answer(
-        self, sender: Any, inputs: Arrays, wanted: list[str], timeout: float | None
+        self, sender: Any, inputs: Arrays, wanted: list[str], parameters: Parameters
     ) -> None:
-        self._calls.add(threading.current_thread())
         try:
-            if np.any(inputs.get("stream", False)):
+            if np.any(inputs.get("stream", False)) or parameters.given.get("streaming"):
                 raise bad_field("stream", True, "false, since this model gives one response")
-            relays = self._generate(sender, self._tokenized(inputs), timeout)
+            passed_on = parameters.given | {contract.TICKET: parameters.ticket}
+            tokenized = self._tokenized(inputs, passed_on)
+            relays = self._generate(sender, tokenized, parameters.timeout, passed_on)
             each = [_only(ask(self._detokenizer, relay, wanted)) for relay in relays]
             send(sender, [response(_joined(each), wanted)], None, closes=True)
         except Exception as error:  # the call must end all the same
@@ -58,25 +63,27 @@ class UnaryModel:
         finally:
             self._calls.remove(threading.current_thread())
 
-    def _tokenized(self, inputs: Arrays) -> Arrays:
+    def _tokenized(self, inputs: Arrays, parameters: dict[str, Any]) -> Arrays:
         prompt = _pick(inputs, contract.TOKENIZER_INPUTS)
         if not prompt:
             raise InvalidRequestError("the request has no prompt; send text_input or messages")
-        token_ids = _only(ask(self._tokenizer, prompt, [INPUT_IDS.name]))
+        token_ids = _only(ask(self._tokenizer, prompt, [INPUT_IDS.name], None, parameters))
         return _pick(inputs, contract.GENERATION_INPUTS) | token_ids
 
-    def _generate(self, sender: Any, inputs: Arrays, timeout: float | None) -> list[Arrays]:
+    def _generate(
+        self, sender: Any, inputs: Arrays, timeout: float | None, parameters: dict[str, Any]
+    ) -> list[Arrays]:
         """Each prompt's last relay, in the batch's order."""
         # Until its first response, a call to another model holds one of Triton's 32 threads.
         inputs[ACKNOWLEDGE.name] = np.ones((len(inputs[INPUT_IDS.name]), 1), bool)
         finished, error = {}, None
-        for arrays in ask(self._engine, inputs, [RELAY.name], timeout):
+        for arrays in ask(self._engine, inputs, [RELAY.name], timeout, parameters):
             relay = Relay.decode(arrays[RELAY.name].item())
             error = error or relay.error
             if relay.opening is not None:
                 finished[relay.opening.batch_index or 0] = arrays
-            elif not relay.last and sender.is_cancelled():
-                ask_to_cancel(self._engine, relay.key)
+            elif relay.call and sender.is_cancelled():
+                ask_to_cancel(self._engine, [relay.call])
         if error is not None:
             raise Failure(*error)
         return [finished[index] for index in sorted(finished)]

@@ -9,7 +9,7 @@ from typing import Any
 
 from headrace.errors import InvalidRequestError, bad_field, brief
 from headrace.sampling_params import SamplingParams, StructuredOutputsParams
-from headrace.triton_models.contract import VLLM_OUTPUTS, VLLM_PREFIX
+from headrace.triton_models.contract import VLLM
 from headrace.triton_models.order import Order
 
 # vLLM's own, which take no notice of the model's generation_config.json.
@@ -42,23 +42,23 @@ _TEXT_FIELDS = ("stop", "bad_words", "context_overflow", "cache_salt")
 
 
 def is_vllm(inputs: Mapping[str, Any]) -> bool:
-    return VLLM_PREFIX + "text_input" in inputs
+    return VLLM.prefix + "text_input" in inputs
 
 
 def read_vllm_order(inner: Mapping[str, Any], parameters: Mapping[str, Any]) -> Order:
-    inputs = {name.removeprefix(VLLM_PREFIX): value for name, value in inner.items()}
+    inputs = {name.removeprefix(VLLM.prefix): value for name, value in inner.items()}
     if text := inputs.get("sampling_parameters"):
         parameters = _parsed(text)
         if not isinstance(parameters, dict):
             raise bad_field("sampling_parameters", text, 'JSON such as {"max_tokens": 50}')
     fields = _fields(parameters)
-    extras = [spec.name for spec in VLLM_OUTPUTS if inputs.get("return_" + spec.name)]
+    extras = [spec.name for spec in VLLM.outputs if inputs.get("return_" + spec.name)]
     if "logprobs" in extras or "cumulative_logprob" in extras:
         fields.setdefault("logprobs", 0)
     stream = inputs.get("stream", False)
     echo = "" if inputs.get("exclude_input_in_output", stream) else inputs["text_input"]
     params = SamplingParams(**fields)
-    return Order(inputs["input_ids"], params, stream, echo, extras, speaks_vllm=True)
+    return Order(inputs["input_ids"], params, stream, echo, extras, contract="vllm")
 
 
 def _fields(parameters: Mapping[str, Any]) -> dict[str, Any]:

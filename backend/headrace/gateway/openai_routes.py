@@ -1,0 +1,90 @@
+"""The routes of the OpenAI API."""
+
+import time
+from collections.abc import Callable
+from contextlib import aclosing
+
+from pydantic_core import from_json
+
+from headrace.errors import brief
+from headrace.gateway.bodies import ChatBody, CompletionBody, Json, parse
+from headrace.gateway.chat import ChatJob
+from headrace.gateway.completions import CompletionJob
+from headrace.gateway.errors import ApiError
+from headrace.gateway.exchange import Exchange
+from headrace.gateway.job import Job
+from headrace.gateway.pipeline import Pipeline
+from headrace.gateway.settings import Settings
+from headrace.gateway.uploads import Uploads
+
+MODELS = "/v1/models"
+
+
+class OpenAiRoutes:
+    def __init__(self, settings: Settings, pipeline: Pipeline, uploads: Uploads) -> None:
+        self._settings, self._pipeline, self._uploads = settings, pipeline, uploads
+        self._started_at = int(time.time())
+
+    async def models(self, exchange: Exchange) -> None:
+        await exchange.send_json({"object": "list", "data": [self._card("")]})
+
+    async def model(self, exchange: Exchange) -> None:
+        await exchange.send_json(self._card(exchange.request.path.removeprefix(MODELS + "/")))
+
+    async def completions(self, exchange: Exchange) -> None:
+        await self._answer(exchange, self._completion_job)
+
+    async def chat(self, exchange: Exchange) -> None:
+        await self._answer(exchange, self._chat_job)
+
+    async def invocations(self, exchange: Exchange) -> None:
+        """SageMaker's one route for both."""
+        await self._answer(exchange, self._either_job)
+
+    async def _answer(
+        self, exchange: Exchange, read: Callable[[bytearray], tuple[str, Job]]
+    ) -> None:
+        pipeline = self._pipeline
+        async with pipeline.admitted() as ticket, self._uploads.received(exchange.request) as raw:
+            model, job = await self._uploads.parsed(read, raw)
+            raw.clear()
+            async with aclosing(job.answers(pipeline.client, model, ticket)) as answers:
+                async for answer in answers:
+                    ticket.note_answer()
+                    await (exchange.send_event if job.streams else exchange.send_json)(answer)
+            if job.streams:
+                await exchange.send_events(b"data: [DONE]\n\n")
+
+    def _either_job(self, raw: bytearray) -> tuple[str, Job]:
+        return self._chat_job(raw) if _is_chat(raw) else self._completion_job(raw)
+
+    def _completion_job(self, raw: bytearray) -> tuple[str, Job]:
+        body = parse(CompletionBody, raw)
+        return self._known(body.model), CompletionJob(body)
+
+    def _chat_job(self, raw: bytearray) -> tuple[str, Job]:
+        body = parse(ChatBody, raw)
+        return self._known(body.model), ChatJob(body)
+
+    def _known(self, name: str) -> str:
+        """Clients of Triton's own OpenAI front end name the Triton model."""
+        served = self._settings.model_name
+        if name not in ("", served, self._settings.triton_model):
+            message = f"model is {brief(name)}, but this server has {served!r}; use that name,"
+            message += " or start the server with --served-model-name"
+            raise ApiError(message, "model", 404, "model_not_found")
+        return name or served
+
+    def _card(self, name: str) -> Json:
+        card = {"id": self._known(name), "object": "model", "created": self._started_at}
+        return card | {"owned_by": "headrace"}
+
+
+def _is_chat(raw: bytearray) -> bool:
+    try:
+        given = from_json(raw)
+    except ValueError:
+        return False  # either route says what is wrong with it
+    if not isinstance(given, dict) or not given.keys() & {"messages", "prompt"}:
+        raise ApiError("the body has neither messages nor prompt; send one of them")
+    return "messages" in given

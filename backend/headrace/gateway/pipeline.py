@@ -1,0 +1,105 @@
+"""The gateway's view of the engine behind it: its room, its health, and how to call work off."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from headrace.errors import OVERLOADED, SHUTTING_DOWN
+from headrace.gateway.errors import ApiError
+from headrace.gateway.settings import Settings
+from headrace.load_board import BoardReader
+from headrace.triton_models.contract import CANCEL_TICKETS, TICKET_LENGTH
+from headrace_client import AsyncClient
+
+_PROBE_PATIENCE_SECONDS = 0.1
+_RETRY_SECONDS = 0.02
+_TICKETS_A_MESSAGE = 1024
+
+
+class Ticket:
+    """One request's. triton_models/tickets.py says what it is for."""
+
+    def __init__(self, unanswered: set["Ticket"]) -> None:
+        self.name = secrets.token_hex(TICKET_LENGTH // 2)
+        # Whether Triton may be at work on it.
+        self.is_open = False
+        self._unanswered = unanswered
+        unanswered.add(self)
+
+    def note_answer(self) -> None:
+        self._unanswered.discard(self)
+
+
+class Pipeline:
+    def __init__(self, settings: Settings) -> None:
+        self.client = AsyncClient(settings.triton_url, settings.triton_model, settings.api_key)
+        own = settings.own_triton
+        self._board = own and BoardReader(Path(own.load_board), "door")
+        self.is_draining = False
+        self._unanswered: set[Ticket] = set()
+        self._open = 0
+        self._turn = asyncio.Lock()
+        self._abandoned: list[str] = []
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._cancelling = self.in_background(self._send_cancels())
+        self._was_ready = False
+        self._probe = self.in_background(self._ask_health())
+
+    @asynccontextmanager
+    async def admitted(self) -> AsyncIterator[Ticket]:
+        """Refuses before any work is spent. A ticket that is left open is cancelled."""
+        if self.is_draining:
+            raise ApiError(SHUTTING_DOWN, status=503)
+        if self._board:
+            self._board.check_room(len(self._unanswered))
+        ticket = Ticket(self._unanswered)
+        self._open += 1
+        try:
+            # One at a time, so that in a burst the loop still gets round to refusals and health.
+            async with self._turn:
+                await asyncio.sleep(0)
+            yield ticket
+        finally:
+            self._open -= 1
+            ticket.note_answer()
+            if ticket.is_open:
+                self._abandoned.append(ticket.name)
+                if self._cancelling.done():
+                    self._cancelling = self.in_background(self._send_cancels())
+
+    async def is_ready(self) -> bool:
+        """Under load a probe waits behind the requests, and until it fails the last one counts."""
+        if self._probe.done():
+            self._probe = self.in_background(self._ask_health())
+        probe = self._probe
+        while not self.is_draining and not probe.done():
+            await asyncio.wait([probe], timeout=_PROBE_PATIENCE_SECONDS)
+            if self._was_ready and (self._open or (self._board and self._board.is_busy())):
+                break
+        return self._was_ready and not self.is_draining
+
+    def in_background(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)  # or it could be collected
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def close(self) -> None:
+        await asyncio.wait([self._cancelling], timeout=1)
+        for task in self._tasks:
+            task.cancel()
+        await self.client.close()
+
+    async def _ask_health(self) -> None:
+        self._was_ready = await self.client.is_ready()
+
+    async def _send_cancels(self) -> None:
+        while tickets := self._abandoned[:_TICKETS_A_MESSAGE]:
+            error = await self.client._signal({CANCEL_TICKETS: " ".join(tickets)})
+            if error and error.code == OVERLOADED:
+                await asyncio.sleep(_RETRY_SECONDS)
+            else:
+                del self._abandoned[: len(tickets)]

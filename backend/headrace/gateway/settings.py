@@ -1,0 +1,21 @@
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class OwnTriton:
+    """What the gateway knows of a Triton that `headrace serve` has started behind it."""
+
+    http_address: str
+    metrics_address: str
+    # What its HTTP port asks of every request.
+    headers: dict[str, str] = field(repr=False)
+    load_board: str
+
+
+@dataclass(frozen=True)
+class Settings:
+    triton_url: str
+    triton_model: str
+    model_name: str
+    api_key: str | None = field(repr=False)
+    own_triton: OwnTriton | None = None

@@ -1,0 +1,216 @@
+"""Triton's own HTTP routes, which the gateway checks and passes on."""
+
+import asyncio
+import json
+import re
+from contextlib import suppress
+from functools import partial
+from urllib.parse import quote
+
+import aiohttp
+from multidict import CIMultiDict, MultiMapping
+from yarl import URL
+
+from headrace.errors import OVERLOADED, brief
+from headrace.gateway import triton_bodies
+from headrace.gateway.errors import ApiError
+from headrace.gateway.exchange import RETRY_SOON, Exchange
+from headrace.gateway.pipeline import Pipeline, Ticket
+from headrace.gateway.settings import OwnTriton
+from headrace.gateway.uploads import Uploads
+from headrace_client.wire import model_error
+
+_MODEL = r"/v2/models/([^/]+)(?:/versions/[0-9]+)?"
+_INFERENCE = re.compile(_MODEL + "/(infer|generate|generate_stream)")
+_READINESS = re.compile(rf"/v2/health/ready|{_MODEL}/ready")
+_JSON_LENGTH = "Inference-Header-Content-Length"
+_OF_ONE_HOP = {
+    "authorization",
+    "connection",
+    "content-length",
+    "expect",
+    "host",
+    "keep-alive",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+}
+_OF_THE_BODY = {"content-encoding", "content-type", _JSON_LENGTH.lower()}
+# Triton 2.51 answers 400 for all of these on /generate. It has 503 for its own time-outs too.
+_STATUSES = {"INVALID_ARGUMENT": 400, "INTERNAL": 500, "UNAVAILABLE": 503, "DEADLINE_EXCEEDED": 503}
+# Its own errors carry no status. These are about a step that is frozen or gone.
+_STEP_IS_DOWN = re.compile(r"Stub process '[^']*' is not healthy|Failed to process the request")
+_ABANDONED_SECONDS = 60
+
+
+def needs_no_key(path: str) -> bool:
+    return path == "/v2/health/live" or bool(_READINESS.fullmatch(path))
+
+
+class TritonRoutes:
+    def __init__(self, triton: OwnTriton, pipeline: Pipeline, uploads: Uploads) -> None:
+        self._triton, self._pipeline, self._uploads = triton, pipeline, uploads
+        self._types: dict[str, dict[str, str]] = {}
+        self._asking_for_types = asyncio.Lock()
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept-Encoding", "User-Agent"),
+            auto_decompress=False,
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def answer(self, exchange: Exchange) -> None:
+        request = exchange.request
+        if not request.path.isprintable():
+            raise ApiError(f"there is no route {brief(request.path)}", status=404)
+        if request.method == "POST" and (route := _INFERENCE.fullmatch(request.path)):
+            await self._infer(exchange, *route.groups())
+        elif needs_no_key(request.path):  # whose body, from anyone, is left unread
+            if _READINESS.fullmatch(request.path) and not await self._pipeline.is_ready():
+                raise ApiError("the engine is not ready; the server's log says why", status=503)
+            await self._pass_on(exchange, b"")
+        else:
+            async with self._uploads.received(request) as raw:
+                await self._pass_on(
+                    exchange, await self._uploads.parsed(triton_bodies.checked_json, raw)
+                )
+
+    async def metrics(self, exchange: Exchange) -> None:
+        try:
+            async with self._session.get(
+                f"http://{self._triton.metrics_address}/metrics"
+            ) as answer:
+                text = await asyncio.wait_for(answer.read(), 10)
+        except (aiohttp.ClientError, asyncio.TimeoutError):
+            raise _no_answer() from None
+        await exchange.send(text, 200, {"Content-Type": "text/plain; version=0.0.4"})
+
+    async def _infer(self, exchange: Exchange, model: str, route: str) -> None:
+        request, parsed = exchange.request, self._uploads.parsed
+        async with self._pipeline.admitted() as ticket, self._uploads.received(request) as raw:
+            headers = {}
+            if route == "infer":
+                given = request.headers.get(_JSON_LENGTH)
+                check = partial(triton_bodies.checked_infer, json_length=given, ticket=ticket.name)
+                body, length = await parsed(check, raw)
+                if given:
+                    headers = {
+                        _JSON_LENGTH: str(length),
+                        "Content-Type": "application/octet-stream",
+                    }
+            else:
+                types = await self._input_types(model)
+                body = await parsed(
+                    partial(triton_bodies.checked_generate, types, ticket.name), raw
+                )
+            raw.clear()
+            await self._pass_on(exchange, body, headers, ticket)
+
+    async def _input_types(self, model: str) -> dict[str, str]:
+        """Empty for a model that Triton lacks, which it then says itself."""
+        async with self._asking_for_types:
+            if model not in self._types:
+                url, headers = self._url(f"/v2/models/{model}"), self._triton.headers
+                try:
+                    async with self._session.get(url, headers=headers) as answer:
+                        if answer.status != 200:
+                            return {}
+                        inputs = json.loads(await answer.read())["inputs"]
+                except aiohttp.ClientError:
+                    raise _no_answer() from None
+                self._types[model] = {each["name"]: each["datatype"] for each in inputs}
+            return self._types[model]
+
+    def _url(self, path: str) -> URL:
+        return URL(f"http://{self._triton.http_address}{quote(path)}", encoded=True)
+
+    async def _pass_on(
+        self,
+        exchange: Exchange,
+        body: bytes,
+        own_headers: dict[str, str] | None = None,
+        ticket: Ticket | None = None,
+    ) -> None:
+        request = exchange.request
+        headers = _without(request.headers, _OF_ONE_HOP | _OF_THE_BODY)
+        # Whatever the client said: Triton would parse a form's body as a form, and can die of that.
+        headers.update(
+            {"Content-Type": "application/json"} | self._triton.headers | (own_headers or {})
+        )
+        url = self._url(request.path)
+        asking = asyncio.ensure_future(
+            self._session.request(request.method, url, data=body or None, headers=headers)
+        )
+        if ticket:
+            ticket.is_open = True
+        try:
+            answer = await asyncio.shield(asking)
+            if ticket:
+                ticket.note_answer()
+            if answer.status == 200 and answer.content_type == "text/event-stream":
+                await _relay_events(answer, exchange)
+                whole = None
+            else:
+                whole = await answer.read()
+        except BaseException as error:
+            self._pipeline.in_background(_read_to_the_end(asking))
+            # aiohttp has one error for a lost connection, whichever side it was on.
+            client = request.transport
+            if isinstance(error, aiohttp.ClientError) and client and not client.is_closing():
+                raise _no_answer() from None
+            raise
+        if ticket:
+            ticket.is_open = False
+        if whole is not None:
+            status, more = _true_status(answer.status, whole)
+            returned = _without(answer.headers, _OF_ONE_HOP)
+            returned.update(more)
+            await exchange.send(whole, status, returned)
+
+
+async def _relay_events(answer: aiohttp.ClientResponse, exchange: Exchange) -> None:
+    """Whole events only, so that an error of ours can follow them."""
+    rest = b""
+    async for chunk in answer.content.iter_any():
+        events, end, rest = (rest + chunk).rpartition(b"\n\n")
+        if end:
+            await exchange.send_events(events + end)
+    await exchange.send_events(rest)
+
+
+async def _read_to_the_end(asking: "asyncio.Future[aiohttp.ClientResponse]") -> None:
+    """Triton 2.51 leaks for a connection that is closed midway. The cancel ends it soon."""
+
+    async def read() -> None:
+        async with await asking as answer:
+            async for _ in answer.content.iter_any():
+                pass
+
+    with suppress(aiohttp.ClientError, asyncio.TimeoutError):
+        await asyncio.wait_for(read(), _ABANDONED_SECONDS)
+
+
+def _true_status(status: int, body: bytes) -> tuple[int, dict[str, str]]:
+    """With the headers that go with it."""
+    if status < 400:
+        return status, {}
+    try:
+        error = model_error(json.loads(body.removeprefix(b"data: "))["error"])
+    except (ValueError, LookupError, TypeError):
+        return status, {}
+    if error.status == "UNKNOWN" and _STEP_IS_DOWN.search(str(error)):
+        return 503, {}
+    return _STATUSES.get(error.status, status), RETRY_SOON if error.code == OVERLOADED else {}
+
+
+def _without(headers: MultiMapping[str], names: set[str]) -> CIMultiDict[str]:
+    return CIMultiDict((name, text) for name, text in headers.items() if name.lower() not in names)
+
+
+def _no_answer() -> ApiError:
+    return ApiError("Triton does not answer; the server's log says why", status=503)

@@ -1,0 +1,52 @@
+"""Compiles what a request lets the model call, for one model."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import lru_cache
+
+from headrace.errors import InvalidRequestError
+from headrace.text.calls.choice import GUIDE_TYPE, ToolChoice
+from headrace.text.calls.constraint import CallGrammar, CallGuide, Vocabulary
+from headrace.text.calls.learning import Spelling
+from headrace.text.calls.syntax import Syntax
+from headrace.text.grammars import Grammars, reason
+from headrace.text.incremental import CONTEXT_TOKENS
+
+_CACHED_CHOICES = 32
+
+
+class CallGuides:
+    def __init__(self, grammars: Grammars, spelling: Spelling) -> None:
+        self._grammars, self._spelling = grammars, spelling
+        self._vocabulary = Vocabulary(grammars)
+        self._compiled = lru_cache(_CACHED_CHOICES)(self._compile)
+
+    def guide(
+        self, choice: ToolChoice, prompt: Sequence[int], end_ids: frozenset[int], min_tokens: float
+    ) -> CallGuide:
+        """Other threads run meanwhile."""
+        try:
+            calls = self._compiled(choice.encode())
+        except (ValueError, RecursionError) as error:
+            message = f"tools cannot be used: {reason(str(error))}"
+            raise InvalidRequestError(message, "tools") from None
+        tokenizer = self._grammars.tokenizer
+        prompt_end = tokenizer.backend.decode(prompt[-CONTEXT_TOKENS:], skip_special_tokens=False)
+        return CallGuide(
+            calls.grammar,
+            end_ids | tokenizer.special_token_starting(self._spelling.end_of_calls),
+            min_tokens,
+            lead=None,
+            calls=calls,
+            place=calls.syntax.place_after(prompt_end),
+            starts_free=choice.starts_free,
+            allows_several=choice.allows_several,
+        )
+
+    def _compile(self, encoded: str) -> CallGrammar:
+        choice = ToolChoice.decode(encoded)
+        syntax = Syntax.of(choice, self._spelling, self._grammars.tokenizer.special_tokens)
+        source = json.dumps([encoded, [asdict(form) for form in syntax.formats]])
+        grammar = self._grammars.compiled(GUIDE_TYPE, source, size=len(encoded))
+        return CallGrammar(self._vocabulary, syntax, grammar, self._spelling.marks)

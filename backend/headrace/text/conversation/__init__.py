@@ -1,0 +1,1 @@
+"""Fits a chat history to what a model's template can print."""

@@ -1,0 +1,145 @@
+"""A conversation, and how it is read from messages and tools in OpenAI's form."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from headrace import request_limits
+from headrace.errors import InvalidRequestError, bad_field, brief
+from headrace.sampling_params import checked_text
+
+Json = dict[str, Any]
+_MESSAGES = '[{"role": "user", "content": "Hello"}]'
+_TOOLS = '[{"type": "function", "function": {"name": "now", "parameters": {}}}]'
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: Json
+    id: str | None = None
+    # The arguments as they were sent, if that was as text.
+    text: str | None = None
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    # None only beside calls.
+    content: str | None
+    calls: tuple[Call, ...] = ()
+    # Of the call whose result this is.
+    call_id: str | None = None
+    # Keys that only the template knows, such as `name`.
+    others: Json = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Json] = field(default_factory=list)
+    variables: Json = field(default_factory=dict)
+
+
+def function_of(tool: Json) -> Json:
+    """transformers also takes a tool that is not wrapped."""
+    inner = tool.get("function")
+    return inner if isinstance(inner, dict) else tool
+
+
+def with_function(tool: Json, function: Json) -> Json:
+    return function if function_of(tool) is tool else tool | {"function": function}
+
+
+def properties_of(function: Json) -> Json:
+    parameters = function.get("parameters")
+    properties = parameters.get("properties") if isinstance(parameters, dict) else None
+    return properties if isinstance(properties, dict) else {}
+
+
+def parse_messages(text: str) -> list[Message]:
+    messages = _json("messages", text, _MESSAGES)
+    if not isinstance(messages, list) or not messages:
+        raise bad_field("messages", messages, f"a list that is not empty, such as {_MESSAGES}")
+    request_limits.MESSAGES.check("messages", len(messages))
+    return [_message(f"messages[{index}]", each) for index, each in enumerate(messages)]
+
+
+def parse_tools(text: str) -> list[Json]:
+    tools = _json("tools", text or "[]", _TOOLS)
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise bad_field("tools", tools, f"a list such as {_TOOLS}")
+    request_limits.TOOLS.check("tools", len(tools))
+    return tools
+
+
+def parse_variables(text: str, reserved: Collection[str]) -> Json:
+    name, example = "chat_template_kwargs", '{"enable_thinking": false}'
+    variables = _json(name, text or "{}", example)
+    if not isinstance(variables, dict):
+        raise bad_field(name, variables, f"an object such as {example}")
+    for key in variables.keys() & reserved:
+        raise InvalidRequestError(f"{name} cannot set {brief(key)}; leave it out", name)
+    return variables
+
+
+def _json(name: str, text: str, example: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise bad_field(name, text, f"JSON such as {example}") from None
+
+
+def _message(where: str, given: Any) -> Message:
+    if not isinstance(given, dict):
+        raise bad_field(where, given, "an object with a role and a content")
+    # Clients send back every key of an answer, and templates ask only whether a key is there.
+    others = {key: value for key, value in given.items() if value is not None}
+    role = checked_text(f"{where}.role", others.pop("role", None))
+    listed = others.pop("tool_calls", None) or []
+    if not isinstance(listed, list):
+        raise bad_field(f"{where}.tool_calls", listed, "a list")
+    calls = tuple(_call(f"{where}.tool_calls[{i}]", call) for i, call in enumerate(listed))
+    content = others.pop("content", "" if role == "assistant" and not calls else None)
+    if isinstance(content, list):
+        content = "\n".join(_part(f"{where}.content[{i}]", part) for i, part in enumerate(content))
+    if content is not None or not calls:
+        checked_text(f"{where}.content", content)
+    call_id = _id(others.pop("tool_call_id", None))
+    # OpenAI's newer name for the system, which most templates do not know.
+    return Message("system" if role == "developer" else role, content, calls, call_id, others)
+
+
+def _part(where: str, part: Any) -> str:
+    if not isinstance(part, dict):
+        raise bad_field(where, part, 'a part such as {"type": "text", "text": "Hello"}')
+    if part.get("type") != "text":
+        raise bad_field(f"{where}.type", part.get("type"), "text, since nothing else is supported")
+    return checked_text(f"{where}.text", part.get("text"))
+
+
+def _call(where: str, call: Any) -> Call:
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(function, dict):
+        raise bad_field(where, call, "an object whose function has a name and arguments")
+    name = checked_text(f"{where}.function.name", function.get("name"))
+    given = function.get("arguments") or {}
+    if isinstance(given, dict):
+        return Call(name, given, _id(call.get("id")))
+    text = given if isinstance(given, str) else json.dumps(given)
+    return Call(name, _arguments(text), _id(call.get("id")), text)
+
+
+def _arguments(text: str) -> Json:
+    """A call that was cut short must come back too, so that the model can try again."""
+    try:
+        arguments = json.loads(text)
+        json.dumps(arguments, ensure_ascii=False).encode()  # an escape may be half a character
+    except (ValueError, RecursionError):
+        arguments = None
+    return arguments if isinstance(arguments, dict) else {"invalid_json": text}
+
+
+def _id(given: Any) -> str | None:
+    return None if given is None else str(given)

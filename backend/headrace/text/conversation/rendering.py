@@ -1,0 +1,56 @@
+"""Hands a conversation to a chat template, in the form of data that the template takes."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.text.conversation.messages import Call, Conversation, Json, Message
+
+
+@dataclass(frozen=True)
+class Renderer:
+    # A transformers tokenizer.
+    pretrained: Any
+    content_in_parts: bool = False
+    # Whether no tools are an empty list, and not null.
+    lists_no_tools: bool = False
+    # Whether no content is an empty text, and not null.
+    always_has_content: bool = False
+    arguments_as_text: bool = False
+    names_results: bool = False
+
+    def render(self, conversation: Conversation, opens_answer: bool = True) -> str:
+        """A template may raise anything."""
+        names: dict[str | None, str] = {}
+        messages = []
+        for message in conversation.messages:
+            names |= {call.id: call.name for call in message.calls}
+            messages.append(self._message(message, names))
+        text = self.pretrained.apply_chat_template(
+            messages,
+            conversation.tools or ([] if self.lists_no_tools else None),
+            add_generation_prompt=opens_answer,
+            tokenize=False,
+            **conversation.variables,
+        )
+        return str(text)
+
+    def _message(self, message: Message, names: dict[str | None, str]) -> Json:
+        content: Any = (message.content or "") if self.always_has_content else message.content
+        if self.content_in_parts:
+            content = [{"type": "text", "text": content or ""}]
+        data = {"role": message.role, "content": content}
+        if message.calls:
+            data["tool_calls"] = [self._call(call) for call in message.calls]
+        if message.call_id is not None:
+            data["tool_call_id"] = message.call_id
+        if self.names_results and message.role == "tool":
+            data["name"] = names.get(message.call_id, "")
+        return data | message.others
+
+    def _call(self, call: Call) -> Json:
+        arguments: Any = call.arguments
+        if self.arguments_as_text:
+            arguments = call.text or json.dumps(arguments, ensure_ascii=False)
+        data = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
+        return data if call.id is None else {"id": call.id, **data}

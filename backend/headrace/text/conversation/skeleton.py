@@ -1,0 +1,69 @@
+"""A conversation's shape, with a numbered marker for each thing that its prompt must hold."""
+
+import re
+from dataclasses import replace
+
+from headrace.text.conversation.messages import (
+    Call,
+    Conversation,
+    Json,
+    Message,
+    function_of,
+    properties_of,
+    with_function,
+)
+
+# A template that walks a schema may take a parameter of such a name for the keyword, and skip it.
+KEYWORDS = frozenset(
+    {
+        "default",
+        "description",
+        "enum",
+        "items",
+        "nullable",
+        "properties",
+        "required",
+        "title",
+        "type",
+    }
+)
+_MARKER = re.compile(r"q7(\d+)x3")
+
+
+class Skeleton:
+    def __init__(self, conversation: Conversation) -> None:
+        # By marker, the request's own name for what it stands for.
+        self._places: list[str] = []
+        messages = enumerate(conversation.messages)
+        self.conversation = replace(
+            conversation,
+            messages=[self._message(f"messages[{i}]", each) for i, each in messages],
+            tools=[self._tool(f"tools[{i}]", each) for i, each in enumerate(conversation.tools)],
+        )
+
+    def missing_from(self, prompt: str) -> list[str]:
+        found = set(_MARKER.findall(prompt))
+        return [place for number, place in enumerate(self._places) if str(number) not in found]
+
+    def _marker(self, place: str) -> str:
+        self._places.append(place)
+        return f"q7{len(self._places) - 1}x3"
+
+    def _message(self, place: str, message: Message) -> Message:
+        if not message.calls:
+            return replace(message, content=message.content and self._marker(place))
+        place += ".tool_calls"
+        calls = [Call(self._marker(place), {"a": self._marker(place)}, c.id) for c in message.calls]
+        # Many templates leave out what was said beside a call, and their models learned it so.
+        return replace(message, content=message.content and "Wait.", calls=tuple(calls))
+
+    def _tool(self, place: str, tool: Json) -> Json:
+        function: Json = function_of(tool) | {"name": self._marker(place)}
+        if properties := properties_of(function):
+            marked = {
+                name: schema | {"description": self._marker(place)}
+                for name, schema in properties.items()
+                if name in KEYWORDS and isinstance(schema, dict)
+            }
+            function["parameters"] = function["parameters"] | {"properties": properties | marked}
+        return with_function(tool, function)
