@@ -4,37 +4,56 @@ import argparse
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from itertools import product
 from statistics import median
 from typing import Any
 
-from benchmarks.server import HEADRACE, launched
+import aiohttp
+
+from benchmarks.server import HEADRACE, Ports, launched
 from headrace_client import AsyncClient, ClientError, Completion
 
 _SEATS, _TOKENS = 16, 96
-_OVERLOADS = (1, 2, 10)
+_OVERLOADS = (2, 10)
+_PROMPT = "Tell me about the mill. " * 20
+_Refuse = Callable[[], Awaitable[bool]]
 
 
-async def refusal(client: AsyncClient) -> float:
+async def over_grpc(client: AsyncClient) -> bool:
+    """Whether it was refused for overload."""
+    try:
+        await client.generate(_PROMPT, max_tokens=_TOKENS)
+    except ClientError as error:
+        return error.code == "overloaded"
+    return False
+
+
+async def over_http(session: aiohttp.ClientSession, url: str) -> bool:
+    async with session.post(url, json={"text_input": _PROMPT, "max_tokens": _TOKENS}) as answer:
+        await answer.read()
+    return answer.status == 503
+
+
+async def refusal(refuse: _Refuse) -> float:
     """Returns the seconds that it took."""
     start = time.perf_counter()
-    try:
-        await client.generate("Tell me about the mill. " * 20, max_tokens=_TOKENS)
-    except ClientError as error:
-        if error.status != "UNAVAILABLE":
-            raise
-        return time.perf_counter() - start
-    raise RuntimeError("a request was served, so the queue was not full")
+    if not await refuse():
+        raise RuntimeError("a request was not refused, so the queue was not full")
+    return time.perf_counter() - start
 
 
-async def batch(client: AsyncClient, extra_rate: float) -> tuple[float, list[float]]:
+async def batch(
+    client: AsyncClient, refuse: _Refuse, extra_rate: float
+) -> tuple[float, list[float]]:
     """The tokens a second of a full batch, and the time of each refusal meanwhile."""
     refusals = []
 
     async def flood() -> None:
         start = time.perf_counter()
         while extra_rate:
-            refusals.append(asyncio.ensure_future(refusal(client)))
+            refusals.append(asyncio.ensure_future(refusal(refuse)))
             await asyncio.sleep(start + len(refusals) / extra_rate - time.perf_counter())
 
     # They go on a little past what is timed, so that the queue is full for the last refusal too.
@@ -60,24 +79,29 @@ async def read(stream: AsyncIterator[Completion], enough: float) -> int:
     return count
 
 
-async def compare(url: str, rounds: int) -> None:
-    speeds: dict[int, list[float]] = {times: [] for times in _OVERLOADS}
-    refusals: dict[int, list[float]] = {times: [] for times in _OVERLOADS}
-    async with AsyncClient(url) as client:
-        capacity = (await batch(client, 0))[0] / _TOKENS
+async def compare(ports: Ports, rounds: int) -> None:
+    url = f"http://127.0.0.1:{ports.http}/v2/models/ensemble/generate"
+    async with AsyncClient(f"127.0.0.1:{ports.grpc}") as client, aiohttp.ClientSession() as session:
+        ways: dict[str, _Refuse] = {
+            "HTTP": partial(over_http, session, url),
+            "gRPC": partial(over_grpc, client),
+        }
+        cases = [("HTTP", 1), *product(ways, _OVERLOADS)]
+        speeds: dict[tuple[str, int], list[float]] = {case: [] for case in cases}
+        refusals: dict[tuple[str, int], list[float]] = {case: [] for case in cases}
+        capacity = (await batch(client, ways["HTTP"], 0))[0] / _TOKENS
         for number in range(rounds):
-            for times in _OVERLOADS[:: -1 if number % 2 else 1]:
-                speed, seconds = await batch(client, (times - 1) * capacity)
-                speeds[times].append(speed)
-                refusals[times] += seconds
-    print(
-        "| Load | Refused a second | Tokens a second | Ratio | A refusal, ms |\n" + "|---" * 5 + "|"
-    )
-    for times, runs in speeds.items():
-        ratio = median(ours / plain for ours, plain in zip(runs, speeds[1], strict=True))
-        wait = f"{median(refusals[times]) * 1000:.1f}" if refusals[times] else ""
+            for way, times in cases[:: -1 if number % 2 else 1]:
+                speed, seconds = await batch(client, ways[way], (times - 1) * capacity)
+                speeds[way, times].append(speed)
+                refusals[way, times] += seconds
+    print("| Over | Load | Refused a second | Tokens a second | Ratio | A refusal, ms |")
+    print("|---" * 6 + "|")
+    for (way, times), runs in speeds.items():
+        ratio = median(ours / plain for ours, plain in zip(runs, speeds[cases[0]], strict=True))
+        wait = f"{median(refusals[way, times]) * 1000:.1f}" if times > 1 else ""
         refused = (times - 1) * capacity
-        print(f"| {times} | {refused:.0f} | {median(runs):.0f} | {ratio:.2f} | {wait} |")
+        print(f"| {way} | {times} | {refused:.0f} | {median(runs):.0f} | {ratio:.2f} | {wait} |")
 
 
 def main() -> None:
@@ -89,7 +113,7 @@ def main() -> None:
     flags = [f"--max-num-seqs={_SEATS}", "--max-queued-requests=1"]
     flags += [f"--num-threads={arguments.num_threads}"] * bool(arguments.num_threads)
     with launched([HEADRACE, "serve", arguments.model, *flags]) as server:
-        asyncio.run(compare(f"127.0.0.1:{server.ports.grpc}", arguments.rounds))
+        asyncio.run(compare(server.ports, arguments.rounds))
 
 
 if __name__ == "__main__":

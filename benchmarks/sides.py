@@ -1,10 +1,12 @@
 """The sides of a comparison. Each runs a list of jobs to their end."""
 
 import asyncio
+import json
 import time
 from pathlib import Path
 from typing import Any, Protocol
 
+import aiohttp
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
@@ -49,6 +51,35 @@ class ThroughTriton:
             await client.connect()
             start = time.perf_counter()
             await asyncio.gather(*(user(client) for _ in range(concurrency)))
+            return time.perf_counter() - start
+
+
+class OverHttp:
+    """The same, from /generate_stream."""
+
+    def __init__(self, name: str, address: str, headers: dict[str, str] | None = None) -> None:
+        self.name, self._headers = name, headers
+        self._url = f"http://{address}/v2/models/ensemble/generate_stream"
+
+    def run(self, jobs: list[Job], concurrency: int) -> float:
+        return asyncio.run(self._run(jobs, concurrency))
+
+    async def _run(self, jobs: list[Job], concurrency: int) -> float:
+        queue = iter(jobs)
+
+        async def user(session: aiohttp.ClientSession) -> None:
+            for job in queue:
+                body = {"text_input": job.text, "max_tokens": job.output_tokens}
+                body |= {"stream": True, "ignore_eos": True}
+                async with session.post(self._url, json=body) as answer:
+                    lines = [line async for line in answer.content if line.strip()]
+                events = [json.loads(line.removeprefix(b"data: ")) for line in lines]
+                if sum(event["num_output_tokens"] for event in events) != job.output_tokens:
+                    raise RuntimeError(f"got other than {job.output_tokens} tokens")
+
+        async with aiohttp.ClientSession(headers=self._headers) as session:
+            start = time.perf_counter()
+            await asyncio.gather(*(user(session) for _ in range(concurrency)))
             return time.perf_counter() - start
 
 

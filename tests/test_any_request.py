@@ -14,7 +14,7 @@ from headrace.gateway.chat import ChatJob
 from headrace.gateway.completions import CompletionJob
 from headrace.gateway.errors import ApiError
 from headrace.sampling_params import SamplingParams, StructuredOutputsParams
-from headrace.triton_models.contract import GENERATION_INPUTS, VLLM_PREFIX
+from headrace.triton_models.contract import GENERATION_INPUTS, VLLM
 from headrace.triton_models.request_fields import read_order
 from headrace.triton_models.vllm_fields import read_vllm_order
 
@@ -97,7 +97,7 @@ def vllm_parameters(rng):
     given = some_of(rng, [*SAMPLING, "guided_decoding", "best_of", "length_penalty", *KEYS[-8:]])
     text = json.dumps(given if rng.random() < 0.9 else any_json(rng))
     inputs = {"input_ids": [1], "text_input": "Hi", "sampling_parameters": text}
-    read_vllm_order({VLLM_PREFIX + name: value for name, value in inputs.items()}, {})
+    read_vllm_order({VLLM.prefix + name: value for name, value in inputs.items()}, {})
 
 
 def gateway_body(rng):
@@ -115,7 +115,7 @@ def gateway_body(rng):
         (structured_outputs, InvalidRequestError),
         (tensors, InvalidRequestError),
         (vllm_parameters, InvalidRequestError),
-        (gateway_body, ApiError),
+        (gateway_body, (ApiError, InvalidRequestError)),
     ],
 )
 def test_a_request_is_taken_or_refused_in_a_short_line(read, refusal):

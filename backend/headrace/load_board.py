@@ -1,16 +1,16 @@
 """How full an engine is, in a small shared file, so that other processes can refuse early.
 
-It only saves work: with no board, a request goes on to the engine, which has the last word.
+With no board, a request goes on to the engine, which has the last word.
 """
 
 import mmap
 import os
 import struct
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from headrace.errors import OverloadedError
 
@@ -19,17 +19,24 @@ SHARED_MEMORY = Path("/dev/shm")
 PREFIX_VARIABLE = "_HEADRACE_SHARED_MEMORY"
 Refuser = Literal["door", "tokenizer", "unary"]
 _REFUSERS = get_args(Refuser)
-# A load and when it was posted; then each refuser's count of its refusals.
-_LOAD, _COUNT = struct.Struct("3qd"), struct.Struct("q")
+# A load; then each refuser's count of its refusals.
+_LOAD, _COUNT = struct.Struct("5qd"), struct.Struct("q")
 
 
 class Load(NamedTuple):
-    """In sequences."""
+    # In sequences: what could still be admitted, what runs and waits at most, and what waits.
+    room: int = 1
+    capacity: int = 2**62
+    queue: int = 0
+    # Requests that have reached the engine so far.
+    arrivals: int = 0
+    # Responses that wait for the detokenizer.
+    backlog: int = 0
+    posted_at: float = 0.0
 
-    room: int
-    # What runs and waits at most, and how much of that waits.
-    capacity: int
-    queue: int
+    @property
+    def is_fresh(self) -> bool:
+        return time.monotonic() < self.posted_at + 1
 
 
 def board_path(engine: str, prefix: str | None = None) -> Path:
@@ -47,17 +54,20 @@ class BoardWriter:
 
     def __init__(self, path: Path) -> None:
         self._path, size = path, _LOAD.size + _COUNT.size * len(_REFUSERS)
+        self.load, self._lock = Load(), threading.Lock()
         self._memory: mmap.mmap | bytearray = bytearray(size)
         with suppress(OSError):
             path.unlink(missing_ok=True)
             with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "r+b") as file:
-                file.write(_LOAD.pack(1, 2**62, 0, 0).ljust(size, b"\0"))
+                file.write(_LOAD.pack(*self.load).ljust(size, b"\0"))
                 file.flush()
                 self._memory = mmap.mmap(file.fileno(), size)
 
-    def post(self, load: Load) -> None:
-        # In one copy: `pack_into` clears its target first, which a reader would take for full.
-        self._memory[: _LOAD.size] = _LOAD.pack(*load, time.monotonic())
+    def post(self, **changes: Any) -> None:
+        with self._lock:
+            self.load = self.load._replace(posted_at=time.monotonic(), **changes)
+            # In one copy: `pack_into` clears its target first, which a reader would take for full.
+            self._memory[: _LOAD.size] = _LOAD.pack(*self.load)
 
     def refused_elsewhere(self) -> int:
         return sum(count for (count,) in _COUNT.iter_unpack(self._memory[_LOAD.size :]))
@@ -74,28 +84,25 @@ class BoardReader:
         self._path = path
         self._count_at = _LOAD.size + _COUNT.size * _REFUSERS.index(refuser)
 
-    def check_room(self, unanswered: int = 0) -> None:
+    def read(self) -> Load | None:
+        with suppress(OSError, struct.error), self._opened() as file:
+            return Load(*_LOAD.unpack(os.pread(file.fileno(), _LOAD.size, 0)))
+        return None
+
+    def check_room(self, unanswered: int) -> None:
         """`unanswered` counts the caller's own requests, which may still be on their way."""
-        with suppress(OSError, struct.error), self._opened() as file:
-            load = Load(*_LOAD.unpack(os.pread(file, _LOAD.size, 0))[:-1])
-            if load.room <= 0 or unanswered >= load.capacity:
-                (count,) = _COUNT.unpack(os.pread(file, _COUNT.size, self._count_at))
-                os.pwrite(file, _COUNT.pack(count + 1), self._count_at)
-                raise queue_is_full(load.queue)
+        if (load := self.read()) and (load.room <= 0 or unanswered >= load.capacity):
+            self.count_refusals(1)
+            raise queue_is_full(load.queue)
 
-    def is_busy(self) -> bool:
-        """Whether the engine has requests, or had one within the last second."""
+    def count_refusals(self, more: int) -> None:
         with suppress(OSError, struct.error), self._opened() as file:
-            room, capacity, _, posted_at = _LOAD.unpack(os.pread(file, _LOAD.size, 0))
-            return bool(room < capacity or time.monotonic() < posted_at + 1)
-        return False
+            (count,) = _COUNT.unpack(os.pread(file.fileno(), _COUNT.size, self._count_at))
+            os.pwrite(file.fileno(), _COUNT.pack(count + more), self._count_at)
 
-    @contextmanager
-    def _opened(self) -> Iterator[int]:
-        file = os.open(self._path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
-        try:
-            if os.fstat(file).st_uid != os.geteuid():
-                raise PermissionError
-            yield file
-        finally:
-            os.close(file)
+    def _opened(self) -> Any:
+        file = os.fdopen(os.open(self._path, os.O_RDWR | os.O_NOFOLLOW), "r+b", buffering=0)
+        if os.fstat(file.fileno()).st_uid != os.geteuid():  # anyone may write to that folder
+            file.close()
+            raise PermissionError
+        return file

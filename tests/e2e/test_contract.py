@@ -205,7 +205,7 @@ def test_bad_requests_harm_no_other(smollm):
             smollm.client.generate("Once upon", temperature=math.nan)
         assert caught.value.status == "INVALID_ARGUMENT"
         # Triton itself refuses this one, since the tensor is an integer.
-        assert "integer" in smollm.refusal({"text_input": "Once upon", "top_k": 1.5})[1]
+        assert "top_k is 1.5" in smollm.refusal({"text_input": "Once upon", "top_k": 1.5})[1]
     assert "".join(piece.text for piece in stream) == expected
 
 

@@ -55,7 +55,7 @@ def test_from_start_to_ctrl_c(tmp_path):
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(30) == 0
         triton.client.close()
-    assert len(processes) == 6 and all(is_gone(process) for process in processes)
+    assert len(processes) == 7 and all(is_gone(process) for process in processes)
     assert regions and not any(Path(region).exists() for region in regions)
     assert not list(tmp_path.glob("headrace-*"))
 
@@ -90,7 +90,7 @@ def test_a_busy_port_is_one_line(scripted, service):
     )
 
 
-def test_a_server_starts_without_the_gateway_if_its_default_port_is_taken(scripted, tmp_path):
+def test_a_server_starts_though_the_default_openai_port_is_taken(scripted, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         # The real default may belong to another program.
@@ -100,7 +100,7 @@ def test_a_server_starts_without_the_gateway_if_its_default_port_is_taken(script
         with launched(command, services=["http", "grpc", "metrics"], cwd=tmp_path) as server:
             Triton(server.ports, "hunter2").assert_healthy()
     output = "".join(server.output)
-    assert f"OpenAI   off, since port {port} on 127.0.0.1 is in use" in output
+    assert f":{server.ports.http}/v1 alone, since port {port} on 127.0.0.1 is in use" in output
     assert "hunter2" not in output
 
 

@@ -109,10 +109,10 @@ def test_a_flood_of_parameters_is_refused(narrow):
 )
 def test_the_gateway_refuses_a_batch_before_it_has_grown(narrow, body, param, message):
     def peak_kilobytes():
-        status = Path(f"/proc/{narrow.server.process.pid}/status").read_text()
+        status = Path(f"/proc/{narrow.gateway_process().pid}/status").read_text()
         return int(re.search(r"VmHWM:\s*(\d+)", status)[1])
 
-    Path(f"/proc/{narrow.server.process.pid}/clear_refs").write_text("5")
+    Path(f"/proc/{narrow.gateway_process().pid}/clear_refs").write_text("5")
     before = peak_kilobytes()
     status, _, answer = narrow.complete(**body)
     assert (status, answer["error"]["param"]) == (400, param)

@@ -30,15 +30,19 @@ def occupied(triton, count):
 def test_a_full_queue_refuses_on_every_route_and_the_admitted_go_on(narrow):
     refused = narrow.metric("requests_refused_total")
     with occupied(narrow, SEATS + QUEUE):
-        with pytest.raises(ClientError, match="queue of 6 requests is full") as refusal:
+        with pytest.raises(ClientError, match="queue of 6 sequences is full") as refusal:
             narrow.client.generate("count", max_tokens=1)
-        assert refusal.value.status == "UNAVAILABLE"
+        assert (refusal.value.status, refusal.value.code) == ("UNAVAILABLE", "overloaded")
         status, message = narrow.infer_refusal()
         assert status == 503 and "overloaded" in message
-        for model in ("ensemble", "ensemble_unary", "vllm_model"):
-            # Triton 2.51 gives any model's error a 400 on its generate routes.
-            status, message = narrow.refusal({"text_input": "count"}, model=model)
-            assert status == 400 and "UNAVAILABLE: the server is overloaded" in message
+        for model, route in (
+            ("ensemble", "generate"),
+            ("ensemble_unary", "generate"),
+            ("vllm_model", "generate_stream"),
+        ):
+            with narrow.open(route, {"text_input": "count"}, model) as response:
+                assert (response.status, response.headers["Retry-After"]) == (503, "1")
+                assert b"UNAVAILABLE: the server is overloaded" in response.read()
         for stream in (False, True):
             status, headers, answer = narrow.complete(prompt="count", stream=stream)
             assert (status, headers["Retry-After"]) == (429, "1")
@@ -55,9 +59,27 @@ def test_a_batch_is_admitted_whole_or_not_at_all(narrow):
         with pytest.raises(ClientError, match="overloaded"):
             narrow.client.generate_all(["count"] * 3, max_tokens=1)
         assert narrow.metric("requests_waiting") == QUEUE - 2
-    with pytest.raises(ClientError, match="11 prompts, but this server holds 10") as refusal:
-        narrow.client.generate_all(["count"] * 11, max_tokens=1)
-    assert refusal.value.status == "INVALID_ARGUMENT"
+
+
+def test_an_idle_server_admits_more_than_its_queue_holds(narrow):
+    assert len(narrow.client.generate_all(["count"] * 11, max_tokens=1)) == 11
+    assert len(narrow.complete(prompt="count", n=100, max_tokens=1)[2]["choices"]) == 100
+
+
+def test_each_sequence_of_a_request_takes_a_place(narrow):
+    with narrow.client.stream("count", num_return_sequences=SEATS + QUEUE - 2, **ENDLESS):
+        wait_for(lambda: narrow.metric("requests_running") == 1)
+        assert narrow.complete(prompt="count", n=3, max_tokens=1)[0] == 429
+        assert narrow.complete(prompt="count", n=1000, max_tokens=1)[0] == 429
+        assert narrow.complete(prompt="count", n=2, max_tokens=1, timeout=0.2)[0] == 504
+
+
+def test_a_full_queue_refuses_before_tokenizing(narrow):
+    with occupied(narrow, SEATS + QUEUE):
+        # The tokenizer would have found the role, and the gateway the broken body.
+        with pytest.raises(ClientError, match="overloaded"):
+            narrow.client.generate(messages=[{"role": "pirate", "content": "Hi"}])
+        assert narrow.refusal(b"{")[0] == 503
 
 
 def test_refused_and_cancelled_requests_give_their_places_back(narrow):
@@ -84,8 +106,8 @@ def test_a_deadline_ends_a_request_with_that_reason(narrow, state, ahead):
         with pytest.raises(ClientError, match=reason) as ending:
             narrow.client.generate("count", timeout=0.5, **ENDLESS)
         assert ending.value.status == "DEADLINE_EXCEEDED"
-        _, message = narrow.refusal({"text_input": "count", "timeout": 500_000, **ENDLESS})
-        assert "DEADLINE_EXCEEDED" in message and reason in message
+        status, message = narrow.refusal({"text_input": "count", "timeout": 500_000, **ENDLESS})
+        assert status == 503 and "DEADLINE_EXCEEDED" in message and reason in message
         status, message = narrow.infer_refusal(timeout=500_000)
         assert status == 503 and "DEADLINE_EXCEEDED" in message and reason in message
         status, _, answer = narrow.complete(prompt="count", timeout=0.5, **ENDLESS)

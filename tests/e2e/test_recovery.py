@@ -39,7 +39,8 @@ def test_a_nan_fails_only_the_request_that_has_it(narrow):
 
 
 def assert_fails_and_comes_back(triton, fail, cause):
-    processes, restarts = triton.server.processes()[1:], triton.log().count("Ready again")
+    own = triton.process_of("engine").parent()
+    processes, restarts = [own, *own.children()], triton.log().count("Ready again")
     streams = [open_stream(triton, route, **ENDLESS) for route in ROUTES]
     fail()
     assert not wait(streams, ERROR_SECONDS).not_done
@@ -71,7 +72,7 @@ def test_service_comes_back_after_a_process_is_killed(narrow, model):
 @pytest.mark.slow
 def test_service_comes_back_after_triton_itself_is_killed(narrow):
     kill = narrow.process_of("engine").parent().kill
-    assert_fails_and_comes_back(narrow, kill, "Triton stopped with status -9")
+    assert_fails_and_comes_back(narrow, kill, "Triton was ended by signal 9 (Killed)")
 
 
 @pytest.mark.slow

@@ -90,8 +90,8 @@ def test_with_a_response_format_the_answer_is_a_call_or_fits_it(guarded):
     form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 7}}}
     fields = {"response_format": form, "parallel_tool_calls": False, "temperature": 0}
     assert ask(guarded, "wide", logit_bias={7 + ord("7"): 100}, **fields) == ("7", [], "stop")
-    to_a_list = {7 + ord("["): 100, 7 + ord("\n"): -100, 7 + ord("n"): -0.5}
-    content, [(name, _)], _ = ask(guarded, "spaces", max_tokens=200, logit_bias=to_a_list, **fields)
+    to_a_call = {7 + ord("<"): 100, 7 + ord("\n"): -100, 7 + ord("n"): -0.5}
+    content, [(name, _)], _ = ask(guarded, "spaces", max_tokens=200, logit_bias=to_a_call, **fields)
     assert (content, name) == (None, "weather")
 
 
@@ -106,8 +106,9 @@ def test_a_call_and_its_result_can_be_sent_back(smollm):
     assert second.usage.prompt_tokens > first.usage.total_tokens
 
 
-def forced(triton, parameters, **fields):
-    tool = {"type": "function", "function": {"name": "look", "parameters": parameters}}
+def forced(triton, parameters, strict=False, **fields):
+    function = {"name": "look", "parameters": parameters, "strict": strict}
+    tool = {"type": "function", "function": function}
     choice = {"type": "function", "function": {"name": "look"}}
     fields |= {"tool_choice": choice, "temperature": 0, "max_tokens": 80}
     _, [(_, arguments)], reason = ask(triton, "Is it raining in Oslo?", [tool], **fields)
@@ -122,8 +123,9 @@ def test_a_forced_call_has_no_keys_but_its_parameters_and_no_stop_string_cuts_it
 
 
 def test_a_schema_that_cannot_be_used_is_blamed_on_the_tool(guarded):
-    with pytest.raises(openai.BadRequestError, match="parameters of a function in tools cannot"):
-        forced(guarded, {"properties": {"x": {"type": "array", "uniqueItems": True}}})
+    with pytest.raises(openai.BadRequestError, match="parameters of 'look' cannot") as refusal:
+        forced(guarded, {"properties": {"x": {"type": "array", "uniqueItems": True}}}, strict=True)
+    assert refusal.value.param == "tools"
 
 
 def test_a_free_call_that_a_stop_string_cuts_is_not_reported_as_made(guarded):
@@ -133,6 +135,6 @@ def test_a_free_call_that_a_stop_string_cuts_is_not_reported_as_made(guarded):
 @pytest.mark.parametrize("answer", [{"name": "weather"}, {"name": "weather", "arguments": {}}])
 def test_an_answer_in_the_response_format_is_no_call_though_it_looks_like_one(guarded, answer):
     form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": answer}}}
-    no_list = {7 + ord("["): -100}
-    content, calls, _ = ask(guarded, "wide", response_format=form, logit_bias=no_list, seed=0)
+    no_tag = {7 + ord("{"): 50}
+    content, calls, _ = ask(guarded, "wide", response_format=form, logit_bias=no_tag, seed=0)
     assert (json.loads(content), calls) == (answer, [])

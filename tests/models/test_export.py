@@ -56,7 +56,7 @@ def test_an_export_and_an_export_of_that_give_the_sources_bits(write, tmp_path):
 
 def test_a_format_1_export_still_opens():
     expected = json.loads((FIXTURES / "export-format-1.json").read_text())
-    params = SamplingParams(max_tokens=len(expected["token_ids"]), logprobs=0)
+    params = SamplingParams(max_tokens=len(expected["token_ids"]), logprobs=0, ignore_eos=True)
     [result] = LLM(FIXTURES / "export-format-1").generate(expected["prompt"], params)
     assert result.token_ids == expected["token_ids"]
     assert result.outputs[0].cumulative_logprob == pytest.approx(expected["logprob"], abs=1e-3)

@@ -45,6 +45,10 @@ class Faulty(Triton):
     def process_of(self, model):
         return model_process(psutil.Process(self.server.process.pid), model)
 
+    def gateway_process(self):
+        children = psutil.Process(self.server.process.pid).children()
+        return next(each for each in children if "headrace.gateway.door" in each.cmdline())
+
     def log(self):
         return "".join(self.server.output)
 

@@ -171,6 +171,6 @@ def test_a_role_that_the_template_passes_over_is_refused_by_its_place(tokenizer)
     prompt = chat_with(
         tokenizer, "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
     )
-    with pytest.raises(InvalidRequestError, match=r"leaves out messages\[1\]") as refusal:
+    with pytest.raises(InvalidRequestError, match=r"messages\[1\].role is 'pirate'") as refusal:
         prompt([{"role": "user", "content": "a"}, {"role": "pirate", "content": "b"}])
     assert refusal.value.field == "messages"

@@ -39,7 +39,7 @@ def serve(**given: Any) -> None:
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as running:
         supervisor = running.enter_context(supervised(engine, options, show))
         addresses = supervisor.addresses
-        openai = _start_gateway(running, supervisor, options, engine.model)
+        openai = start_gateway(running, supervisor, options, engine.model)
         http = f"http://{from_here(*addresses.door)}"
         body = json.dumps({"text_input": "The capital of France is", "max_tokens": 20})
         try:
@@ -58,7 +58,7 @@ def serve(**given: Any) -> None:
             supervisor.drain(deadline=0)  # so that open requests hear why they end
 
 
-def _start_gateway(
+def start_gateway(
     running: contextlib.ExitStack, supervisor: "Supervisor", options: ServerOptions, model: str
 ) -> str:
     """Returns the URL of the OpenAI API."""

@@ -3,15 +3,13 @@
 import threading
 from collections.abc import Callable
 
-from headrace.load_board import Load, queue_is_full
+from headrace.load_board import queue_is_full
 
 
 class Admission:
     """It counts sequences, so a request with `n` of them takes so many places."""
 
-    def __init__(
-        self, most_running: int, most_queued: int, on_change: Callable[[Load], None]
-    ) -> None:
+    def __init__(self, most_running: int, most_queued: int, on_change: Callable[..., None]) -> None:
         self._most_running, self._most_queued = most_running, most_queued
         self._capacity = most_running + most_queued
         self._on_change = on_change
@@ -50,4 +48,4 @@ class Admission:
 
     def _post(self) -> None:
         room = self._places + self._most_queued - self.open
-        self._on_change(Load(room, self._capacity, self._most_queued))
+        self._on_change(room=room, capacity=self._capacity, queue=self._most_queued)

@@ -16,7 +16,6 @@ from headrace.engine.request import Abort, AbortReason, Event, Request, Token
 from headrace.engine.stats import Latencies, Stats
 from headrace.engine.watchdog import Watchdog
 from headrace.errors import SHUTTING_DOWN, first_line
-from headrace.load_board import Load
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ class EngineLoop:
         engine: Engine,
         report: Callable[[list[Event], Stats, Latencies], None],
         max_queued: int,
-        on_load: Callable[[Load], None] = lambda _: None,
+        on_load: Callable[..., None] = lambda **_: None,
     ) -> None:
         # Or every full collection would walk torch and transformers, and stall all streams.
         gc.freeze()

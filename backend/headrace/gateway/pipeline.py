@@ -77,7 +77,7 @@ class Pipeline:
         probe = self._probe
         while not self.is_draining and not probe.done():
             await asyncio.wait([probe], timeout=_PROBE_PATIENCE_SECONDS)
-            if self._was_ready and (self._open or (self._board and self._board.is_busy())):
+            if self._was_ready and self._is_busy():
                 break
         return self._was_ready and not self.is_draining
 
@@ -92,6 +92,10 @@ class Pipeline:
         for task in self._tasks:
             task.cancel()
         await self.client.close()
+
+    def _is_busy(self) -> bool:
+        load = self._board.read() if self._board else None
+        return bool(self._open or (load and (load.room < load.capacity or load.is_fresh)))
 
     async def _ask_health(self) -> None:
         self._was_ready = await self.client.is_ready()

@@ -8,17 +8,13 @@ from typing import NamedTuple
 
 from headrace import request_limits
 from headrace.errors import InvalidOptionError, brief
-from headrace.options import EngineOptions, SourceOptions
+from headrace.options import SourceOptions
 from headrace.triton_models import contract
 from headrace.triton_models.contract import TensorSpec
 
 ENSEMBLE = "ensemble"
 _INPUTS = (*contract.PROMPT_INPUTS, *contract.GENERATION_INPUTS)
-# The tokenizer's output. An ensemble has one set of names, and `input_ids` is taken by an input.
-_TOKENIZED = {contract.INPUT_IDS.name: "tokenized"}
 _DECOUPLED = "model_transaction_policy { decoupled: true }"
-# Cancels and health checks share the queue, so even a small server's has some room.
-_SHORTEST_QUEUE, _MOST_USUAL_SEQS = 64, 256
 _OPTIONS_NOTE = """\
 # Options go here, or in HEADRACE_* variables, which these outrank. For example:
 #   parameters { key: "model" value { string_value: "openai-community/gpt2" } }
@@ -50,16 +46,20 @@ class Names(NamedTuple):
 USUAL_NAMES = Names()
 
 
-def repository_files(options: Mapping[str, str], names: Names = USUAL_NAMES) -> dict[str, str]:
-    """Each file's path and content. `options` become the engine's parameters."""
+def repository_files(
+    options: Mapping[str, str], names: Names = USUAL_NAMES, most_queued: int = 0
+) -> dict[str, str]:
+    """Each file's path and content. `options` become the engine's parameters.
+
+    `most_queued` bounds Triton's queues, on the terms that triton_models/waker.py gives.
+    """
     text_options = {contract.ENGINE_PARAMETER: names.engine}
     text_options |= {o.name: options[o.name] for o in SourceOptions.declared() if o.name in options}
-    queue = _bounded_queue(options)
     tokenizer = [
         _tensors("input", contract.TOKENIZER_INPUTS, optional=True),
-        _tensors("output", [contract.INPUT_IDS]),
+        _tensors("output", [contract.INPUT_IDS, contract.TOKENIZED]),
         _one_instance("KIND_CPU"),
-        queue,
+        _batcher(most_queued),
         _parameters(text_options),
     ]
     engine = [
@@ -67,7 +67,6 @@ def repository_files(options: Mapping[str, str], names: Names = USUAL_NAMES) -> 
         _tensors("input", contract.ENGINE_INPUTS, optional=True),
         _tensors("output", (*contract.TOKEN_OUTPUTS, contract.RELAY)),
         "# One instance batches all requests, and places itself.\n" + _one_instance("KIND_MODEL"),
-        queue,
         _parameters(options) or _OPTIONS_NOTE,
     ]
     others = [spec for each in contract.OTHER_CONTRACTS for spec in each.inside(each.outputs)]
@@ -88,7 +87,7 @@ def repository_files(options: Mapping[str, str], names: Names = USUAL_NAMES) -> 
         _tensors("input", _INPUTS, optional=True),
         _tensors("output", contract.OUTPUTS),
         _one_instance("KIND_CPU"),
-        queue,
+        _batcher(most_queued),
         _parameters(steps),
     ]
     return {
@@ -102,8 +101,10 @@ def repository_files(options: Mapping[str, str], names: Names = USUAL_NAMES) -> 
     }
 
 
-def write_repository(folder: Path, options: Mapping[str, str], names: Names = USUAL_NAMES) -> None:
-    for name, content in repository_files(options, names).items():
+def write_repository(
+    folder: Path, options: Mapping[str, str], names: Names = USUAL_NAMES, most_queued: int = 0
+) -> None:
+    for name, content in repository_files(options, names, most_queued).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(content, encoding="utf-8")
 
@@ -155,16 +156,11 @@ def _other_ensemble(names: Names, other: contract.Contract) -> list[str]:
     ]
 
 
-def _bounded_queue(options: Mapping[str, str]) -> str:
-    """It holds a burst that the engine would admit. Only a batcher's queue can have a bound."""
-    queued = int(options.get("max_queued_requests", EngineOptions.max_queued_requests))
-    most = max(queued + int(options.get("max_num_seqs", _MOST_USUAL_SEQS)), _SHORTEST_QUEUE)
+def _batcher(most_queued: int) -> str:
+    bound = f" default_queue_policy {{ max_queue_size: {most_queued} }}" * bool(most_queued)
     return (
-        "# Not to batch, but so that Triton refuses a flood.\n"
-        "dynamic_batching {\n"
-        "  preferred_batch_size: [1]\n"
-        f"  default_queue_policy {{ max_queue_size: {most} }}\n"
-        "}"
+        "# Requests that have piled up come in together, which makes a flood cheaper to refuse.\n"
+        f"dynamic_batching {{ preferred_batch_size: [64]{bound} }}"
     )
 
 
@@ -178,8 +174,8 @@ def _steps(
     """Each map goes from a step's name for a tensor to the ensemble's."""
     relay = _same([contract.RELAY])
     steps = [
-        _step(names.tokenizer, prompt, _TOKENIZED),
-        _step(names.engine, _TOKENIZED | generation, relay),
+        _step(names.tokenizer, prompt, _same([contract.TOKENIZED])),
+        _step(names.engine, {contract.INPUT_IDS.name: contract.TOKENIZED.name} | generation, relay),
         _step(names.detokenizer, relay, outputs),
     ]
     return "ensemble_scheduling {\n" + "".join(steps) + "}"

@@ -18,7 +18,7 @@ from headrace.launch.pulses import SILENCE_SECONDS, ModelFailedError, Pulses
 from headrace.launch.repository import ENSEMBLE
 from headrace.launch.triton_log import TritonLog
 from headrace.load_board import PREFIX_VARIABLE, SHARED_MEMORY
-from headrace.triton_models.contract import Phase
+from headrace.triton_models.contract import METRICS_VARIABLE, Phase
 from headrace_client import Client
 
 _log = logging.getLogger(__name__)
@@ -53,9 +53,10 @@ class Server:
             "--disable-auto-complete-config",
             f"--exit-timeout-secs={_STOP_SECONDS}",
         ]
+        own = {PREFIX_VARIABLE: memory_prefix, METRICS_VARIABLE: addresses.local("metrics")}
         self._process = subprocess.Popen(
             arguments,
-            env=command.environment | self._pulses.environment | {PREFIX_VARIABLE: memory_prefix},
+            env=command.environment | self._pulses.environment | own,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

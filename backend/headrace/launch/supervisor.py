@@ -24,6 +24,7 @@ from headrace.load_board import SHARED_MEMORY
 from headrace.options import EngineOptions, ServerOptions
 
 _PROVEN_SECONDS = 300
+_SPARE_PLACES = 128
 # Triton's four Python processes start with 1 MiB each, and grow to hold their largest request.
 _LEAST_SHARED_MIB, _AMPLE_SHARED_MIB = 16, 256
 
@@ -47,7 +48,7 @@ class Supervisor:
         with _in_the_temporary_folder():
             scratch = self._cleanup.enter_context(_scratch())
             command = find_triton(scratch)
-            write_repository(scratch / "models", self.parameters)
+            write_repository(scratch / "models", self.parameters, most_queued=self._most_queued())
         command.arguments.append(f"--model-repository={scratch / 'models'}")
         if not self._door:
             self._show(f"Starting {command.description}")
@@ -103,6 +104,11 @@ class Supervisor:
                 self._door.stop()
         finally:
             self._stop_triton()
+
+    def _most_queued(self) -> int:
+        """Triton's queue holds a burst that the engine would admit, and a little more."""
+        engine = EngineOptions.from_parameters(self.parameters)
+        return engine.max_queued_requests + (engine.max_num_seqs or 256) + _SPARE_PLACES
 
     def _stop_triton(self) -> None:
         self._server = None

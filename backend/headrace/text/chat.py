@@ -24,6 +24,8 @@ from headrace.text.conversation.probes import TOOL, adapted, find_abilities, fin
 from headrace.text.conversation.skeleton import Skeleton
 from headrace.text.tokenizer import Tokenizer
 
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
 
 class ChatTemplate:
     """Gives the ids of transformers' `apply_chat_template`, with two differences.
@@ -77,17 +79,31 @@ class ChatTemplate:
         return list(aliased.encode_batch_fast([self._swap(text)], add_special_tokens=False)[0].ids)
 
     def _render(self, conversation: Conversation) -> str:
-        """By the first plan under which the template takes it and leaves nothing out."""
+        """By the first plan under which the template takes it and leaves nothing out.
+
+        Where there is none, the template is written to leave things out, and loses the least.
+        """
         abilities, skeleton = self._abilities[bool(conversation.tools)], Skeleton(conversation)
+        lossy: list[tuple[list[str], str]] = []
         for plan in abilities.plans:
             try:
                 trial = abilities.renderer.render(adapted(skeleton.conversation, plan))
-                if not (missing := skeleton.missing_from(trial)):
-                    return abilities.renderer.render(adapted(conversation, plan))
-                problem = f"leaves out {missing[0]}; give it a role that the template knows"
+                prompt = abilities.renderer.render(adapted(conversation, plan))
             except Exception as error:  # a template may raise anything
-                problem = f"refused messages: {brief(self._swap(first_line(error)))}"
-        raise InvalidRequestError(f"the chat template {problem}")
+                reason = brief(self._swap(first_line(error)))
+                continue
+            if not (missing := skeleton.missing_from(trial)):
+                return prompt
+            lossy.append((missing, prompt))
+        if not lossy:
+            raise InvalidRequestError(f"the chat template refused messages: {reason}")
+        missing, prompt = min(lossy, key=lambda each: len(each[0]))
+        lost = set(missing)
+        for number, message in enumerate(conversation.messages):
+            if message.role not in _ROLES and f"messages[{number}]" in lost:
+                wanted = f"one of {', '.join(_ROLES)}, since the chat template leaves it out"
+                raise bad_field(f"messages[{number}].role", self._swap(message.role), wanted)
+        return prompt
 
     @cached_property
     def _reserved_names(self) -> set[str]:

@@ -20,7 +20,6 @@ _log = logging.getLogger(__name__)
 _KEEP_SECONDS = 10
 _kept: deque[tuple[float, Any]] = deque()
 _keeping = threading.Lock()
-_CANCEL_TRIES, _CANCEL_PAUSE_SECONDS = 100, 0.01
 # In microseconds, it still fits 64 bits.
 _LONGEST_TIMEOUT = 2**40
 
@@ -55,16 +54,12 @@ def ask(
 
 
 def ask_to_cancel(engine: str, calls: Iterable[str]) -> None:
-    """Stops the engine's work on those requests. In a flood, its queue may be full at first."""
+    """Stops the engine's work on those requests."""
     keys = np.array([[" ".join(calls).encode()]], object)
-    for _ in range(_CANCEL_TRIES):
-        try:
-            list(ask(engine, {CANCEL_KEY.name: keys}, [RELAY.name]))
-            return
-        except Failure as failure:
-            reason = failure.args[1]
-        time.sleep(_CANCEL_PAUSE_SECONDS)
-    _log.error("a cancel did not reach the engine: %s", reason)
+    try:
+        list(ask(engine, {CANCEL_KEY.name: keys}, [RELAY.name]))
+    except Failure as failure:
+        _log.error("a cancel did not reach the engine: %s", failure.args[1])
 
 
 def send_receipt(engine: str, receipt: int) -> None:

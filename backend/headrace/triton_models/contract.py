@@ -229,6 +229,8 @@ PROMPT_NAMES = frozenset(
 )
 
 # These pass between our own models only; relay.py says why.
+# `input_ids` again. Asking for this name alone tells the tokenizer that the engine comes next.
+TOKENIZED = TensorSpec("tokenized", "INT32", "Internal.", _LIST)
 RELAY = TensorSpec("relay", "STRING", "Internal.")
 CANCEL_KEY = TensorSpec("cancel_key", "STRING", "Internal.")
 RECEIPT = TensorSpec("receipt", "INT64", "Internal.")
@@ -263,5 +265,7 @@ DETOKENIZER_PARAMETER = "detokenizer_model"
 LOG_PREFIX = "[headrace] "
 # Tells the models where `headrace serve` waits for their lifelines.
 LAUNCHER_VARIABLE = "_HEADRACE_LAUNCHER"
+# And where Triton's metrics are.
+METRICS_VARIABLE = "_HEADRACE_METRICS"
 # What it then tells them. Draining refuses new requests; ending ends the open ones too.
 Phase = Literal["serving", "draining", "ending"]

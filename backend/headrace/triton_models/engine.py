@@ -39,6 +39,7 @@ class EngineModel:
             cancel=self._cancel,
             # Whoever has seen a request end finds it in the metrics.
             before_last=self._metrics.publish,
+            on_backlog=lambda relays: self._board.post(backlog=relays),
         )
         self._loop = EngineLoop(engine, self._report, options.max_queued_requests, self._board.post)
         self._metrics.count_refused = self._count_refused
@@ -80,6 +81,8 @@ class EngineModel:
             call.close()
             return
         parameters = Parameters.of(request)
+        if not parameters.is_signal:
+            self._board.post(arrivals=self._board.load.arrivals + 1)
         self._calls.cancel(parameters.cancelled_tickets, remember=True)
         if (reason := self._why_closed()) or parameters.is_signal:
             call.close(("UNAVAILABLE", reason) if reason else None)

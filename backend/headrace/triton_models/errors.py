@@ -23,7 +23,7 @@ class Failure(Exception):
     @classmethod
     def from_text(cls, text: str) -> "Failure":
         found = _WITH_STATUS.fullmatch(text)
-        # Any other is Triton's own, about a step that is full, gone or frozen.
+        # Any other is Triton's own, about a step that is gone or frozen.
         return cls(*found.groups()) if found else cls("UNAVAILABLE", text)
 
 

@@ -124,7 +124,11 @@ _Work = list[tuple[_Mail, Relay | None]]
 
 class Outbox:
     def __init__(
-        self, delay: float, cancel: Callable[[Request], None], before_last: Callable[[], None]
+        self,
+        delay: float,
+        cancel: Callable[[Request], None],
+        before_last: Callable[[], None],
+        on_backlog: Callable[[int], None] = lambda _: None,
     ) -> None:
         self._delay = delay
         self._cancel = cancel
@@ -133,7 +137,7 @@ class Outbox:
         self._changed = threading.Condition()
         self._wake_at = math.inf
         self._next_round = 0.0
-        self._window = Window()
+        self._window = Window(on_backlog)
         # Whether tokens that are due wait for room in the window.
         self._is_held = False
         self._closing = False

@@ -1,6 +1,6 @@
 """The ensemble's first step: text or chat messages to token ids."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from headrace.triton_models.contract import (
     INPUT_IDS,
     PADDING,
     PROMPT_NAMES,
+    TOKENIZED,
     TOKENIZER_INPUTS,
     Phase,
 )
@@ -27,6 +28,8 @@ from headrace.triton_models.shared_tokenizer import load_tokenizer
 from headrace.triton_models.startup import loading
 from headrace.triton_models.tensors import FINAL, Row, about_prompt, read_rows, text_size
 from headrace.triton_models.tickets import CancelledTickets
+from headrace.triton_models.turnstile import Turnstile
+from headrace.triton_models.waker import Waker
 
 # A tokenizer reads this in a few milliseconds, which is not worth a thread.
 _SHORT_BYTES = 2**14
@@ -43,13 +46,20 @@ class TokenizerModel:
         answer_launcher(args["model_name"], self._pulse)
         with loading(args) as parameters:
             self._tokenizer = load_tokenizer(args, parameters)
-        self._board = BoardReader(board_path(parameters.get(ENGINE_PARAMETER, "")), "tokenizer")
+        board = BoardReader(board_path(parameters.get(ENGINE_PARAMETER, "")), "tokenizer")
+        self._turnstile = Turnstile(board)
+        self._waker = Waker(args["model_name"], INPUT_IDS.name)
         self._template = ChatTemplate(self._tokenizer)
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        return [self._take(request) for request in requests]
+        with self._waker.working():
+            self._turnstile.look()
+            responses = [self._take(request) for request in requests]
+            self._waker.is_refusing = self._turnstile.report()
+        return responses
 
     def finalize(self) -> None:
+        self._waker.close()
         self._lanes.close()
 
     def _pulse(self, phase: Phase) -> Pulse:
@@ -61,8 +71,11 @@ class TokenizerModel:
         try:
             parameters = Parameters.of(request)
             self._cancelled.add(parameters.cancelled_tickets)
-            if not parameters.is_signal:
-                self._board.check_room()
+            is_step = list(request.requested_output_names()) == [TOKENIZED.name]
+            is_counted = is_step and not parameters.is_signal
+            if is_counted and (refusal := self._turnstile.refusal()):
+                return error_response(as_error(refusal))
+            respond = partial(self._respond, (TOKENIZED if is_step else INPUT_IDS).name, is_counted)
             rows, size = read_rows(request, TOKENIZER_INPUTS), 0
             for index, row in enumerate(rows):
                 text, ids = text_size(row, PROMPT_NAMES), row.get(INPUT_IDS.name, ())
@@ -70,23 +83,30 @@ class TokenizerModel:
                     request_limits.PROMPT.check("the prompt", text + 4 * len(ids), "shorten it")
                 size += text
             if size <= _SHORT_BYTES:
-                return self._respond(rows)
-            work = partial(self._answer_in_lane, request.get_response_sender(), rows, parameters)
+                return respond(rows)
+            work = partial(
+                self._answer_in_lane,
+                request.get_response_sender(),
+                partial(respond, rows),
+                parameters,
+            )
             self._lanes.submit(size, work)
         except Exception as error:  # raised from here, its traceback would reach the client
             return error_response(as_error(error))
         return None
 
-    def _answer_in_lane(self, sender: Any, rows: list[Row], parameters: Parameters) -> None:
+    def _answer_in_lane(
+        self, sender: Any, respond: Callable[[], Any], parameters: Parameters
+    ) -> None:
         if parameters.ticket in self._cancelled or sender.is_cancelled():
             response = error_response(("CANCELLED", "the request was cancelled"))
         elif self._is_draining:  # the engine would refuse it, after work that holds up the end
             response = error_response(("UNAVAILABLE", SHUTTING_DOWN))
         else:
-            response = self._respond(rows)
+            response = respond()
         sender.send(response, flags=FINAL)
 
-    def _respond(self, rows: list[Row]) -> Any:
+    def _respond(self, output: str, is_counted: bool, rows: list[Row]) -> Any:
         try:
             prompts = []
             for index, row in enumerate(rows):
@@ -97,7 +117,9 @@ class TokenizerModel:
             batch = np.full(shape, PADDING, np.int32)
             for index, prompt in enumerate(prompts):
                 batch[index, : len(prompt)] = prompt
-            return pb_utils.InferenceResponse([pb_utils.Tensor(INPUT_IDS.name, batch)])
+            if is_counted:
+                self._turnstile.note_pass()
+            return pb_utils.InferenceResponse([pb_utils.Tensor(output, batch)])
         except Exception as error:
             return error_response(as_error(error))
 

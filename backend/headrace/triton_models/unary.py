@@ -21,6 +21,7 @@ from headrace.triton_models.pulse import Pulse, answer_launcher
 from headrace.triton_models.relay import Relay
 from headrace.triton_models.startup import loading, other_model
 from headrace.triton_models.tensors import response, send
+from headrace.triton_models.waker import Waker
 
 
 class UnaryModel:
@@ -32,20 +33,31 @@ class UnaryModel:
             self._engine = other_model(args, parameters, contract.ENGINE_PARAMETER)
             self._detokenizer = other_model(args, parameters, contract.DETOKENIZER_PARAMETER)
         self._board = BoardReader(board_path(self._engine), "unary")
+        self._waker = Waker(args["model_name"], contract.TEXT_OUTPUT.name)
 
     def execute(self, requests: list[Any]) -> None:
-        for request in requests:
-            sender = request.get_response_sender()
-            try:
-                parameters = Parameters.of(request)
-                self._board.check_room(unanswered=len(self._calls))
-                wanted = list(request.requested_output_names())
-                call = (sender, arrays_of(request.inputs()), wanted, parameters)
-                thread = threading.Thread(target=self._answer, args=call, daemon=True)
-                self._calls.add(thread)
-                thread.start()
-            except Exception as error:
-                send(sender, [], as_error(error), closes=True)
+        with self._waker.working():
+            for request in requests:
+                self._take(request)
+
+    def finalize(self) -> None:
+        self._waker.close()
+
+    def _take(self, request: Any) -> None:
+        sender = request.get_response_sender()
+        try:
+            parameters = Parameters.of(request)
+            if parameters.is_signal:
+                send(sender, [response({}, ())], None, closes=True)
+                return
+            self._board.check_room(unanswered=len(self._calls))
+            wanted = list(request.requested_output_names())
+            call = (sender, arrays_of(request.inputs()), wanted, parameters)
+            thread = threading.Thread(target=self._answer, args=call, daemon=True)
+            self._calls.add(thread)
+            thread.start()
+        except Exception as error:
+            send(sender, [], as_error(error), closes=True)
 
     def _answer(
         self, sender: Any, inputs: Arrays, wanted: list[str], parameters: Parameters

@@ -6,6 +6,7 @@ all the relays before it.
 """
 
 import math
+from collections.abc import Callable
 
 # Enough to keep the detokenizer busy while a receipt travels, and little for a first token to wait.
 SIZE = 128
@@ -17,7 +18,9 @@ RETRY_SECONDS = 0.1
 class Window:
     """Counts the relays that may still be in the queue."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_backlog: Callable[[int], None]) -> None:
+        """A request's first and last relays never wait, so the count can pass the size."""
+        self._on_backlog = on_backlog
         self._sent = self._asked = self._confirmed = 0
         self._asked_at = -math.inf
 
@@ -35,7 +38,9 @@ class Window:
         if self._sent - self._asked < RECEIPT_EVERY and not is_retry:
             return 0
         self._asked, self._asked_at = self._sent, now
+        self._on_backlog(self._sent - self._confirmed)
         return self._asked
 
     def confirm(self, receipt: int) -> None:
         self._confirmed = max(self._confirmed, min(receipt, self._sent))
+        self._on_backlog(self._sent - self._confirmed)

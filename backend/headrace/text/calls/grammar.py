@@ -50,11 +50,11 @@ def call_grammar(choice: ToolChoice, formats: Sequence[CallFormat]) -> str:
         if form.between is not None and choice.allows_several:
             calls += f" ({lark.text(BLANK + form.between)} {call})*"
         calls = lark.rule(f"{calls} {lark.marks(form.closing)}")
+        # A token may run on past the call's end: into free text, or at least into a blank.
         if choice.allows_several and choice.starts_free and not form.only_at_start:
-            # A token may run on past the call's end, from where the model is free again.
             calls += f" {lark.text('(?s:.+)')}?"
-        elif choice.allows_several and form.between is None:
-            calls += "+"
+        else:
+            calls += "+" * (choice.allows_several and form.between is None) + f" {lark.blank}"
         starts.append(calls)
     if choice.answer is not None:
         starts.append(lark.json(adapted(choice.answer)))
@@ -65,6 +65,10 @@ class _Lark:
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
         self._lines: list[str] = []
+
+    @property
+    def blank(self) -> str:
+        return self.text(BLANK.removesuffix("?")) + "?"
 
     def whole(self, start: str) -> str:
         # Without forcing, a model may cut a fixed text into whichever tokens it is used to.
@@ -131,7 +135,7 @@ class _Arguments:
         lark, root = self._lark, self._parameters.root
         if keyed is None:
             if not root.keys() <= _PLAIN_OBJECT or root.get("additionalProperties") is not False:
-                return lark.rule(f"{lark.text(BLANK.removesuffix('?'))}? {self._json(root)}")
+                return lark.rule(f"{lark.blank} {self._json(root)}")
             keyed = Keyed("", ':"', '"', ":", "", ",")
             inside = self._object(root, keyed, lambda key: json.dumps(key, ensure_ascii=False))
             return lark.rule(" ".join([lark.marks(r"\{"), inside, lark.marks(r"\}")]))
