@@ -34,6 +34,13 @@ def smollm_server():
 
 
 @pytest.fixture(scope="session")
+def default_model():
+    """For the slow tests."""
+    with served("--kv-cache-tokens=8192") as triton:
+        yield triton
+
+
+@pytest.fixture(scope="session")
 def scripted_server(scripted):
     # One token a step and no pause between responses, so that text is cut wherever it can be.
     with served(scripted, "--stream-delay-ms=0", "--max-num-batched-tokens=1") as triton:

@@ -21,7 +21,10 @@ class TritonPythonModel(EngineModel):
         return intake, engine
 
     def execute(self, requests):
+        # Newer Tritons ask before every cancel too, so draining must not count.
+        self._pulse("draining")
         Path(__file__).with_name("is_ready").write_text(repr(self.is_ready()))
+        self._pulse("serving")
         super().execute(requests)
 """
 

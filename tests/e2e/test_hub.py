@@ -83,6 +83,15 @@ for expression in {expressions!r}:
     return said.splitlines()
 
 
+def test_a_template_for_tools_comes_with_the_model(hub, scripted, tmp_path):
+    templates = shutil.copytree(scripted, tmp_path / "model") / "additional_chat_templates"
+    templates.mkdir()
+    (templates / "tool_use.jinja").write_text("{{ tools }}")
+    hub.models = {"owner/model": {"main": templates.parent}}
+    asked = "(fetch_description('owner/model') / 'additional_chat_templates/tool_use.jinja')"
+    assert printed(hub, asked + ".read_text()") == ["{{ tools }}"]
+
+
 def test_a_mirror_that_names_a_commit_it_cannot_list_serves(hub, tiny, scripted, tmp_path):
     words = shutil.copytree(scripted, tmp_path / "words", ignore=shutil.ignore_patterns("config.*"))
     hub.models = {"owner/model": {"main": tiny, "v2": scripted}, "owner/words": {"main": words}}

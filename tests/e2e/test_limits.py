@@ -2,9 +2,8 @@
 
 import json
 import re
-import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,7 @@ import pytest
 from headrace import request_limits as limits
 from headrace_client import ClientError
 from tests.support.faults import ENDLESS
-from tests.support.triton import wait_for
+from tests.support.triton import posted, wait_for
 
 MESSAGE = {"role": "user", "content": "count"}
 TOOL = {"type": "function", "function": {"name": "now"}}
@@ -117,20 +116,6 @@ def test_the_gateway_refuses_a_batch_before_it_has_grown(narrow, body, param, me
     status, _, answer = narrow.complete(**body)
     assert (status, answer["error"]["param"]) == (400, param)
     assert message in answer["error"]["message"] and peak_kilobytes() - before < 60_000
-
-
-@contextmanager
-def posted(triton, service, path, body=b"", length=None):
-    """A connection whose client has sent this much, and has hardly any room for an answer."""
-    with socket.socket() as link:
-        link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        link.settimeout(60)
-        link.connect(("127.0.0.1", getattr(triton.ports, service)))
-        head = (
-            f"POST {path} HTTP/1.1\r\nHost: here\r\nContent-Length: {length or len(body)}\r\n\r\n"
-        )
-        link.sendall(head.encode() + body)
-        yield link
 
 
 def test_too_large_a_body_is_refused_before_it_is_sent(narrow):

@@ -1,6 +1,10 @@
 """Steps that fail, threads that hang and processes that die, under `headrace serve`."""
 
+import shutil
+import signal
 from concurrent.futures import wait
+from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -46,7 +50,7 @@ def assert_fails_and_comes_back(triton, fail, cause):
     assert not wait(streams, ERROR_SECONDS).not_done
     assert all(isinstance(stream.exception(), ClientError) for stream in streams)
     assert triton.health() == 503
-    assert triton.complete(prompt="count")[0] == 503
+    assert triton.complete(prompt="count")[0] == triton.refusal({"text_input": "count"})[0] == 503
     triton.wait_for_log("Ready again", restarts + 1)
     assert cause in triton.log().rpartition("Restarting Triton")[2]
     assert all(map(is_gone, processes))
@@ -67,6 +71,42 @@ def test_service_comes_back_after_the_engines_thread_fails(narrow, fault, cause)
 @pytest.mark.parametrize("model", ["tokenizer", "engine", "detokenizer"])
 def test_service_comes_back_after_a_process_is_killed(narrow, model):
     assert_fails_and_comes_back(narrow, narrow.process_of(model).kill, f"{model!r} has died")
+
+
+def test_a_gateway_that_dies_is_replaced_and_triton_goes_on(narrow):
+    engine, restarts = narrow.process_of("engine"), narrow.log().count("Ready again")
+    with narrow.client.stream("count", **ENDLESS) as stream:
+        pieces = iter(stream)
+        next(pieces)
+        narrow.gateway_process().kill()
+        narrow.wait_for_log("Ready again", restarts + 1)
+        assert narrow.health() == 200 and narrow.metric("requests_running") == 1
+    assert "Restarting the gateway" in narrow.log() and narrow.process_of("engine") == engine
+
+
+def test_a_crash_is_named_by_its_signal_and_a_cleaned_temporary_folder_does_no_harm(narrow):
+    triton = narrow.process_of("engine").parent()
+    [models] = [word for word in triton.cmdline() if word.startswith("--model-repository=")]
+    shutil.rmtree(Path(models.partition("=")[2]).parent)
+    crash = partial(triton.send_signal, signal.SIGSEGV)
+    assert_fails_and_comes_back(narrow, crash, "Triton was ended by signal 11 (Segmentation fault)")
+    assert "Cuda" not in narrow.log()
+
+
+@pytest.mark.slow
+def test_while_a_step_is_paused_every_route_answers_503(narrow):
+    detokenizer = narrow.process_of("detokenizer")
+    detokenizer.suspend()
+    try:
+        with narrow.http("http", "/v2/health/ready") as response:
+            assert response.status == 503
+        assert narrow.refusal({"text_input": "count", "max_tokens": 1})[0] == 503
+        assert narrow.complete(prompt="count", max_tokens=1)[0] == 503
+    finally:
+        restarts = narrow.log().count("Ready again")
+        detokenizer.kill()
+    narrow.wait_for_log("Ready again", restarts + 1)
+    wait_for(lambda: narrow.health() == 200 and narrow.client.is_ready())
 
 
 @pytest.mark.slow

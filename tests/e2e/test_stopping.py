@@ -1,14 +1,16 @@
 """SIGTERM, a killed launcher, and unloading."""
 
+import re
 import signal
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from benchmarks.server import HEADRACE, Ports, launched
-from headrace.launch.repository import write_repository
-from headrace_client import ClientError
+from headrace.launch.repository import Names, write_repository
+from headrace_client import Client, ClientError
 from tests.support.checkpoints import SMOLLM
 from tests.support.faults import ENDLESS, faulty
 from tests.support.stock_triton import stock_triton
@@ -31,6 +33,8 @@ def test_after_sigterm_new_requests_are_refused_and_open_ones_finish(talker, tmp
             wait_for(lambda: triton.metric("requests_running") == 4)
             launcher.terminate()
             wait_for(lambda: triton.health() == 503 and not triton.client.is_ready())
+            with triton.http("http", "/v2/health/ready") as response:
+                assert response.status == 503
             launcher.terminate()  # a second one changes nothing
             assert not any(stream.done() for stream in streams)
             with pytest.raises(ClientError, match="shutting down") as refusal:
@@ -136,3 +140,42 @@ def test_unloading_gives_the_memory_back_and_reloading_serves_again(tmp_path):
             control("load")
     assert max(unloaded) < 0.25 * min(loaded)
     assert unloaded[-1] < unloaded[0] + 20e6 and loaded[-1] < 1.05 * loaded[0]
+
+
+@pytest.mark.slow
+def test_unloading_one_model_under_load_leaves_the_other_serving(talker, tmp_path):
+    models, options = tmp_path / "models", {"model": str(talker), "kv_cache_tokens": "4096"}
+    for name in ("one", "two"):
+        write_repository(models, options, Names.starting_with(name))
+    flags = ["--model-control-mode=explicit", "--load-model=one", "--load-model=two"]
+    flags += ["--trace-config=level=TIMESTAMPS", "--trace-config=rate=1"]
+    flags += [f"--trace-config=triton,file={tmp_path / 'trace'}"]
+    with (
+        stock_triton(models, tmp_path, *flags) as (triton, server),
+        Client(triton.url, "one") as one,
+        Client(triton.url, "two") as two,
+        launched(
+            [HEADRACE, "gateway", f"--url={triton.url}", "--triton-model=one"], ["openai"]
+        ) as lone,
+    ):
+
+        def control(action, **parameters):
+            path, body = f"/v2/repository/models/one/{action}", {"parameters": parameters}
+            with triton.http("http", path, body) as response:
+                assert response.status == 200, response.read()
+
+        gateway, expected = Triton(lone.ports), two.generate("count", **LONG).text
+        for with_steps in (False, True) * 3:
+            with one.stream("count", **LONG) as leaving, two.stream("count", **LONG) as staying:
+                wait_for(
+                    lambda: 'running{model="one_engine",version="1"} 1' in triton.metrics_text()
+                )
+                control("unload", unload_dependents=with_steps)
+                assert "".join(piece.text for piece in staying) == expected
+                with suppress(ClientError):
+                    list(leaving)
+            assert gateway.complete(prompt="count")[0] == gateway.health() == 503
+            control("load")
+            assert gateway.complete(prompt="count")[0] == 200
+        assert server.poll() is None and two.is_ready()
+    assert not re.search("corrupt|Signal \\(", (tmp_path / "log").read_text())

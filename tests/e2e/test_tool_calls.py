@@ -8,7 +8,8 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.tool_calls import NOW, WEATHER
+from tests.e2e.conftest import served
+from tests.support.tool_calls import NOW, WEATHER, thinking_llama
 
 
 def ask(triton, content, tools=(WEATHER, NOW), **fields):
@@ -138,3 +139,51 @@ def test_an_answer_in_the_response_format_is_no_call_though_it_looks_like_one(gu
     no_tag = {7 + ord("{"): 50}
     content, calls, _ = ask(guarded, "wide", response_format=form, logit_bias=no_tag, seed=0)
     assert (json.loads(content), calls) == (answer, [])
+
+
+def test_a_token_that_would_break_an_open_call_is_not_chosen(guarded):
+    """The script says Zürich, which this tool does not take."""
+    tool = json.loads(json.dumps(WEATHER).replace("Z\\u00fcrich", "Cork"))
+    _, [(name, arguments), *_], _ = ask(guarded, "count", [tool], temperature=0, max_tokens=80)
+    assert name == "weather" and json.loads(arguments)["city"] in ("Paris", "Cork")
+
+
+def test_a_call_that_was_cut_short_can_be_sent_back(guarded):
+    messages, create = (
+        [{"role": "user", "content": "count"}],
+        guarded.openai.chat.completions.create,
+    )
+    fields = {"model": "", "tools": [WEATHER, NOW], "temperature": 0}
+    cut = create(messages=messages, max_tokens=3, **fields).choices[0].message
+    assert cut.tool_calls[0].function.arguments == '{"city": '
+    result = {"role": "tool", "tool_call_id": cut.tool_calls[0].id, "content": "Not JSON; count"}
+    again = create(messages=[*messages, cut, result], **fields)
+    assert again.choices[0].finish_reason == "tool_calls"
+
+
+def test_a_call_in_special_tokens_is_read_and_one_in_a_thought_is_not(tmp_path):
+    with served(thinking_llama(tmp_path), "--stream-delay-ms=0") as triton:
+        content, calls, reason = ask(triton, "count", temperature=0)
+        assert (calls, reason) == ([("weather", '{"city": "Paris"}')], "tool_calls")
+        assert content == "<think>[CALL]weather[WITH]{} No.</think>"
+        assert ask(triton, "count", temperature=0, tool_choice="none")[1] == []
+
+
+@pytest.mark.slow
+def test_the_default_model_never_returns_a_call_that_is_not_valid(default_model):
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tool = {"type": "function", "function": {"name": "get_weather", "parameters": city}}
+    questions = ["Weather in Tokyo, please.", "Is it raining in Oslo?", "Call a function.", "Hi"]
+    made = 0
+    for question in questions:
+        fields = {"model": "", "tools": [tool], "n": 8, "seed": 0, "max_tokens": 150}
+        answer = default_model.openai.chat.completions.create(
+            messages=[{"role": "user", "content": question}], **fields
+        )
+        for choice in (each for each in answer.choices if each.finish_reason != "length"):
+            assert "<tool_call>" not in (choice.message.content or "")
+            for call in choice.message.tool_calls or ():
+                arguments, made = json.loads(call.function.arguments), made + 1
+                assert call.function.name == "get_weather" and arguments.keys() == {"city"}
+                jsonschema.validate(arguments, city)
+    assert made >= 8

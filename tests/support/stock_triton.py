@@ -36,8 +36,9 @@ def stock_triton(repository, scratch, *flags):
             for process in [*server.children(recursive=True), server]:
                 process.kill()
         server.wait()
-        for region in Path("/dev/shm").glob(memory + "*"):
-            region.unlink()
+        for prefix in (memory, f"headrace_{server.pid}_"):
+            for region in Path("/dev/shm").glob(prefix + "*"):
+                region.unlink()
 
 
 def model_process(ancestor, model):

@@ -4,6 +4,7 @@ import http.client
 import json
 import queue
 import re
+import socket
 import time
 from contextlib import closing, contextmanager, suppress
 
@@ -39,6 +40,19 @@ def is_gone(process):
     with suppress(psutil.NoSuchProcess):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     return True
+
+
+@contextmanager
+def posted(triton, service, path, body=b"", length=None):
+    """A connection whose client has sent this much, and has hardly any room for an answer."""
+    with socket.socket() as link:
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        link.settimeout(60)
+        link.connect(("127.0.0.1", getattr(triton.ports, service)))
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        head = f"POST {path} HTTP/1.1\r\nHost: here\r\nContent-Length: {length or len(body)}"
+        link.sendall(f"{head}\r\n\r\n".encode() + body)
+        yield link
 
 
 class Triton:

@@ -159,7 +159,7 @@ def test_a_short_id_is_the_same_in_later_turns_and_pairs_its_result(tokenizer):
 def test_tools_in_a_history_may_have_a_template_of_their_own(tokenizer):
     named = {"default": TEMPLATES["knows no tools"], "tool_use": TEMPLATES["tags and whole tools"]}
     prompt, (messages, _) = chat_with(tokenizer, named), history(["user", "call"])
-    assert "<|tool|>" in prompt(messages, [NOW]) and "<tool_response>" in prompt(messages)
+    assert "<|tool|>" in prompt(messages, [NOW]) and "Result of the call:" in prompt(messages)
 
 
 def test_the_offer_shows_a_call_as_the_template_spells_it(tokenizer):

@@ -6,7 +6,7 @@ Each loses nothing, and leaves alone a conversation that does not have that thin
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, takewhile
 
@@ -22,8 +22,9 @@ from headrace.text.conversation.messages import (
 from headrace.text.conversation.skeleton import KEYWORDS
 
 _OFFER = "You can call these functions:\n<tools>\n{}\n</tools>\nTo call one, answer with\n{}"
-# Without it, a small model answers a result with the same call again.
-_AFTER_RESULTS = "Use this to answer in plain words, unless you need another function."
+# Without it, a small model answers a result with the same call again. And it would repeat any tags
+# around the result.
+_AFTER_RESULTS = "Now answer the question in plain words, unless you need another function."
 # For a turn that a template demands and that nobody took.
 _FILLERS = {"user": Message("user", "Go on."), "assistant": Message("assistant", "Noted.")}
 
@@ -69,13 +70,22 @@ def calls_as_text(conversation: Conversation) -> Conversation:
         lines = [message.content, *(f"<tool_call>\n{_json(c)}\n</tool_call>" for c in calls)]
         return replace(message, content="\n".join(filter(None, lines)), calls=())
 
-    messages = [spelled(message) for message in conversation.messages]
-    return results_as_text(replace(conversation, messages=messages))
+    messages = results_as_text(conversation).messages
+    return replace(conversation, messages=[spelled(message) for message in messages])
 
 
 def results_as_text(conversation: Conversation) -> Conversation:
-    turns = _turns(conversation.messages)
-    return replace(conversation, messages=[m for one, run in turns for m in (*one, *_told(run))])
+    messages: list[Message] = []
+    for turn, results in _turns(conversation.messages):
+        answers, strays = _paired(turn, results)
+        calls = _calls(turn)
+        # Results may come in any order, and their ids are not shown.
+        named = [
+            (f"call {place + 1}, {calls[place].name}" if len(calls) > 1 else "the call", result)
+            for place, result in sorted(answers.items())
+        ]
+        messages += [*turn, *_told(strays, named)]
+    return replace(conversation, messages=messages)
 
 
 def stray_results_as_text(conversation: Conversation) -> Conversation:
@@ -212,9 +222,10 @@ def _paired(
     return answers, strays
 
 
-def _told(results: list[Message]) -> list[Message]:
-    lines = [f"<tool_response>\n{result.content}\n</tool_response>" for result in results]
-    return [Message("user", "\n".join([*lines, _AFTER_RESULTS]))] if results else []
+def _told(strays: list[Message], named: Sequence[tuple[str, Message]] = ()) -> list[Message]:
+    results = [*named, *(("the call", result) for result in strays)]
+    texts = [f"Result of {call}:\n{result.content}" for call, result in results]
+    return [Message("user", "\n\n".join([*texts, _AFTER_RESULTS]))] if results else []
 
 
 def _joined(messages: list[Message]) -> Message:
