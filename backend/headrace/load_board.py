@@ -56,12 +56,14 @@ class BoardWriter:
         self._path, size = path, _LOAD.size + _COUNT.size * len(_REFUSERS)
         self.load, self._lock = Load(), threading.Lock()
         self._memory: mmap.mmap | bytearray = bytearray(size)
+        self._inode = 0
         with suppress(OSError):
             path.unlink(missing_ok=True)
             with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "r+b") as file:
                 file.write(_LOAD.pack(*self.load).ljust(size, b"\0"))
                 file.flush()
                 self._memory = mmap.mmap(file.fileno(), size)
+                self._inode = os.fstat(file.fileno()).st_ino
 
     def post(self, **changes: Any) -> None:
         with self._lock:
@@ -74,7 +76,8 @@ class BoardWriter:
 
     def close(self) -> None:
         with suppress(OSError):
-            self._path.unlink()
+            if self._path.stat().st_ino == self._inode:  # a successor may have put its own there
+                self._path.unlink()
 
 
 class BoardReader:

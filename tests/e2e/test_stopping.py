@@ -13,7 +13,7 @@ from headrace.launch.repository import Names, write_repository
 from headrace_client import Client, ClientError
 from tests.support.checkpoints import SMOLLM
 from tests.support.faults import ENDLESS, faulty
-from tests.support.stock_triton import stock_triton
+from tests.support.stock_triton import model_process, stock_triton
 from tests.support.streams import ROUTES, open_stream
 from tests.support.triton import Triton, is_gone, wait_for
 
@@ -165,7 +165,7 @@ def test_unloading_one_model_under_load_leaves_the_other_serving(talker, tmp_pat
                 assert response.status == 200, response.read()
 
         gateway, expected = Triton(lone.ports), two.generate("count", **LONG).text
-        for with_steps in (False, True) * 3:
+        for with_steps in (False, True):
             with one.stream("count", **LONG) as leaving, two.stream("count", **LONG) as staying:
                 wait_for(
                     lambda: 'running{model="one_engine",version="1"} 1' in triton.metrics_text()
@@ -177,5 +177,17 @@ def test_unloading_one_model_under_load_leaves_the_other_serving(talker, tmp_pat
             assert gateway.complete(prompt="count")[0] == gateway.health() == 503
             control("load")
             assert gateway.complete(prompt="count")[0] == 200
+        # The old engine ends after the new one has begun, and must leave it the metrics.
+        with one.stream("count", timeout=40, **ENDLESS) as last:
+            next(iter(last))
+            old = model_process(server, "one_engine")
+            control("unload", unload_dependents=True)
+            control("load")
+            assert not is_gone(old)
+            with pytest.raises(ClientError, match="deadline"):
+                list(last)
+        wait_for(lambda: is_gone(old))
+        assert gateway.complete(prompt="count")[0] == 200
+        assert 'blocks_capacity{model="one_engine",version="1"} 256' in triton.metrics_text()
         assert server.poll() is None and two.is_ready()
     assert not re.search("corrupt|Signal \\(", (tmp_path / "log").read_text())

@@ -32,8 +32,10 @@ class EngineModel:
             intake, engine = self.assemble(*_placed(options, args))
             intake.warm_up()
         self._is_draining = False
-        self._calls, self._board = OpenCalls(), BoardWriter(board_path(args["model_name"]))
-        self._metrics = Metrics({"model": args["model_name"], "version": args["model_version"]})
+        board, version = board_path(args["model_name"]), args["model_version"]
+        self._calls, self._board = OpenCalls(), BoardWriter(board)
+        labels = {"model": args["model_name"], "version": version}
+        self._metrics = Metrics(labels, board.with_name(f"{board.name}_metrics_{version}"))
         self._outbox = Outbox(
             options.stream_delay_ms / 1000,
             cancel=self._cancel,

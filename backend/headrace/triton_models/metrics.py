@@ -4,11 +4,15 @@ Each update is a round trip to the server's process, so the engine's loop only l
 here, and another thread publishes what has changed.
 """
 
+import ctypes
+import fcntl
+import os
 import random
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
@@ -17,6 +21,7 @@ from headrace.engine.stats import Latencies, Stats
 from headrace.triton_models.metric_names import COUNTERS, GAUGES, HISTOGRAMS
 
 _PUBLISH_SECONDS = 0.1
+_LOCK_FLAGS = os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW
 _BUCKETS = [0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 60.0, 180.0]
 # A histogram takes one round trip a value. Past this rate, it gets a uniform sample of them.
 _OBSERVATIONS_A_SECOND = 100
@@ -39,7 +44,14 @@ class _Histogram:
 
 
 class Metrics:
-    def __init__(self, labels: dict[str, str]) -> None:
+    """When a model is loaded again, the old engine may still finish its requests beside the new
+    one. Triton gives both the same series, and frees them as soon as either lets go. So each holds
+    a shared lock on `lock_file`, and only the last lets go.
+    """
+
+    def __init__(self, labels: dict[str, str], lock_file: Path) -> None:
+        self._lock_file, self._users = lock_file, os.open(lock_file, _LOCK_FLAGS, 0o600)
+        fcntl.flock(self._users, fcntl.LOCK_SH)
         self._labels = labels
         self._families: list[Any] = []
         self._gauges = {m.source: self._metric(m.name, m.help, "GAUGE") for m in GAUGES}
@@ -74,16 +86,25 @@ class Metrics:
             for source, histogram in self._histograms.items():
                 histogram.observe(getattr(latencies, source))
             for source, gauge in self._gauges.items():
-                if getattr(stats, source) != getattr(self._published, source):
-                    gauge.set(getattr(stats, source))
+                if change := getattr(stats, source) - getattr(self._published, source):
+                    gauge.increment(change)
             self._published = stats
 
     def close(self) -> None:
         self._closing.set()
         self._thread.join()
-        # Triton wants metrics deleted before their families.
-        for metrics in (self._gauges, self._counters, self._histograms, self._families):
-            metrics.clear()
+        held = (self._gauges, self._counters, self._histograms, self._families)
+        try:
+            fcntl.flock(self._users, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.record(Stats(), Latencies())
+            self.publish()
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))  # so that it outlives Python's end
+        else:
+            for metrics in held:  # Triton wants metrics deleted before their families
+                metrics.clear()
+            self._lock_file.unlink(missing_ok=True)
+        os.close(self._users)
 
     def _metric(self, name: str, help: str, kind: str, **options: Any) -> Any:
         kind = getattr(pb_utils.MetricFamily, kind)
