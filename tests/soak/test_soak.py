@@ -4,11 +4,14 @@ import asyncio
 import random
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from benchmarks.server import HEADRACE, launched
+from tests.soak.harsh_traffic import KINDS
 from tests.soak.traffic import WAYS, recipes, traffic
 from tests.support.checkpoints import PIECES, sentencepiece_tokenizer, tiny_llama
 from tests.support.triton import Triton, wait_for
@@ -28,24 +31,44 @@ FLAGS = [
 PARTS, WARM_PARTS = 10, 3
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    # Slow enough on one core that the other can send and refuse ten times as much.
-    sizes = {"hidden_size": 288, "intermediate_size": 1024, "num_hidden_layers": 10}
-    folder = tiny_llama(tmp_path_factory.mktemp("soak"), vocab_size=len(PIECES), **sizes)
-    return sentencepiece_tokenizer(folder)
+# So often a harsh request comes beside the others.
+HARSH_EVERY = 150
+# The first is slow enough on one core that the other can send and refuse ten times as much. The
+# second gets all that the client can send, so that no core rests.
+SIZES = {
+    "slow model": {"hidden_size": 288, "intermediate_size": 1024, "num_hidden_layers": 10},
+    "fast model": {},
+}
+
+
+TIMES_CAPACITY = {"slow model": OVERLOAD, "fast model": 4 * OVERLOAD}
+
+
+def model_of(size, folder):
+    return sentencepiece_tokenizer(tiny_llama(folder, vocab_size=len(PIECES), **SIZES[size]))
 
 
 def megabytes(server):
-    launcher, triton, *models = processes = server.processes()
-    named = {"launcher and gateway": launcher, "Triton": triton}
-    for process in models:
-        paths = [Path(word) for word in process.cmdline() if word.endswith("/1/model.py")]
-        named |= {path.parts[-3]: process for path in paths}
-    regions = {m.path for each in processes for m in each.memory_maps() if "/dev/shm" in m.path}
+    launcher, *others = server.processes()
+    named = {"launcher": launcher}
+    regions = set()
+    for process in others:
+        with suppress(psutil.Error):  # one that tries a grammar comes and goes
+            words = process.cmdline()
+            models = [Path(word).parts[-3] for word in words if word.endswith("/1/model.py")]
+            if models or process.ppid() == launcher.pid:
+                named[[*models, "Triton" if "triton" in process.name() else "gateway"][0]] = process
+                regions |= {m.path for m in process.memory_maps() if "/dev/shm" in m.path}
     sizes = {name: process.memory_info().rss for name, process in named.items()}
     sizes["shared memory"] = sum(Path(region).stat().st_size for region in regions)
     return {name: size / 1e6 for name, size in sizes.items()}
+
+
+async def watch_peak(server, peaks):
+    while True:
+        with suppress(psutil.Error):
+            peaks.append(sum(each.memory_info().rss for each in server.processes()) / 1e6)
+        await asyncio.sleep(0.2)
 
 
 async def capacity(load, count):
@@ -61,49 +84,60 @@ async def capacity(load, count):
 
 
 async def offer(load, numbers, rate):
-    """At Poisson times, whatever becomes of them. Returns the seconds that sending took."""
+    """At Poisson times, whatever becomes of them. Gives the seconds that it sent, and rested."""
     rng, tasks, start = random.Random(numbers[0]), [], time.monotonic()
-    due = start
+    due, idle = start, psutil.cpu_times().idle
     for number in numbers:
         due += rng.expovariate(rate)
         await asyncio.sleep(due - time.monotonic())
         tasks.append(asyncio.ensure_future(load.one(number)))
-    seconds = time.monotonic() - start
+        if number % HARSH_EVERY == 0:
+            tasks.append(asyncio.ensure_future(load.harsh.one(number // HARSH_EVERY)))
+    seconds, idle = time.monotonic() - start, psutil.cpu_times().idle - idle
     await asyncio.gather(*tasks)
-    return seconds
+    return seconds, idle / psutil.cpu_count()
 
 
-async def overload(server, cookbook, count):
+async def overload(server, cookbook, count, times):
     async with traffic(server.ports, cookbook) as load:
         rate = await capacity(load, count // 100)
         before, seconds, memory = load.endings.copy(), 0, []
+        peaks, idle = [], 0
+        watching = asyncio.ensure_future(watch_peak(server, peaks))
         for part in range(PARTS):
             numbers = range(part * count // PARTS, (part + 1) * count // PARTS)
-            seconds += await offer(load, numbers, OVERLOAD * rate)
+            sending, resting = await offer(load, numbers, times * rate)
+            seconds, idle = seconds + sending, idle + resting
             memory.append(megabytes(server))
+        watching.cancel()
     print(f"\n{count} requests at {count / seconds:.0f} a second; capacity is {rate:.1f}")
-    print(dict(by_ending(load.endings - before)))
-    return load.endings, memory, count / seconds / rate
+    print(dict(by_ending(load.endings - before)), load.harsh.done.total(), "harsh")
+    print(
+        f"Cores {1 - idle / seconds:.0%} busy; all processes together peaked at {max(peaks):.0f} MB"
+    )
+    return load, memory, count / seconds / rate
 
 
 def by_ending(endings):
     return Counter(ending for _, ending in endings.elements())
 
 
-def soak(model, count):
+def soak(model, count, times=OVERLOAD):
     cookbook = recipes(model, count // 100)
     with launched([HEADRACE, "serve", model, *FLAGS]) as server:
         triton = Triton(server.ports)
-        endings, memory, times_capacity = asyncio.run(overload(server, cookbook, count))
+        load, memory, times_capacity = asyncio.run(overload(server, cookbook, count, times))
         wait_for(triton.is_idle)
-        seen = by_ending(endings)
+        endings, seen = load.endings, by_ending(load.endings)
+        assert load.harsh.done.keys() == set(KINDS)
         assert seen.total() == count + count // 100
         assert seen["refused"] > count / 2 and len(seen) == 5
         assert all(endings[way, "completed"] and endings[way, "refused"] for way in WAYS)
         # Of a request whose client left, only the engine knows how it ended.
         for ending in ("completed", "refused", "timed out"):
             counted = triton.metric(f"requests_{ending.replace(' ', '_')}_total")
-            assert seen[ending] <= counted <= seen[ending] + seen["left"], ending
+            fewest = seen[ending] - load.refused_by_triton * (ending == "refused")
+            assert fewest <= counted <= seen[ending] + seen["left"] + load.harsh.tries, ending
         assert triton.metric("requests_failed_total") == 0
         for name in (
             "requests_cancelled",
@@ -123,18 +157,23 @@ def soak(model, count):
     return memory, times_capacity
 
 
-def test_a_short_soak(model):
-    soak(model, 3000)
+def test_a_short_soak(tmp_path):
+    soak(model_of("slow model", tmp_path), 3000)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-def test_a_long_soak_leaves_memory_flat(model):
-    (memory, times_capacity), grown = soak(model, 50_000), {}
+@pytest.mark.parametrize("size", SIZES)
+def test_a_long_soak_leaves_memory_flat(size, tmp_path):
+    (memory, times_capacity), grown = (
+        soak(model_of(size, tmp_path), 50_000, TIMES_CAPACITY[size]),
+        {},
+    )
     assert times_capacity > 0.95 * OVERLOAD, "the client fell behind; run it on a quiet machine"
     for name in memory[0]:
         sizes = [each[name] for each in memory]
         print(f"{name:22} MB:", *(f"{size:6.1f}" for size in sizes))
-        grown[name] = sizes[-1] - sizes[WARM_PARTS - 1]
+        # The allocator keeps a large request's buffers for a while, but a leak lifts every figure.
+        grown[name] = min(sizes[-2:]) - max(sizes[:WARM_PARTS])
     # 150 bytes for each request would be more.
     assert max(grown.values()) < 5, grown

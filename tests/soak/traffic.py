@@ -12,6 +12,7 @@ import aiohttp
 
 from headrace import LLM, SamplingParams, StructuredOutputsParams
 from headrace_client import AsyncClient, ClientError
+from tests.soak.harsh_traffic import HarshTraffic
 
 _WORDS = [" one", " two", " three", " Hello", " world", "!", " 龜", " x"]
 _SCHEMA = {
@@ -21,6 +22,7 @@ _SCHEMA = {
 }
 _GUIDES = [("regex", "[a-f]{80,200}"), ("regex", "( one| two)+!"), ("json", json.dumps(_SCHEMA))]
 _BAD_FIELDS = [{"top_k": -7}, {"min_p": 3.0}, {"stop_token_ids": [10**6]}, {"min_tokens": 10**6}]
+_BY_TRITON = re.compile("Triton's queue is full|Exceeds maximum queue size")
 _HTTP_PATHS = {
     ("http", True): "/v2/models/ensemble/generate_stream",
     ("http", False): "/v2/models/ensemble/generate",
@@ -65,6 +67,9 @@ class Traffic:
         self._ports, self._recipes, self._grpc, self._http = ports, recipes, grpc, http
         # By way and ending.
         self.endings = Counter()
+        # Of the refusals, those by Triton itself, which none of our metrics counts.
+        self.refused_by_triton = 0
+        self.harsh = HarshTraffic(ports.http, http)
 
     async def one(self, number):
         rng = random.Random(number)
@@ -83,6 +88,7 @@ class Traffic:
             assert plan == "leave", f"request {number} on {way} never ended"
             ending = "left"
         except ClientError as error:
+            self.refused_by_triton += bool(_BY_TRITON.search(str(error)))
             ending = _ending(str(error), plan, fields)
         self.endings[way, ending] += 1
 
@@ -141,7 +147,7 @@ def _pieces_of(event):
 
 
 def _ending(message, plan, fields):
-    if "is overloaded" in message:
+    if "is overloaded" in message or _BY_TRITON.search(message):
         return "refused"
     if plan == "hurry" and "reached its deadline" in message:
         return "timed out"

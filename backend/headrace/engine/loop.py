@@ -79,6 +79,8 @@ class EngineLoop:
             if request.key in self._held:
                 self._held.remove(request.key)
                 self._inbox.put(request)
+            else:  # its choices refer back to it, and would keep a grammar until a collection
+                request.unfinished.clear()
 
     def cancel(self, request: Request) -> None:
         self.end(Abort(request, "cancelled", "the request was cancelled"))

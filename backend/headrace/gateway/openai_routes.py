@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 from pydantic_core import from_json
 
@@ -13,7 +13,7 @@ from headrace.gateway.completions import CompletionJob
 from headrace.gateway.errors import ApiError
 from headrace.gateway.exchange import Exchange
 from headrace.gateway.job import Job
-from headrace.gateway.pipeline import Pipeline
+from headrace.gateway.pipeline import Pipeline, Ticket
 from headrace.gateway.settings import Settings
 from headrace.gateway.uploads import Uploads
 
@@ -48,12 +48,19 @@ class OpenAiRoutes:
         async with pipeline.admitted() as ticket, self._uploads.received(exchange.request) as raw:
             model, job = await self._uploads.parsed(read, raw)
             raw.clear()
-            async with aclosing(job.answers(pipeline.client, model, ticket)) as answers:
-                async for answer in answers:
-                    ticket.note_answer()
-                    await (exchange.send_event if job.streams else exchange.send_json)(answer)
-            if job.streams:
-                await exchange.send_events(b"data: [DONE]\n\n")
+            await pipeline.see_through(self._send_answers(exchange, job, model, ticket))
+
+    async def _send_answers(self, exchange: Exchange, job: Job, model: str, ticket: Ticket) -> None:
+        if ticket.is_abandoned:
+            return
+        async with aclosing(job.answers(self._pipeline.client, model, ticket)) as answers:
+            async for answer in answers:
+                ticket.note_answer()
+                with suppress(ConnectionResetError):
+                    if not ticket.is_abandoned:
+                        await (exchange.send_event if job.streams else exchange.send_json)(answer)
+        if job.streams and not ticket.is_abandoned:
+            await exchange.send_events(b"data: [DONE]\n\n")
 
     def _either_job(self, raw: bytearray) -> tuple[str, Job]:
         return self._chat_job(raw) if _is_chat(raw) else self._completion_job(raw)

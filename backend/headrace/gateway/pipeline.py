@@ -15,7 +15,7 @@ from headrace.triton_models.contract import CANCEL_TICKETS, TICKET_LENGTH
 from headrace_client import AsyncClient
 
 _PROBE_PATIENCE_SECONDS = 0.1
-_RETRY_SECONDS = 0.02
+_RETRY_SECONDS, _ABANDONED_SECONDS = 0.02, 30
 _TICKETS_A_MESSAGE = 1024
 
 
@@ -26,6 +26,7 @@ class Ticket:
         self.name = secrets.token_hex(TICKET_LENGTH // 2)
         # Whether Triton may be at work on it.
         self.is_open = False
+        self.is_abandoned = False
         self._unanswered = unanswered
         unanswered.add(self)
 
@@ -44,9 +45,9 @@ class Pipeline:
         self._turn = asyncio.Lock()
         self._abandoned: list[str] = []
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._cancelling = self.in_background(self._send_cancels())
+        self._cancelling = self._in_background(self._send_cancels())
         self._was_ready = False
-        self._probe = self.in_background(self._ask_health())
+        self._probe = self._in_background(self._ask_health())
 
     @asynccontextmanager
     async def admitted(self) -> AsyncIterator[Ticket]:
@@ -65,15 +66,30 @@ class Pipeline:
         finally:
             self._open -= 1
             ticket.note_answer()
+            ticket.is_abandoned = True
             if ticket.is_open:
                 self._abandoned.append(ticket.name)
                 if self._cancelling.done():
-                    self._cancelling = self.in_background(self._send_cancels())
+                    self._cancelling = self._in_background(self._send_cancels())
+
+    async def see_through(self, work: Coroutine[Any, Any, None]) -> None:
+        """A call to Triton goes on when its client leaves, until the ticket's cancel ends it.
+
+        Triton 2.51 leaks for a call that is cut off.
+        """
+        task = self._in_background(work)
+        try:
+            await asyncio.shield(task)
+        finally:
+            if not task.done():
+                timer = asyncio.get_running_loop().call_later(_ABANDONED_SECONDS, task.cancel)
+                task.add_done_callback(lambda _: timer.cancel())
+                task.add_done_callback(lambda _: task.cancelled() or task.exception())
 
     async def is_ready(self) -> bool:
         """Under load a probe waits behind the requests, and until it fails the last one counts."""
         if self._probe.done():
-            self._probe = self.in_background(self._ask_health())
+            self._probe = self._in_background(self._ask_health())
         probe = self._probe
         while not self.is_draining and not probe.done():
             await asyncio.wait([probe], timeout=_PROBE_PATIENCE_SECONDS)
@@ -81,7 +97,7 @@ class Pipeline:
                 break
         return self._was_ready and not self.is_draining
 
-    def in_background(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         task = asyncio.ensure_future(work)
         self._tasks.add(task)  # or it could be collected
         task.add_done_callback(self._tasks.discard)

@@ -3,8 +3,10 @@
 import asyncio
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 from urllib.parse import quote
 
 import aiohttp
@@ -41,7 +43,6 @@ _OF_THE_BODY = {"content-encoding", "content-type", _JSON_LENGTH.lower()}
 _STATUSES = {"INVALID_ARGUMENT": 400, "INTERNAL": 500, "UNAVAILABLE": 503, "DEADLINE_EXCEEDED": 503}
 # Its own errors carry no status. These are about a step that is frozen or gone.
 _STEP_IS_DOWN = re.compile(r"Stub process '[^']*' is not healthy|Failed to process the request")
-_ABANDONED_SECONDS = 60
 
 
 def needs_no_key(path: str) -> bool:
@@ -142,57 +143,43 @@ class TritonRoutes:
         headers.update(
             {"Content-Type": "application/json"} | self._triton.headers | (own_headers or {})
         )
-        url = self._url(request.path)
-        asking = asyncio.ensure_future(
-            self._session.request(request.method, url, data=body or None, headers=headers)
+        asking = partial(
+            self._session.request,
+            request.method,
+            self._url(request.path),
+            data=body or None,
+            headers=headers,
         )
-        if ticket:
-            ticket.is_open = True
-        try:
-            answer = await asyncio.shield(asking)
-            if ticket:
-                ticket.note_answer()
-            if answer.status == 200 and answer.content_type == "text/event-stream":
-                await _relay_events(answer, exchange)
-                whole = None
-            else:
-                whole = await answer.read()
-        except BaseException as error:
-            self._pipeline.in_background(_read_to_the_end(asking))
-            # aiohttp has one error for a lost connection, whichever side it was on.
-            client = request.transport
-            if isinstance(error, aiohttp.ClientError) and client and not client.is_closing():
-                raise _no_answer() from None
-            raise
-        if ticket:
-            ticket.is_open = False
-        if whole is not None:
-            status, more = _true_status(answer.status, whole)
-            returned = _without(answer.headers, _OF_ONE_HOP)
-            returned.update(more)
-            await exchange.send(whole, status, returned)
+        await self._pipeline.see_through(_relay(asking, exchange, ticket or Ticket(set())))
 
 
-async def _relay_events(answer: aiohttp.ClientResponse, exchange: Exchange) -> None:
+async def _relay(ask: Callable[[], Any], exchange: Exchange, ticket: Ticket) -> None:
+    if ticket.is_abandoned:
+        return
+    ticket.is_open = True
+    try:
+        async with ask() as answer:
+            ticket.note_answer()
+            streams = answer.status == 200 and answer.content_type == "text/event-stream"
+            whole = await (_relay_events(answer, exchange, ticket) if streams else answer.read())
+    except aiohttp.ClientError:
+        raise _no_answer() from None
+    ticket.is_open = False
+    if whole is not None and not ticket.is_abandoned:
+        status, more = _true_status(answer.status, whole)
+        headers = _without(answer.headers, _OF_ONE_HOP)
+        headers.update(more)
+        await exchange.send(whole, status, headers)
+
+
+async def _relay_events(answer: aiohttp.ClientResponse, exchange: Exchange, ticket: Ticket) -> None:
     """Whole events only, so that an error of ours can follow them."""
     rest = b""
     async for chunk in answer.content.iter_any():
         events, end, rest = (rest + chunk).rpartition(b"\n\n")
-        if end:
-            await exchange.send_events(events + end)
-    await exchange.send_events(rest)
-
-
-async def _read_to_the_end(asking: "asyncio.Future[aiohttp.ClientResponse]") -> None:
-    """Triton 2.51 leaks for a connection that is closed midway. The cancel ends it soon."""
-
-    async def read() -> None:
-        async with await asking as answer:
-            async for _ in answer.content.iter_any():
-                pass
-
-    with suppress(aiohttp.ClientError, asyncio.TimeoutError):
-        await asyncio.wait_for(read(), _ABANDONED_SECONDS)
+        if end and not ticket.is_abandoned:
+            with suppress(ConnectionResetError):
+                await exchange.send_events(events + end)
 
 
 def _true_status(status: int, body: bytes) -> tuple[int, dict[str, str]]:

@@ -18,7 +18,7 @@ _Result = TypeVar("_Result")
 MOST_BYTES = 128 * 2**20
 # A small body is parsed at once, and has room of its own, which no large upload can take.
 _SMALL_BYTES, _ROOM_FOR_SMALL = 2**16, 32 * 2**20
-SILENCE_SECONDS, _UPLOAD_SECONDS = 10, 120
+_SILENCE_SECONDS, _UPLOAD_SECONDS = 10, 120
 
 
 class Uploads:
@@ -46,8 +46,7 @@ class Uploads:
             yield body
         finally:
             self._bytes -= counted
-            # An error's traceback may keep this frame for long.
-            body = bytearray()
+            body = bytearray()  # an error's traceback may keep this frame for long
 
     async def parsed(self, parse: Callable[[bytearray], _Result], body: bytearray) -> _Result:
         """A large body is parsed on another thread, so that the streams go on meanwhile."""
@@ -66,10 +65,10 @@ async def _next_chunk(request: web.BaseRequest, deadline: float) -> bytes:
     try:
         if (chunk := content.read_nowait()) or content.at_eof():
             return chunk
-        patience = min(SILENCE_SECONDS, deadline - time.monotonic())
+        patience = min(_SILENCE_SECONDS, deadline - time.monotonic())
         return await asyncio.wait_for(content.readany(), patience)
     except asyncio.TimeoutError:
-        message = f"the body stopped coming for {SILENCE_SECONDS} s, or took over"
+        message = f"the body stopped coming for {_SILENCE_SECONDS} s, or took over"
         raise ApiError(f"{message} {_UPLOAD_SECONDS} s; send it again", status=408) from None
     except (web.RequestPayloadError, HttpProcessingError):
         raise ApiError("the body is cut short, or does not fit its Content-Encoding") from None

@@ -1,6 +1,7 @@
 """Starts, watches and drains the gateway's process. gateway/door.py is its side."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from headrace import allocator
 from headrace.errors import LaunchError
 from headrace.launch.exits import how_it_ended
 
@@ -32,6 +34,7 @@ class Door:
                 [sys.executable, "-m", "headrace.gateway.door"],
                 stdin=theirs.fileno(),
                 pass_fds=list(filter(None, self._ports.values())),
+                env=allocator.THRIFTY | os.environ,
                 cwd="/",  # the user's files must not shadow our imports
                 start_new_session=True,  # so that Ctrl-C reaches only the launcher
             )

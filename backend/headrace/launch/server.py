@@ -9,6 +9,7 @@ import subprocess
 import threading
 import time
 
+from headrace import allocator
 from headrace.errors import LaunchError
 from headrace.launch.addresses import Addresses
 from headrace.launch.exits import how_it_ended
@@ -56,7 +57,7 @@ class Server:
         own = {PREFIX_VARIABLE: memory_prefix, METRICS_VARIABLE: addresses.local("metrics")}
         self._process = subprocess.Popen(
             arguments,
-            env=command.environment | self._pulses.environment | own,
+            env=allocator.THRIFTY | command.environment | self._pulses.environment | own,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

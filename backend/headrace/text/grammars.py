@@ -1,11 +1,11 @@
 """Compiles what a request says about its answer's form, with llguidance."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
@@ -17,8 +17,10 @@ from headrace.text.json_schemas import schema_grammar
 from headrace.text.tokenizer import Tokenizer
 
 _END_MARK = "<|headrace: end of text|>"
-_CACHED_GRAMMARS = 32
-HARMLESS_LENGTH = 4096
+# A compiled grammar takes about a hundred times its text, so few large ones are kept.
+_CACHED_GRAMMARS, _CACHED_LARGE_GRAMMARS, _LARGE_LENGTH = 32, 2, 2**16
+_Compiled = TypeVar("_Compiled")
+_HARMLESS_LENGTH = 4096
 _LONGEST_REASON = 400
 
 
@@ -30,6 +32,12 @@ class Grammar:
     # What the matcher takes for the end of the text: an id beyond the tokenizer's.
     end_mark: int
     vocab_size: int
+
+
+def cached(compile: Callable[[str, str], _Compiled]) -> Callable[[str, str], _Compiled]:
+    """`compile` takes a grammar's form and its text."""
+    small, large = (lru_cache(most)(compile) for most in (_CACHED_GRAMMARS, _CACHED_LARGE_GRAMMARS))
+    return lambda form, text: (large if len(text) > _LARGE_LENGTH else small)(form, text)
 
 
 class Grammars:
@@ -46,14 +54,13 @@ class Grammars:
             raise InvalidRequestError(
                 f"structured output cannot work with this model's tokenizer: {first_line(error)}"
             ) from error
-        self._cached = lru_cache(_CACHED_GRAMMARS)(self.compiled)
+        self._cached = cached(lambda form, text: self.compiled(form, text, len(text)))
 
     def compile(self, structure: StructuredOutputsParams) -> Grammar:
         """Other threads run meanwhile."""
         name, value = next(f for f in vars(structure).items() if f[1] not in (None, False))
         try:
-            form, text = _source(name, value)
-            return self._cached(form, text, len(text))
+            return self._cached(*_source(name, value))
         except (ValueError, RecursionError) as error:
             what = "JSON schema" if name == "json" else name
             raise InvalidRequestError(
@@ -69,7 +76,7 @@ class Grammars:
 
     def compiled(self, form: str, text: str, size: int) -> Grammar:
         """`size` is how much of the text is the user's. Raises ValueError."""
-        definition = (tried if size > HARMLESS_LENGTH else definition_of)(form, text)
+        definition = (tried if size > _HARMLESS_LENGTH else definition_of)(form, text)
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self.tokens, definition, log_level=0, limits=limits)
         # Some faults show only in the first mask, which is also the slowest.

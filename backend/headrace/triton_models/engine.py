@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from headrace import allocator
 from headrace.engine.assembly import assemble
 from headrace.engine.core import Engine
 from headrace.engine.intake import Intake
@@ -27,6 +28,7 @@ from headrace.triton_models.tensors import read_rows
 class EngineModel:
     def initialize(self, args: dict[str, str]) -> None:
         answer_launcher(args["model_name"], self._pulse)
+        allocator.stop_being_thrifty()
         with loading(args) as parameters:
             options = EngineOptions.from_parameters(parameters)
             intake, engine = self.assemble(*_placed(options, args))

@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from headrace import allocator
 from headrace.errors import OverloadedError
 
-_MOST_WAITING_BYTES = 2**26
+_MOST_WAITING_BYTES, _LARGE_BYTES = 2**26, 2**16
 # Within a lane, work counts as having come this much later for its size. So shorter work passes
 # it, but not for ever.
 _BYTES_A_SECOND = 2**14
@@ -53,3 +54,6 @@ class Lanes:
         finally:
             with self._lock:
                 self._bytes[lane] -= size
+                is_last = not self._bytes[lane]
+            if is_last and size > _LARGE_BYTES:
+                allocator.release_free_memory()

@@ -134,7 +134,7 @@ class Reception:
         try:
             self._compilers.submit(size, partial(self._submit, started))
         except Exception as error:
-            self._refuse_held(started[0][0], error)
+            self._refuse_held(started, error)
 
     def _submit(self, started: list[tuple[Request, Order, Opening]]) -> None:
         try:
@@ -145,16 +145,15 @@ class Reception:
                     with about_prompt(index, len(started)):
                         order.constrain(self._intake, request, opening)
         except Exception as error:
-            self._refuse_held(started[0][0], error)
-            return
+            self._refuse_held(started, error)
         for request, _, _ in started:
             self._loop.submit(request)
 
-    def _refuse_held(self, request: Request, error: Exception) -> None:
-        """Its call then ends the others of the batch."""
+    def _refuse_held(self, started: list[tuple[Request, Order, Opening]], error: Exception) -> None:
         status, message = as_error(error)
         reasons: dict[str, Any] = {"INVALID_ARGUMENT": "refused", "UNAVAILABLE": "overloaded"}
-        self._loop.end(Abort(request, reasons.get(status, "error"), message))
+        for request, _, _ in started:
+            self._loop.end(Abort(request, reasons.get(status, "error"), message))
 
     def _prepare(self, order: Order, arrival: Arrival) -> Request:
         timeouts = filter(None, (arrival.parameters.timeout, self._options.request_timeout))

@@ -3,31 +3,28 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import lru_cache
 
 from headrace.errors import InvalidRequestError
 from headrace.text.calls.choice import GUIDE_TYPE, ToolChoice
 from headrace.text.calls.constraint import CallGrammar, CallGuide, Vocabulary
 from headrace.text.calls.learning import Spelling
 from headrace.text.calls.syntax import Syntax
-from headrace.text.grammars import Grammars, reason
+from headrace.text.grammars import Grammars, cached, reason
 from headrace.text.incremental import CONTEXT_TOKENS
-
-_CACHED_CHOICES = 32
 
 
 class CallGuides:
     def __init__(self, grammars: Grammars, spelling: Spelling) -> None:
         self._grammars, self._spelling = grammars, spelling
         self._vocabulary = Vocabulary(grammars)
-        self._compiled = lru_cache(_CACHED_CHOICES)(self._compile)
+        self._compiled = cached(self._compile)
 
     def guide(
         self, choice: ToolChoice, prompt: Sequence[int], end_ids: frozenset[int], min_tokens: float
     ) -> CallGuide:
         """Other threads run meanwhile."""
         try:
-            calls = self._compiled(choice.encode())
+            calls = self._compiled(GUIDE_TYPE, choice.encode())
         except (ValueError, RecursionError) as error:
             message = f"tools cannot be used: {reason(str(error))}"
             raise InvalidRequestError(message, "tools") from None
@@ -44,9 +41,9 @@ class CallGuides:
             allows_several=choice.allows_several,
         )
 
-    def _compile(self, encoded: str) -> CallGrammar:
+    def _compile(self, form: str, encoded: str) -> CallGrammar:
         choice = ToolChoice.decode(encoded)
         syntax = Syntax.of(choice, self._spelling, self._grammars.tokenizer.special_tokens)
-        source = json.dumps([encoded, [asdict(form) for form in syntax.formats]])
-        grammar = self._grammars.compiled(GUIDE_TYPE, source, size=len(encoded))
+        source = json.dumps([encoded, [asdict(each) for each in syntax.formats]])
+        grammar = self._grammars.compiled(form, source, size=len(encoded))
         return CallGrammar(self._vocabulary, syntax, grammar, self._spelling.marks)

@@ -1,0 +1,21 @@
+"""glibc keeps what a large request took, in each thread that had one. These make it let go."""
+
+import ctypes
+import os
+
+# For Triton, in which nothing of ours runs: blocks from this size on go back at once.
+THRIFTY = {"MALLOC_MMAP_THRESHOLD_": "262143", "MALLOC_TRIM_THRESHOLD_": "1048576"}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def release_free_memory() -> None:
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+def stop_being_thrifty() -> None:
+    """For the engine, which would map its arrays anew in every step. Back to glibc's limits."""
+    if THRIFTY.items() <= os.environ.items():
+        for name in THRIFTY:
+            del os.environ[name]
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**26)
