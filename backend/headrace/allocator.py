@@ -4,7 +4,9 @@ import ctypes
 import os
 
 # For Triton, in which nothing of ours runs: blocks from this size on go back at once.
-THRIFTY = {"MALLOC_MMAP_THRESHOLD_": "262143", "MALLOC_TRIM_THRESHOLD_": "1048576"}
+_THRESHOLDS = {"MALLOC_MMAP_THRESHOLD_": "262143", "MALLOC_TRIM_THRESHOLD_": "1048576"}
+# Only the first arena can be trimmed on demand.
+THRIFTY = _THRESHOLDS | {"MALLOC_ARENA_MAX": "1"}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -14,8 +16,8 @@ def release_free_memory() -> None:
 
 def stop_being_thrifty() -> None:
     """For the engine, which would map its arrays anew in every step. Back to glibc's limits."""
-    if THRIFTY.items() <= os.environ.items():
-        for name in THRIFTY:
+    if _THRESHOLDS.items() <= os.environ.items():
+        for name in _THRESHOLDS:
             del os.environ[name]
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**26)

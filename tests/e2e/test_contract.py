@@ -29,7 +29,6 @@ def test_tensor_names_types_and_ranks(script):
         "output_ids": ("INT32", [1, 1, 3]),
         "output_log_probs": ("FP32", [1, 1, 3]),
         "cum_log_probs": ("FP32", [1, 1]),
-        "prompt_log_probs": ("FP32", [1, 0]),
         "num_input_tokens": ("INT32", [1, 1]),
         "num_output_tokens": ("INT32", [1, 1]),
         "sequence_index": ("INT32", [1, 1]),

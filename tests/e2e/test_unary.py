@@ -60,6 +60,10 @@ def test_a_batch_is_one_response(script):
     assert result.as_numpy("num_input_tokens").tolist() == [[4, 2]]
     assert result.as_numpy("output_ids")[0, 1].tolist() == [*piece_ids("▁Hello"), -1, -1]
     assert (result.as_numpy("prompt_log_probs") < 0).tolist() == [[1, 1, 1], [1, 0, 0]]
+    arrays["return_prompt_log_probs"] = arrays["return_log_probs"] = column([False, True], bool)
+    result = infer(script, grpcclient, arrays)
+    assert (result.as_numpy("prompt_log_probs") < 0).tolist() == [[0], [1]]
+    assert result.as_numpy("output_log_probs").shape == (1, 3, 1)
     answer = script.generate(MODEL, text_input=["count", "spaces"], max_tokens=[1, 2])
     assert answer["text_output"] == [" one", " Hello "]
 

@@ -101,13 +101,13 @@ TOKEN_OUTPUTS = (
     ),
     TensorSpec("output_ids", "INT32", "`[1,S,T]`. The new token ids, padded with -1.", (-1, -1)),
     TensorSpec(
-        "output_log_probs", "FP32", "`[1,S,T]`, padded with 0. T is 0 unless asked for.", (-1, -1)
+        "output_log_probs", "FP32", "`[1,S,T]`, padded with 0; only if asked for.", (-1, -1)
     ),
     TensorSpec("cum_log_probs", "FP32", "`[1,S]`. The sum so far; 0 unless asked for.", _LIST),
     TensorSpec(
         "prompt_log_probs",
         "FP32",
-        "`[1,P]`. If asked for, of each prompt token but the first, with sequence 0's first token.",
+        "`[1,P]`, for each prompt token but the first; if asked, with sequence 0's first token.",
         _LIST,
     ),
     TensorSpec(

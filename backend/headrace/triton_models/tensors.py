@@ -22,6 +22,8 @@ from headrace.triton_models.relay import Error
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 # One prompt's inputs, by name.
 Row = dict[str, Any]
+# Triton's HTTP endpoint leaks 80 bytes for an empty output, and these would be in every token's.
+_LEFT_OUT_IF_EMPTY = {"output_log_probs", "prompt_log_probs"}
 
 
 def read_rows(request: Any, specs: Iterable[TensorSpec]) -> list[Row]:
@@ -90,7 +92,11 @@ def string_tensor(name: str, value: bytes) -> Any:
 
 def response(arrays: Mapping[str, Any], wanted: Collection[str]) -> Any:
     # Triton 2.51 frees an output that nobody asked for without holding the GIL.
-    tensors = [pb_utils.Tensor(name, array) for name, array in arrays.items() if name in wanted]
+    tensors = [
+        pb_utils.Tensor(name, array)
+        for name, array in arrays.items()
+        if name in wanted and (array.size or name not in _LEFT_OUT_IF_EMPTY)
+    ]
     return pb_utils.InferenceResponse(tensors)
 
 

@@ -68,7 +68,8 @@ class UnaryModel:
             passed_on = parameters.given | {contract.TICKET: parameters.ticket}
             tokenized = self._tokenized(inputs, passed_on)
             relays = self._generate(sender, tokenized, parameters.timeout, passed_on)
-            each = [_only(ask(self._detokenizer, relay, wanted)) for relay in relays]
+            outputs = list({*wanted, "sequence_index"})
+            each = [_only(ask(self._detokenizer, relay, outputs)) for relay in relays]
             send(sender, [response(_joined(each), wanted)], None, closes=True)
         except Exception as error:  # the call must end all the same
             send(sender, [], as_error(error), closes=True)
@@ -112,6 +113,9 @@ def _pick(inputs: Arrays, specs: Sequence[contract.TensorSpec]) -> Arrays:
 def _joined(answers: list[Arrays]) -> Arrays:
     """The prompts' outputs, one after another along the axis that counts sequences."""
     joined = {}
+    for answer in answers:  # a prompt that has none keeps its place
+        answer.setdefault("output_log_probs", np.zeros((*answer["sequence_index"].shape, 0), "f"))
+        answer.setdefault("prompt_log_probs", np.zeros((1, 0), "f"))
     for name in dict.fromkeys(name for answer in answers for name in answer):
         arrays = [answer[name] for answer in answers if name in answer]
         if name in ("output_ids", "output_log_probs", "prompt_log_probs"):
