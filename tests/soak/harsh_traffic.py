@@ -32,6 +32,13 @@ class HarshTraffic:
             await asyncio.sleep(0.2)
         self.done[kind] += 1
 
+    async def settle(self, number):
+        """Waits behind the abandoned grammars, and leaves the cache of large ones full."""
+        for each in (f"{number}a", f"{number}b"):
+            self.tries += 1
+            status, text = await self._post(self._slow_body("a slow grammar", each))
+            assert status == 200, text
+
     async def _is_taken(self, kind, number):
         self.tries += 1
         if kind == "a stalled upload":

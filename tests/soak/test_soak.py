@@ -59,7 +59,8 @@ def megabytes(server):
             if models or process.ppid() == launcher.pid:
                 named[[*models, "Triton" if "triton" in process.name() else "gateway"][0]] = process
                 regions |= {m.path for m in process.memory_maps() if "/dev/shm" in m.path}
-    sizes = {name: process.memory_info().rss for name, process in named.items()}
+    # Their own pages: those of shared memory would count twice, as each process touches them.
+    sizes = {name: (each := p.memory_info()).rss - each.shared for name, p in named.items()}
     sizes["shared memory"] = sum(Path(region).stat().st_size for region in regions)
     return {name: size / 1e6 for name, size in sizes.items()}
 
@@ -108,6 +109,7 @@ async def overload(server, cookbook, count, times):
             numbers = range(part * count // PARTS, (part + 1) * count // PARTS)
             sending, resting = await offer(load, numbers, times * rate)
             seconds, idle = seconds + sending, idle + resting
+            await load.harsh.settle(part)
             memory.append(megabytes(server))
         watching.cancel()
     print(f"\n{count} requests at {count / seconds:.0f} a second; capacity is {rate:.1f}")
