@@ -106,4 +106,7 @@ def test_text_is_free_but_for_a_token_that_would_open_a_call_wrongly(caller):
 
 def test_without_parallel_calls_the_answer_ends_after_one(caller):
     guide = caller.guide([Function("f")], allows_several=False)
-    assert list(caller.allowed(caller.follow(guide, call())).nonzero()[0]) == [END]
+    allowed = set(caller.allowed(caller.follow(guide, call())).nonzero()[0])
+    assert END in allowed and caller.tokenizer.decode(list(allowed - {END})).isspace()
+    assert not caller.accepts(guide, call() + "\n" + call())
+    assert not caller.accepts(guide, call() + "\n" * 100)
