@@ -5,6 +5,7 @@ import gzip
 import http.client
 import json
 import os
+import socket
 import sys
 import zlib
 from contextlib import ExitStack, closing, suppress
@@ -50,6 +51,30 @@ def test_a_body_is_read_alike_whatever_its_type_encoding_or_mark(narrow):
     ):
         assert post(narrow, harsh.GENERATE, sent, headers) == expected
     assert expected[0] == 200
+
+
+def test_null_is_not_given_head_is_get_and_invocations_takes_a_mark(narrow):
+    nulls = harsh.generate_body(parameters=None, top_k=None, note=None)
+    assert post(narrow, harsh.GENERATE, nulls) == post(
+        narrow, harsh.GENERATE, harsh.generate_body()
+    )
+    with closing(http.client.HTTPConnection("127.0.0.1", narrow.ports.http)) as link:
+        for path in ("/v2/health/live", "/v2/health/ready", "/health"):
+            link.request("HEAD", path)
+            with link.getresponse() as response:
+                assert (response.status, response.read()) == (200, b"")
+    chat = {"messages": [{"role": "user", "content": "count"}], "max_tokens": 1}
+    _, answer = post(narrow, "/invocations", codecs.BOM_UTF8 + json.dumps(chat).encode())
+    assert answer["object"] == "chat.completion"
+
+
+def test_uploads_that_have_not_ended_take_no_place_in_the_queue(narrow):
+    with ExitStack() as links:
+        for _ in range(40):
+            link = links.enter_context(socket.create_connection(("127.0.0.1", narrow.ports.http)))
+            head = f"POST {harsh.GENERATE} HTTP/1.1\r\nHost: here\r\nContent-Length: 2\r\n\r\n"
+            link.sendall(head.encode() + b"{")
+        assert post(narrow, harsh.GENERATE, harsh.generate_body())[0] == 200
 
 
 def test_a_key_that_comes_twice_is_read_once(narrow):

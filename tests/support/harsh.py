@@ -50,6 +50,8 @@ REFUSED = {
     ),
     "an id that wraps": (GENERATE, b'{"input_ids": [[4294967301]]}', {}, 400, "input_ids is 42"),
     "among parameters": (GENERATE, generate_body(parameters={"top_k": 2**32}), {}, 400, "top_k is"),
+    "parameters as text": (GENERATE, generate_body(parameters="x"), {}, 400, "parameters is 'x'"),
+    "an unknown list": (GENERATE, generate_body(stop=["x"]), {}, 400, "the key 'stop' is"),
     "a negative seed": (GENERATE, generate_body(seed=-1), {}, 400, "seed is -1"),
     "in a tensor": (INFER, infer_body(tensor("top_k", "INT32", [2**32])), {}, 400, "top_k is 42"),
     "a huge shape": (

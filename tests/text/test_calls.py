@@ -112,6 +112,28 @@ def test_what_fits_no_tool_is_banned_or_is_no_call(caller):
     assert not caller.accepts(guide, unknown) or caller.read(guide, unknown) == (unknown, [], False)
 
 
+def test_long_bounds_formats_and_types_that_json_lacks(caller):
+    fitting = {
+        "short": (text(minLength=1, maxLength=255), "a <b>c</b>", ""),
+        "long": (text(maxLength=65535), "some words", None),
+        "two": (text(minLength=2, maxLength=2), "a<", "abc"),
+        "like": (text(pattern="^.{1,500}$"), "some words", ""),
+        "link": (text(format="uri"), "https://example.org/a?b=c#d", "no link"),
+        "v4": (text(format="ipv4"), "192.0.2.1", "192.0.2.256"),
+        "v6": (text(format="ipv6"), "2001:db8::1", "1::2::3"),
+        "host": (text(format="hostname"), "a-b.example", "-a"),
+        "span": (text(format="duration"), "P1DT2H", "P"),
+        "odd": ({"type": "str"}, "word", None),
+        "lost": ({"$ref": "#/components/X"}, "word", None),
+    }
+    guide = caller.guide([Function("go", {"properties": {k: v[0] for k, v in fitting.items()}})])
+    for key, (_, good, bad) in fitting.items():
+        answer = printed(caller, ("go", {key: good}))
+        assert caller.accepts(guide, answer), key
+        assert loaded(caller.read(guide, answer)[1]) == [("go", {key: good})]
+        assert bad is None or not caller.accepts(guide, printed(caller, ("go", {key: bad}))), key
+
+
 def test_a_call_within_a_thought_is_free_and_is_no_call(caller):
     guide, (start, end) = caller.guide(FUNCTIONS), caller.spelling.thoughts[0]
     rejected, made = printed(caller, ("write", {"path": "Brest"})), printed(caller, ("ping", {}))

@@ -117,6 +117,33 @@ def test_so_is_any_order_of_turns(prompt, shape, tools):
     assert_holds(prompt, shape, tools)
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#/$defs/inner"},
+        {"type": "array", "items": {"$ref": "#/$defs/inner"}},
+        {"type": ["object", "null"], "properties": {"w1": {"enum": ["w2"]}}},
+    ],
+)
+def test_inner_keys_and_choices_reach_the_prompt(prompt, schema):
+    inner = {"type": "object", "properties": {"w1": {"type": "string", "enum": ["w2"]}}}
+    parameters = {"properties": {"a": schema}} | (
+        {} if "properties" in schema else {"$defs": {"inner": inner}}
+    )
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    text = prompt([{"role": "user", "content": [{"type": "refusal", "refusal": "w0"}]}], [tool])
+    assert [word for word in ("w0", "w1", "w2") if word not in text] == []
+
+
+def test_a_template_that_fails_on_a_schema_and_on_null_tools_gets_them_as_text(tokenizer):
+    walk = "{% for t in tools %}{% for k, v in t.function.parameters.properties.items() %}"
+    template = walk + "{{ t.function.name + k + v.type }}{% endfor %}{% endfor %}"
+    parameters = {"properties": {"w1": {"type": ["string", "null"]}}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    prompt = chat_with(tokenizer, template + TEMPLATES["knows no tools"])
+    assert json.dumps(tool) in prompt(history(["user"])[0], [tool])
+
+
 def test_where_the_template_loses_nothing_the_prompt_is_its_own(tokenizer, template, prompt):
     function = {"name": "weather", "arguments": {"city": "w3"}}
     call = {"id": "a1b2c3d4e", "type": "function", "function": function}

@@ -20,7 +20,7 @@ from headrace.gateway.uploads import Uploads
 
 class _Route(NamedTuple):
     answer: Callable[[Exchange], Awaitable[None]]
-    methods: tuple[str, ...] = ("GET",)
+    methods: tuple[str, ...] = ("GET", "HEAD")
     needs_key: bool = True
 
 
@@ -37,7 +37,7 @@ class Gateway:
             "/health": health,
             # Its names in NVIDIA's OpenAI front end, and in SageMaker.
             "/health/ready": health,
-            "/ping": health._replace(methods=("GET", "POST")),
+            "/ping": health._replace(methods=("GET", "HEAD", "POST")),
             MODELS: _Route(openai.models),
             "/v1/completions": _Route(openai.completions, ("POST",)),
             "/v1/chat/completions": _Route(openai.chat, ("POST",)),

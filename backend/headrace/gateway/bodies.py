@@ -159,13 +159,17 @@ class ChatBody(Generation):
     service_tier: Literal["auto", "default"] = "auto"
 
 
-def parse(kind: type[_Body], raw: bytearray) -> _Body:
+def json_object(raw: bytearray) -> Json:
     try:
         given = from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
         raise ApiError(f"the body is not valid JSON: {error}") from None
     if not isinstance(given, dict):
         raise ApiError(f"the body is {brief(given)}; it must be a JSON object")
+    return given
+
+
+def parse(kind: type[_Body], given: Json) -> _Body:
     for name, idle in kind.idle_values.items():
         if (value := given.pop(name, None)) not in (None, idle):
             wanted = f"{json.dumps(idle)} or left out, since nothing else is supported"

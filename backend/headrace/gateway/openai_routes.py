@@ -4,10 +4,8 @@ import time
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 
-from pydantic_core import from_json
-
 from headrace.errors import brief
-from headrace.gateway.bodies import ChatBody, CompletionBody, Json, parse
+from headrace.gateway.bodies import ChatBody, CompletionBody, Json, json_object, parse
 from headrace.gateway.chat import ChatJob
 from headrace.gateway.completions import CompletionJob
 from headrace.gateway.errors import ApiError
@@ -41,12 +39,11 @@ class OpenAiRoutes:
         """SageMaker's one route for both."""
         await self._answer(exchange, self._either_job)
 
-    async def _answer(
-        self, exchange: Exchange, read: Callable[[bytearray], tuple[str, Job]]
-    ) -> None:
+    async def _answer(self, exchange: Exchange, read: Callable[[Json], tuple[str, Job]]) -> None:
         pipeline = self._pipeline
-        async with pipeline.admitted() as ticket, self._uploads.received(exchange.request) as raw:
-            model, job = await self._uploads.parsed(read, raw)
+        pipeline.check_room()
+        async with self._uploads.received(exchange.request) as raw, pipeline.admitted() as ticket:
+            model, job = await self._uploads.parsed(lambda raw: read(json_object(raw)), raw)
             raw.clear()
             await pipeline.see_through(self._send_answers(exchange, job, model, ticket))
 
@@ -62,15 +59,17 @@ class OpenAiRoutes:
         if job.streams and not ticket.is_abandoned:
             await exchange.send_events(b"data: [DONE]\n\n")
 
-    def _either_job(self, raw: bytearray) -> tuple[str, Job]:
-        return self._chat_job(raw) if _is_chat(raw) else self._completion_job(raw)
+    def _either_job(self, given: Json) -> tuple[str, Job]:
+        if not given.keys() & {"messages", "prompt"}:
+            raise ApiError("the body has neither messages nor prompt; send one of them")
+        return self._chat_job(given) if "messages" in given else self._completion_job(given)
 
-    def _completion_job(self, raw: bytearray) -> tuple[str, Job]:
-        body = parse(CompletionBody, raw)
+    def _completion_job(self, given: Json) -> tuple[str, Job]:
+        body = parse(CompletionBody, given)
         return self._known(body.model), CompletionJob(body)
 
-    def _chat_job(self, raw: bytearray) -> tuple[str, Job]:
-        body = parse(ChatBody, raw)
+    def _chat_job(self, given: Json) -> tuple[str, Job]:
+        body = parse(ChatBody, given)
         return self._known(body.model), ChatJob(body)
 
     def _known(self, name: str) -> str:
@@ -85,13 +84,3 @@ class OpenAiRoutes:
     def _card(self, name: str) -> Json:
         card = {"id": self._known(name), "object": "model", "created": self._started_at}
         return card | {"owned_by": "headrace"}
-
-
-def _is_chat(raw: bytearray) -> bool:
-    try:
-        given = from_json(raw)
-    except ValueError:
-        return False  # either route says what is wrong with it
-    if not isinstance(given, dict) or not given.keys() & {"messages", "prompt"}:
-        raise ApiError("the body has neither messages nor prompt; send one of them")
-    return "messages" in given

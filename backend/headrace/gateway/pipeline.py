@@ -49,13 +49,17 @@ class Pipeline:
         self._was_ready = False
         self._probe = self._in_background(self._ask_health())
 
-    @asynccontextmanager
-    async def admitted(self) -> AsyncIterator[Ticket]:
-        """Refuses before any work is spent. A ticket that is left open is cancelled."""
+    def check_room(self) -> None:
+        """Refuses before any work is spent."""
         if self.is_draining:
             raise ApiError(SHUTTING_DOWN, status=503)
         if self._board:
             self._board.check_room(len(self._unanswered))
+
+    @asynccontextmanager
+    async def admitted(self) -> AsyncIterator[Ticket]:
+        """For a request whose body has come. A ticket that is left open is cancelled."""
+        self.check_room()
         ticket = Ticket(self._unanswered)
         self._open += 1
         try:

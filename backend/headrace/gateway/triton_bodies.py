@@ -29,13 +29,20 @@ def checked_json(raw: bytearray) -> bytes:
 
 def checked_generate(types: Mapping[str, str], ticket: str, raw: bytearray) -> bytes:
     """`types` has the datatype of each of the model's inputs."""
-    body = _object(_read(raw))
-    level: Any = body
-    while isinstance(level, dict):
+    body = level = _object(_read(raw))
+    while level:
         _drop_steering(level)
-        for name in level.keys() & types.keys():
-            _check_values(name, types[name], _flat(level[name]))
-        level = level.get("parameters")
+        for name, value in list(level.items()):
+            if value is None:
+                del level[name]
+            elif name in types:
+                _check_values(name, types[name], _flat(value))
+            elif name == "parameters" and not isinstance(value, dict):
+                raise bad_field(name, value, "an object")
+            elif name != "parameters" and types and isinstance(value, list | dict):
+                wanted = "text, a number or a flag, since the model has no input of that name"
+                raise bad_field(f"the key {brief(name)}", value, wanted)
+        level = level.get("parameters", {})
     return _written(body | {contract.TICKET: ticket})
 
 

@@ -93,7 +93,8 @@ class TritonRoutes:
 
     async def _infer(self, exchange: Exchange, model: str, route: str) -> None:
         request, parsed = exchange.request, self._uploads.parsed
-        async with self._pipeline.admitted() as ticket, self._uploads.received(request) as raw:
+        self._pipeline.check_room()
+        async with self._uploads.received(request) as raw, self._pipeline.admitted() as ticket:
             headers = {}
             if route == "infer":
                 given = request.headers.get(_JSON_LENGTH)
@@ -145,7 +146,7 @@ class TritonRoutes:
         )
         asking = partial(
             self._session.request,
-            request.method,
+            "GET" if request.method == "HEAD" else request.method,  # Triton has no HEAD
             self._url(request.path),
             data=body or None,
             headers=headers,

@@ -69,10 +69,9 @@ class ChatTemplate:
             )
         with about("messages"):
             try:
-                hidden = self._swap(given)
+                text = self._render(hidden := self._swap(given))
             except RecursionError:
                 raise bad_field("messages", messages_json, "nested less deeply") from None
-            text = self._render(hidden)
         if hidden == given:
             return self._tokenizer.encode(text, add_special_tokens=False)
         aliased = self._aliased_tokenizer

@@ -22,6 +22,8 @@ _CACHED_GRAMMARS, _CACHED_LARGE_GRAMMARS, _LARGE_LENGTH = 32, 2, 2**16
 _Compiled = TypeVar("_Compiled")
 _HARMLESS_LENGTH = 4096
 _LONGEST_REASON = 400
+# Ten times llguidance's own, which a pattern such as .{1,500} in a call's raw text would use up.
+_LEXER_FUEL = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Grammars:
     def compiled(self, form: str, text: str, size: int) -> Grammar:
         """`size` is how much of the text is the user's. Raises ValueError."""
         definition = (tried if size > _HARMLESS_LENGTH else definition_of)(form, text)
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(step_lexer_fuel=_LEXER_FUEL, verbose_errors=False)
         matcher = LLMatcher(self.tokens, definition, log_level=0, limits=limits)
         # Some faults show only in the first mask, which is also the slowest.
         first_mask = matcher.compute_bitmask()

@@ -12,22 +12,13 @@ from headrace.sampling_params import json_depth
 from headrace.text.calls.choice import Function, ToolChoice
 from headrace.text.calls.formats import BLANK, CallFormat, Keyed, escaped, joined, pattern
 from headrace.text.calls.schemas import Parameters
+from headrace.text.calls.string_formats import PATTERNS
 from headrace.text.json_schemas import WHITESPACE, Json, adapted, with_subschemas
 
 _ANYTHING = "(?s:.*)"
 # llguidance keeps which keys it has seen in 64 bits.
 _MOST_IN_ANY_ORDER = 64
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
-_DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
-_TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
-# For strings that are not in JSON. As in JSON Schema, a format that is not here binds nothing.
-_RAW_FORMATS = {
-    "date": f"^{_DATE}$",
-    "date-time": f"^{_DATE}T{_TIME}$",
-    "time": f"^{_TIME}$",
-    "uuid": "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
-    "email": r"^[\w+-]+(\.[\w+-]+)*@([a-zA-Z0-9]+(-[a-zA-Z0-9]+)*\.)+[a-zA-Z]{2,}$",
-}
 _PYTHON_WORDS: dict[str, Json] = {"boolean": {"True": True, "False": False}, "null": {"None": None}}
 
 
@@ -86,6 +77,13 @@ class _Lark:
         if body not in self._names:
             name = self.new_name()
             self._names[body] = self.define(name.upper() if is_terminal else name, body)
+        return self._names[body]
+
+    def lazy(self, terminal: str) -> str:
+        """It ends at its first match."""
+        if (body := f"lazy {terminal}") not in self._names:
+            self._names[body] = self.new_name()
+            self.define(f"{self._names[body]}[lazy]", terminal)
         return self._names[body]
 
     def text(self, regex: str) -> str:
@@ -195,21 +193,25 @@ class _Arguments:
     def _raw_text(self, schema: Json, ending: str, before: str = "") -> str:
         """Up to the first `ending`. A new line before that is no part of it."""
         bare = ending.strip()
-        patterns = (_RAW_FORMATS.get(schema.get("format", "")), schema.get("pattern"))
+        patterns = (PATTERNS.get(schema.get("format", "")), schema.get("pattern"))
         rules = [f"/{_searched(each)}/" for each in patterns if each]
         if "enum" in schema:
             rules.append(f"/{'|'.join(map(escaped, schema['enum']))}/")
-        if "minLength" in schema or "maxLength" in schema:
-            rules.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
+        fewest, most = schema.get("minLength", 0), schema.get("maxLength", "")
+        length, start = f"(?s:.{{{fewest},{most}}})", f"/{escaped(before)}/ " * bool(before)
+        is_bounded = (fewest, most) != (0, "")
+        if is_bounded and not rules:
+            # With no negation over the whole text, whose cost in llguidance grows with the bound.
+            end = f"(?:{escaped(ending.removesuffix(bare))})?{escaped(bare)}"
+            early = f" & ~/(?s:.{{0,{fewest - 1}}}){end}{_ANYTHING}/" * bool(fewest)
+            body = f"{start}(/{length}{end}/{early})"
+            return self._lark.lazy(self._lark.rule(body, is_terminal=True))
+        rules += [f"/{length}/"] * is_bounded
         body = " & ".join(
             [*(rules or [f"/{_ANYTHING}/"]), f"~/{_ANYTHING}{escaped(bare)}{_ANYTHING}/"]
         )
-        texts = (
-            f"/{escaped(before)}/" * bool(before),
-            f"({body})",
-            f"/{escaped(ending if rules else bare)}/",
-        )
-        return self._lark.rule(" ".join(texts), is_terminal=True)
+        whole = f"{start}({body}) /{escaped(ending if rules else bare)}/"
+        return self._lark.rule(whole, is_terminal=True)
 
     def _quoted(self, schema: Any, keyed: Keyed) -> str:
         """A value that is as in JSON, but for bare keys and another quote."""
@@ -247,7 +249,7 @@ class _Arguments:
 
 
 def _enforceable(function: Function) -> Parameters:
-    """Unless it is strict, it does without what cannot be enforced: at worst, any object."""
+    """Unless it is strict, it does without what cannot be enforced: at worst, all but types."""
     parameters = Parameters(function.parameters)
     if not (problem := _problem(parameters, function.strict)):
         return parameters
@@ -256,8 +258,11 @@ def _enforceable(function: Function) -> Parameters:
             f"the parameters of {brief(function.name)} cannot be enforced: {problem};"
             " change them, or leave out strict"
         )
-    parameters = Parameters(_loosened(function.parameters))
-    return Parameters({"type": "object"}) if _problem(parameters, False) else parameters
+    if not _problem(loosened := Parameters(_loosened(function.parameters), is_lenient=True), False):
+        return loosened
+    # The parser reads a value by its type, so those must hold.
+    types = {key: {"type": kinds} for key, kinds in parameters.kinds().items()}
+    return Parameters({"properties": types, "additionalProperties": True})
 
 
 def _problem(parameters: Parameters, is_strict: bool) -> str:

@@ -30,7 +30,9 @@ _MOST_ALTERNATIVES = 1000
 class Parameters:
     """Objects are closed: JSON Schema allows any further key, and a model may never stop."""
 
-    def __init__(self, given: Json | None) -> None:
+    def __init__(self, given: Json | None, is_lenient: bool = False) -> None:
+        """If it is lenient, a reference that leads nowhere allows anything."""
+        self._is_lenient = is_lenient
         self._given = adapted(given or {"properties": {}})
         self._numbers: dict[tuple[str, bool], int] = {}
         self._targets: list[tuple[Any, bool]] = []
@@ -73,6 +75,19 @@ class Parameters:
                 found += _by_kind(rest)
         raise ValueError("it branches too much, or refers to itself without end")
 
+    def kinds(self) -> dict[str, list[str]]:
+        """The JSON types of each parameter, but for one with a type that JSON does not have."""
+        kinds: dict[str, set[str]] = {}
+        try:
+            for each in self.alternatives(self.root):
+                for key, value in dict(each.get("properties", {})).items():
+                    found = (str(way["type"]) for way in self.alternatives(value))
+                    kinds.setdefault(key, set()).update(found)
+        except (TypeError, ValueError):  # the grammar does without such a schema too
+            return {}
+        known = set(_KINDS.values())
+        return {key: sorted(each) for key, each in kinds.items() if each and each <= known}
+
     def _visit(self, schema: Any, is_part: bool, is_root: bool = False) -> Any:
         """`is_part` says that other schemas describe the same object too, so it must stay open."""
         if not isinstance(schema, dict):
@@ -104,8 +119,8 @@ class Parameters:
             except (LookupError, TypeError, ValueError):
                 target = None
             self._numbers[reference, is_part] = len(self._targets)
-            # A dead end stays one, for the compiler to name.
-            self._targets.append(({"type": reference} if target is None else target, is_part))
+            dead_end = {} if self._is_lenient else {"type": reference}  # for the compiler to name
+            self._targets.append((dead_end if target is None else target, is_part))
         return f"{_DEFS}{self._numbers[reference, is_part]}"
 
 

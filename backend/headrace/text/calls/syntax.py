@@ -51,7 +51,10 @@ class Syntax:
             own = replace(own, opening=before + own.opening, trigger=trigger, only_at_start=True)
             formats, thoughts, framing = (own,), (), ()
         has_raw_text = any(form.keyed and form.keyed.has_raw_text for form in formats)
-        functions = {f.name: _kinds(f.parameters) if has_raw_text else {} for f in choice.functions}
+        functions = {
+            f.name: Parameters(f.parameters).kinds() if has_raw_text else {}
+            for f in choice.functions
+        }
         marks = {token: text for token, text in special_tokens.items() if text in spelling.marks}
         return cls(formats, thoughts, framing, functions, marks)
 
@@ -112,15 +115,3 @@ class Syntax:
 
 
 _CODEC = TypeAdapter(Syntax)
-
-
-def _kinds(schema: dict[str, Any] | None) -> dict[str, list[str]]:
-    parameters = Parameters(schema)
-    kinds: dict[str, list[str]] = {}
-    try:
-        for each in parameters.alternatives(parameters.root):
-            for key, value in dict(each.get("properties", {})).items():
-                kinds.setdefault(key, []).extend(a["type"] for a in parameters.alternatives(value))
-    except (TypeError, ValueError):  # the grammar does without such a schema too
-        return {}
-    return {key: sorted(set(map(str, each))) for key, each in kinds.items()}

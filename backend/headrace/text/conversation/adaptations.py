@@ -52,11 +52,14 @@ def complete_tools(conversation: Conversation) -> Conversation:
     return replace(conversation, tools=tools)
 
 
-def keyword_parameters_as_text(conversation: Conversation) -> Conversation:
+def schemas_as_text(conversation: Conversation) -> Conversation:
+    """Into the description, for each function with more than plain parameters."""
+
     def described(function: Json) -> Json:
-        hidden = {name: each for name, each in properties_of(function).items() if name in KEYWORDS}
-        text = f"{function.get('description') or ''} Further parameters: {_json(hidden)}"
-        return function | {"description": text.lstrip()} if hidden else function
+        if all(_is_plain(*each) for each in properties_of(function).items()):
+            return function
+        schema = f"The JSON schema of its arguments: {_json(function['parameters'])}"
+        return function | {"description": f"{function.get('description') or ''} {schema}".lstrip()}
 
     tools = [with_function(tool, described(function_of(tool))) for tool in conversation.tools]
     return replace(conversation, tools=tools)
@@ -175,6 +178,11 @@ def alternating_roles(conversation: Conversation) -> Conversation:
         messages.append(_joined(list(run)))
         last_speaker = speaker
     return replace(conversation, messages=messages)
+
+
+def _is_plain(name: str, schema: object) -> bool:
+    keys = schema.keys() if isinstance(schema, dict) else set()
+    return name not in KEYWORDS and keys <= {"type", "description", "title", "default"}
 
 
 def _system_in_user(conversation: Conversation, which: int) -> Conversation:

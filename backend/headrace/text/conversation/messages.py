@@ -114,9 +114,9 @@ def _message(where: str, given: Any) -> Message:
 def _part(where: str, part: Any) -> str:
     if not isinstance(part, dict):
         raise bad_field(where, part, 'a part such as {"type": "text", "text": "Hello"}')
-    if part.get("type") != "text":
-        raise bad_field(f"{where}.type", part.get("type"), "text, since nothing else is supported")
-    return checked_text(f"{where}.text", part.get("text"))
+    if (kind := part.get("type")) not in ("text", "refusal"):
+        raise bad_field(f"{where}.type", kind, "text, since nothing else is supported")
+    return checked_text(f"{where}.{kind}", part.get(kind))
 
 
 def _call(where: str, call: Any) -> Call:

@@ -14,14 +14,12 @@ from headrace.text.conversation.skeleton import Skeleton
 Adaptation = Callable[[Conversation], Conversation]
 
 
-def _tool(parameter: str) -> Json:
-    properties = {parameter: {"type": "string", "description": "Where."}}
-    parameters = {"type": "object", "properties": properties, "required": [parameter]}
-    function = {"name": "look", "description": "Looks.", "parameters": parameters}
-    return {"type": "function", "function": function}
-
-
-TOOL = _tool("place")
+_PLACE = {"place": {"type": "string", "description": "Where."}}
+_PARAMETERS = {"type": "object", "properties": _PLACE, "required": ["place"]}
+TOOL: Json = {
+    "type": "function",
+    "function": {"name": "look", "description": "Looks.", "parameters": _PARAMETERS},
+}
 _BARE_TOOL = {"type": "function", "function": {"name": "now"}}
 _SYSTEM, _USER, _ANSWER = (Message(role, "Hello") for role in ("system", "user", "assistant"))
 # Every template takes an id of this form.
@@ -51,13 +49,18 @@ def adapted(conversation: Conversation, plan: Sequence[Adaptation]) -> Conversat
 def find_renderer(pretrained: Any, tools: list[Json]) -> Renderer:
     """A model may have one template for requests with tools and another for those without."""
     renderer = Renderer(pretrained)
-    for fields, messages in (
-        (("content_in_parts", "lists_no_tools"), [_USER]),
-        (("names_results", "arguments_as_text", "always_has_content"), [_USER, _CALL, _RESULT]),
+    for fields, probe in (
+        (("content_in_parts", "lists_no_tools"), Conversation([_USER], tools)),
+        # Tools may have been moved into the text.
+        (("lists_no_tools",), Conversation([_USER])),
+        (
+            ("names_results", "arguments_as_text", "always_has_content"),
+            Conversation([_USER, _CALL, _RESULT], tools),
+        ),
     ):
         choices = product((False, True), repeat=len(fields))
         forms = [replace(renderer, **dict(zip(fields, each, strict=True))) for each in choices]
-        renderer = min(forms, key=partial(_flaws, Conversation(messages, tools)))
+        renderer = min(forms, key=partial(_flaws, probe))
     return renderer
 
 
@@ -71,7 +74,6 @@ def find_abilities(renderer: Renderer, tools: list[Json], example_call: str) -> 
     table: list[tuple[Adaptation, list[Conversation]]] = [
         (offer, [chat(_USER)]),
         (adapt.complete_tools, [Conversation([_USER], tools and [_BARE_TOOL])]),
-        (adapt.keyword_parameters_as_text, [Conversation([_USER], tools and [_tool("type")])]),
         (adapt.calls_as_text, [chat(_USER, _CALL, replace(_RESULT, content=""))]),
         (adapt.results_as_text, [chat(_USER, _CALL, _RESULT)]),
         (adapt.stray_results_as_text, [chat(_USER, _ANSWER, _RESULT)]),
@@ -96,8 +98,9 @@ def find_abilities(renderer: Renderer, tools: list[Json], example_call: str) -> 
         adapt.user_first,
         adapt.alternating_roles,
     ]
-    # The third is for a schema that the template cannot print, which no probe can foresee.
-    return Abilities(renderer, [[], needed, [offer, *needed], plainest])
+    # No probe can foresee which schemas a template prints in part, or cannot print at all.
+    for_schemas: list[list[Adaptation]] = [[*needed, adapt.schemas_as_text], [offer, *needed]]
+    return Abilities(renderer, [[], needed, *for_schemas, plainest])
 
 
 def _is_printed(renderer: Renderer, probe: Conversation, plan: Sequence[Adaptation]) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 from headrace.text.conversation.messages import (
     Call,
@@ -27,6 +28,7 @@ KEYWORDS = frozenset(
         "type",
     }
 )
+_HOLD_VALUES = ("const", "default", "examples")
 _MARKER = re.compile(r"q7(\d+)x3")
 
 
@@ -59,11 +61,28 @@ class Skeleton:
 
     def _tool(self, place: str, tool: Json) -> Json:
         function: Json = function_of(tool) | {"name": self._marker(place)}
-        if properties := properties_of(function):
-            marked = {
-                name: schema | {"description": self._marker(place)}
-                for name, schema in properties.items()
-                if name in KEYWORDS and isinstance(schema, dict)
-            }
-            function["parameters"] = function["parameters"] | {"properties": properties | marked}
+        if properties_of(function):
+            function["parameters"] = self._schema(place, function["parameters"])
         return with_function(tool, function)
+
+    def _schema(self, place: str, schema: Any) -> Any:
+        """A call needs the name of each key at any depth, and each list of choices."""
+        if isinstance(schema, list):
+            return [self._schema(place, each) for each in schema]
+        if not isinstance(schema, dict):
+            return schema
+        marked: Json = {}
+        for key, value in schema.items():
+            if key == "properties" and isinstance(value, dict):
+                marked[key] = dict(self._property(place, *each) for each in value.items())
+            elif key == "enum" and isinstance(value, list) and value and isinstance(value[0], str):
+                marked[key] = [self._marker(place), *value[1:]]
+            else:
+                marked[key] = value if key in _HOLD_VALUES else self._schema(place, value)
+        return marked
+
+    def _property(self, place: str, name: str, schema: Any) -> tuple[str, Any]:
+        schema = self._schema(place, schema)
+        if name in KEYWORDS and isinstance(schema, dict):
+            return name, schema | {"description": self._marker(place)}
+        return self._marker(place), schema
