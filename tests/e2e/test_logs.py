@@ -30,7 +30,7 @@ def test_a_prompt_that_is_logged_on_request_stays_on_its_line(talker, tmp_path, 
     with faulty(talker, tmp_path, "--enable-log-requests", *verbose) as triton:
         triton.client.generate(FORGERY, max_tokens=1)
         triton.wait_for_log("SECRET")
-    [line] = [line for line in triton.log().splitlines() if "SECRET" in line or "E1231" in line]
+    [line] = [line for line in triton.log().splitlines() if "SECRET" in line or "x.cc:1]" in line]
     assert "A prompt of" in line and line.isprintable()
     assert verbose or json.loads(line.partition(": ")[2]) == FORGERY
 

@@ -174,6 +174,7 @@ def test_the_default_model_never_returns_a_call_that_is_not_valid(default_model)
     city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     tool = {"type": "function", "function": {"name": "get_weather", "parameters": city}}
     questions = ["Weather in Tokyo, please.", "Is it raining in Oslo?", "Call a function.", "Hi"]
+    questions += ["Get the weather for Cork.", "Call get_weather for Lima."]
     made = 0
     for question in questions:
         fields = {"model": "", "tools": [tool], "n": 8, "seed": 0, "max_tokens": 150}

@@ -22,8 +22,8 @@ from headrace.text.conversation.messages import (
 from headrace.text.conversation.skeleton import KEYWORDS
 
 _OFFER = "You can call these functions:\n<tools>\n{}\n</tools>\nTo call one, answer with\n{}"
-# Without it, a small model answers a result with the same call again. And it would repeat any tags
-# around the result.
+# Without it, a small model answers a result with the same call again. Left in earlier turns, it
+# would keep the model from calling anything for the next question.
 _AFTER_RESULTS = "Now answer the question in plain words, unless you need another function."
 # For a turn that a template demands and that nobody took.
 _FILLERS = {"user": Message("user", "Go on."), "assistant": Message("assistant", "Noted.")}
@@ -88,6 +88,8 @@ def results_as_text(conversation: Conversation) -> Conversation:
             for place, result in sorted(answers.items())
         ]
         messages += [*turn, *_told(strays, named)]
+    if conversation.messages[-1].role == "tool":
+        messages[-1] = _joined([messages[-1], Message("user", _AFTER_RESULTS)])
     return replace(conversation, messages=messages)
 
 
@@ -233,7 +235,7 @@ def _paired(
 def _told(strays: list[Message], named: Sequence[tuple[str, Message]] = ()) -> list[Message]:
     results = [*named, *(("the call", result) for result in strays)]
     texts = [f"Result of {call}:\n{result.content}" for call, result in results]
-    return [Message("user", "\n\n".join([*texts, _AFTER_RESULTS]))] if results else []
+    return [Message("user", "\n\n".join(texts))] if results else []
 
 
 def _joined(messages: list[Message]) -> Message:
