@@ -7,6 +7,7 @@ from collections import Counter
 from contextlib import suppress
 
 from headrace import request_limits
+from headrace_client import ClientError
 from tests.support import harsh
 
 _WAITS = (
@@ -16,14 +17,15 @@ _WAITS = (
     "many sequences",
     "silence",
 )
-KINDS = [*harsh.REFUSED, "a form", *_WAITS]
+KINDS = [*harsh.REFUSED, "a form", "a burst", *_WAITS]
+_BURST = 400
 
 
 class HarshTraffic:
     """Each is sent again until the server has room for it, so that it is really read."""
 
-    def __init__(self, port, http):
-        self._port, self._http = port, http
+    def __init__(self, port, http, grpc):
+        self._port, self._http, self._grpc = port, http, grpc
         self.done, self.tries = Counter(), 0
 
     async def one(self, number):
@@ -43,6 +45,10 @@ class HarshTraffic:
         self.tries += 1
         if kind == "a stalled upload":
             return await self._stall()
+        if kind == "a burst":
+            self.tries += _BURST
+            await asyncio.gather(*(self._short() for _ in range(_BURST)))
+            return True
         if kind in _WAITS:
             with suppress(asyncio.TimeoutError):
                 status, text = await asyncio.wait_for(
@@ -61,6 +67,12 @@ class HarshTraffic:
             "overloaded" in text or "queue size" in text or (status == wanted and problem in text)
         )
         return status != 503
+
+    async def _short(self):
+        try:
+            await self._grpc.generate("count", max_tokens=2)
+        except ClientError as error:
+            assert error.code == "overloaded", error
 
     def _slow_body(self, kind, number):
         if kind == "a slow grammar":

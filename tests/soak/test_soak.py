@@ -99,7 +99,7 @@ async def offer(load, numbers, rate):
     return seconds, idle / psutil.cpu_count()
 
 
-async def overload(server, cookbook, count, times):
+async def overload(server, cookbook, count, times, reads_memory):
     async with traffic(server.ports, cookbook) as load:
         rate = await capacity(load, count // 100)
         before, seconds, memory = load.endings.copy(), 0, []
@@ -109,8 +109,11 @@ async def overload(server, cookbook, count, times):
             numbers = range(part * count // PARTS, (part + 1) * count // PARTS)
             sending, resting = await offer(load, numbers, times * rate)
             seconds, idle = seconds + sending, idle + resting
-            await load.harsh.settle(part)
-            memory.append(megabytes(server))
+            if reads_memory:
+                # Large grammars fragment the heap, up to a level that the warm-up must reach.
+                for again in range(3 if part < WARM_PARTS else 1):
+                    await load.harsh.settle(f"{part}x{again}")
+                memory.append(megabytes(server))
         watching.cancel()
     print(f"\n{count} requests at {count / seconds:.0f} a second; capacity is {rate:.1f}")
     print(dict(by_ending(load.endings - before)), load.harsh.done.total(), "harsh")
@@ -124,11 +127,13 @@ def by_ending(endings):
     return Counter(ending for _, ending in endings.elements())
 
 
-def soak(model, count, times=OVERLOAD):
+def soak(model, count, times=OVERLOAD, reads_memory=True):
     cookbook = recipes(model, count // 100)
     with launched([HEADRACE, "serve", model, *FLAGS]) as server:
         triton = Triton(server.ports)
-        load, memory, times_capacity = asyncio.run(overload(server, cookbook, count, times))
+        load, memory, times_capacity = asyncio.run(
+            overload(server, cookbook, count, times, reads_memory)
+        )
         wait_for(triton.is_idle)
         endings, seen = load.endings, by_ending(load.endings)
         assert load.harsh.done.keys() == set(KINDS)
@@ -160,7 +165,7 @@ def soak(model, count, times=OVERLOAD):
 
 
 def test_a_short_soak(tmp_path):
-    soak(model_of("slow model", tmp_path), 3000)
+    soak(model_of("slow model", tmp_path), 3750, reads_memory=False)
 
 
 @pytest.mark.slow

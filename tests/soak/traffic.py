@@ -69,7 +69,7 @@ class Traffic:
         self.endings = Counter()
         # Of the refusals, those by Triton itself, which none of our metrics counts.
         self.refused_by_triton = 0
-        self.harsh = HarshTraffic(ports.http, http)
+        self.harsh = HarshTraffic(ports.http, http, grpc)
 
     async def one(self, number):
         rng = random.Random(number)

@@ -24,7 +24,7 @@ from headrace.text.conversation.skeleton import KEYWORDS
 _OFFER = "You can call these functions:\n<tools>\n{}\n</tools>\nTo call one, answer with\n{}"
 # Without it, a small model answers a result with the same call again. Left in earlier turns, it
 # would keep the model from calling anything for the next question.
-_AFTER_RESULTS = "Now answer the question in plain words, unless you need another function."
+_AFTER_RESULTS = "Now put this result in plain words, unless you need another function."
 # For a turn that a template demands and that nobody took.
 _FILLERS = {"user": Message("user", "Go on."), "assistant": Message("assistant", "Noted.")}
 
