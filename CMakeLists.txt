@@ -15,31 +15,33 @@ set(flags -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   backend/csrc/bindings.cpp
+  backend/csrc/formats/floats.cpp
+  backend/csrc/formats/integers.cpp
   backend/csrc/matrix.cpp
   backend/csrc/processor.cpp
   backend/csrc/program.cpp
   backend/csrc/program_attention.cpp
+  backend/csrc/program_experts.cpp
   backend/csrc/thread_pool.cpp)
 target_compile_options(_native PRIVATE ${flags})
 target_link_libraries(_native PRIVATE Threads::Threads)
 
-function(add_kernels name source integers)
-  add_library(kernels_${name} OBJECT backend/csrc/simd/${source})
-  target_compile_definitions(kernels_${name} PRIVATE HEADRACE_ISA=${name} HEADRACE_INTEGERS=${integers})
+function(add_kernels name source)
+  add_library(kernels_${name} OBJECT backend/csrc/isa/${source})
+  target_compile_definitions(kernels_${name} PRIVATE HEADRACE_ISA=${name})
   target_compile_options(kernels_${name} PRIVATE ${flags} ${ARGN})
   target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()
 
-add_kernels(portable table.cpp portable_integers)
-add_kernels(portable_integers integer_table.cpp portable_integers)
+add_kernels(portable table.cpp)
+add_kernels(portable_integers integer_table.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernels(avx2 table.cpp avx2_integers -mavx2 -mfma -mf16c)
-  add_kernels(avx2_integers integer_table.cpp avx2_integers -mavx2 -mfma -mf16c)
+  add_kernels(avx2 table.cpp -mavx2 -mfma -mf16c)
+  add_kernels(avx2_integers integer_table.cpp -mavx2 -mfma -mf16c)
   set(avx512 -mavx512f -mavx512dq -mavx512vl -mfma -mf16c)
-  add_kernels(avx512 table.cpp avx2_integers ${avx512})
-  add_kernels(avx512_vnni table.cpp vnni_integers ${avx512})
-  add_kernels(vnni_integers integer_table.cpp vnni_integers ${avx512} -mavx512bw -mavx512vnni)
-  add_kernels(avx512_bf16 bfloat16_table.cpp vnni_integers ${avx512} -mavx512bw -mavx512bf16)
+  add_kernels(avx512 table.cpp ${avx512})
+  add_kernels(vnni_integers integer_table.cpp ${avx512} -mavx512bw -mavx512vnni)
+  add_kernels(avx512_bf16 bfloat16_table.cpp ${avx512} -mavx512bw -mavx512bf16)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION headrace/ops/cpu)

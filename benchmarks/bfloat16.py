@@ -10,7 +10,7 @@ from benchmarks.sides import InProcess, every_logit
 from benchmarks.turns import take_turns
 from benchmarks.workloads import SHORT_WORKLOADS, WORKLOADS
 from headrace.ops.cpu.backend import CpuBackend
-from headrace.source import Source
+from headrace.store.source import Source
 from headrace.text.tokenizer import Tokenizer
 
 

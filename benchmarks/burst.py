@@ -10,8 +10,8 @@ from contextlib import closing
 
 import aiohttp
 
-from benchmarks.server import HEADRACE, Ports, launched
 from headrace_client import AsyncClient, ClientError
+from scripts.server import HEADRACE, Ports, launched
 
 _PATHS = {"Triton's HTTP": "/v2/models/ensemble/generate", "OpenAI": "/v1/completions"}
 

@@ -1,4 +1,4 @@
-"""The one command for a GPU: checks the kernels, measures the card, and runs an 8B model's shape.
+"""The one command for a GPU: checks the kernels, measures the device, and runs an 8B model's shape.
 
 It needs no network, server or compiled extension, and runs from a bare checkout.
 """
@@ -32,12 +32,12 @@ def main() -> None:
 
     from benchmarks.gpu_parts import checks, speed
     from benchmarks.gpu_parts.sizes import FULL, TOY
-    from headrace.engine.devices import find_card
+    from headrace.engine.startup.backend import find_gpu
     from headrace.errors import HeadraceError
 
     logging.basicConfig(stream=sys.stdout, format="%(message)s")
     try:
-        card = find_card()
+        device = find_gpu()
     except HeadraceError as error:
         sys.exit(f"{error}\nWith no GPU, --toy runs this at toy size.")
     started, parts, sizes = (
@@ -45,14 +45,14 @@ def main() -> None:
         arguments.parts or _USUAL,
         TOY if arguments.toy else FULL,
     )
-    print(f"{card.name}, sm_{card.capability[0]}{card.capability[1]}", flush=True)
+    print(f"{device.name}, sm_{device.capability[0]}{device.capability[1]}", flush=True)
     if not arguments.toy:
         faulthandler.dump_traceback_later(_MOST_SECONDS, exit=True)
-    if "checks" in parts and not checks.all_pass(card, sizes):
+    if "checks" in parts and not checks.all_pass(device, sizes):
         sys.exit("A check failed, so nothing was timed.")
     failed = []
     if timed := [part for part in parts if part != "checks"]:
-        bench = speed.Bench(card, sizes)
+        bench = speed.Bench(device, sizes)
         for part in timed:
             try:
                 getattr(bench, part)()

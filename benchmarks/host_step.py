@@ -16,12 +16,12 @@ _CASES = {
 
 
 def step_seconds(params: SamplingParams, steps: int) -> list[float]:
-    intake, engine = idle_engine(EngineOptions(max_num_seqs=STREAMS), step_seconds=0)
+    input_processor, engine = idle_engine(EngineOptions(max_num_seqs=STREAMS), step_seconds=0)
     rng = random.Random(0)
     # Prompts differ in length, so that some streams need a new block in every step.
     for _ in range(STREAMS):
         prompt = rng.choices(range(FIRST_ID, VOCAB_SIZE), k=rng.randint(256, 768))
-        engine.add(intake.prepare(prompt, params))
+        engine.add(input_processor.prepare(prompt, params))
     while len(engine.step()) < STREAMS:
         pass
     seconds = []

@@ -11,29 +11,30 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from headrace.engine.assembly import assemble_on
+from headrace.cache_spec import CacheSpec, Pool
 from headrace.engine.core import Engine
 from headrace.engine.defaults import GenerationDefaults
-from headrace.engine.intake import Intake
-from headrace.models.blueprint import Blueprint
-from headrace.models.shape import Lengths, ModelShape, Pool
+from headrace.engine.input_processor import InputProcessor
+from headrace.engine.startup.engine import build_engine_on
+from headrace.models.loader import ModelLoader
+from headrace.models.shape import Lengths, ModelShape
+from headrace.ops.backend import Backend
+from headrace.ops.batch import Batch
 from headrace.ops.cuda.backend import CudaBackend
-from headrace.ops.cuda.card import StandIn
-from headrace.ops.cuda.feed import Feed
+from headrace.ops.cuda.device import HostDouble
 from headrace.ops.cuda.kernel_set import KernelSet
+from headrace.ops.cuda.metadata import AttentionMetadata
 from headrace.ops.cuda.tiling import tiles_for
-from headrace.ops.edits import Edits
-from headrace.ops.interface import Backend, Batch, Ops, Ranking
+from headrace.ops.interface import Ops
+from headrace.ops.sampling import Edits, TopLogprobs
 from headrace.options import EngineOptions
 from headrace.text.tokenizer import Tokenizer
 
 FIRST_ID, VOCAB_SIZE = 1000, 49152
 _SHAPE = ModelShape(
     vocab_size=VOCAB_SIZE,
-    heads=4,
-    kv_heads=1,
-    head_dim=1,
-    windows=(0,),
+    caches=(CacheSpec(1, 1),),
+    key_work=(8,),
     token_work=7 * 10**9,
     lengths=Lengths(8192, 8192),
 )
@@ -44,7 +45,7 @@ def successors(token_id: int, count: int) -> list[int]:
     return [FIRST_ID + (token_id - FIRST_ID + 1 + ahead) % span for ahead in range(count)]
 
 
-class _IdleCard(StandIn):
+class _IdleGpu(HostDouble):
     """Like an H100 whose steps each take the same time, during which the host may sleep."""
 
     multiprocessors = 132
@@ -68,11 +69,11 @@ class _IdleKernels(KernelSet):
     def get(self, name: str, *shape: Hashable) -> Callable[..., Tensor]:
         return self._attention if name == "attention" else lambda logits, draws: logits[:, 0].long()
 
-    def _attention(self, feed: Feed, *_: object) -> Tensor:
+    def _attention(self, metadata: AttentionMetadata, *_: object) -> Tensor:
         """Asks for the work lists that Llama-3.1-8B's heads need."""
-        for tile in tiles_for(4, 8, 128, 2, (9, 0), _IdleCard.multiprocessors):
-            feed.work(tile)
-        return FIRST_ID + (feed.token_ids()[:, None] + 1 - FIRST_ID) % (VOCAB_SIZE - FIRST_ID)
+        for tile in tiles_for(4, 8, 128, 2, (9, 0), _IdleGpu.multiprocessors):
+            metadata.work(tile)
+        return FIRST_ID + (metadata.token_ids()[:, None] + 1 - FIRST_ID) % (VOCAB_SIZE - FIRST_ID)
 
 
 class _IdleBackend(CudaBackend):
@@ -83,15 +84,15 @@ class _IdleBackend(CudaBackend):
 
     def rank(
         self, logprobs: Tensor, token_ids: Tensor, counts: Sequence[int]
-    ) -> Callable[[], list[Ranking]]:
-        return lambda: [Ranking(0.0, 1, [], [])] * len(counts)
+    ) -> Callable[[], list[TopLogprobs]]:
+        return lambda: [TopLogprobs(0.0, 1, [], [])] * len(counts)
 
 
 class _IdleModel:
     def compile(
         self, backend: Backend, pools: Sequence[Pool], max_tokens: int, max_outputs: int
     ) -> Callable[[Batch], Tensor]:
-        qkv, cache = torch.empty(0, 6), backend.kv_cache(0, 1, 1, 1)
+        qkv, cache = torch.empty(0, 6), backend.kv_cache(CacheSpec(1, 1), Pool(0, 1))
 
         def forward(ops: Ops) -> Any:
             return ops.select_outputs(ops.attention(qkv, None, cache, 1.0))
@@ -101,9 +102,9 @@ class _IdleModel:
 
 def idle_engine(
     options: EngineOptions, step_seconds: float, tokenizer: Tokenizer | None = None
-) -> tuple[Intake, Engine]:
+) -> tuple[InputProcessor, Engine]:
     torch.set_num_threads(1)
-    backend = _IdleBackend(_IdleCard(step_seconds), torch.float32)
-    backend.kernels = _IdleKernels(backend.card, backend.dtype)
-    blueprint = Blueprint(_SHAPE, "no arithmetic", lambda _: _IdleModel())
-    return assemble_on(backend, blueprint, options, GenerationDefaults(), tokenizer)
+    backend = _IdleBackend(_IdleGpu(step_seconds), torch.float32)
+    backend.kernels = _IdleKernels(backend.device, backend.dtype)
+    loader = ModelLoader(_SHAPE, "no arithmetic", lambda *_: _IdleModel())
+    return build_engine_on(backend, loader, options, GenerationDefaults(), tokenizer)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from benchmarks.workloads import Job
 from headrace.models.shape import ModelShape
 from headrace.ops.cpu.backend import CpuBackend
+from headrace.step import BLOCK_TOKENS
 
 
 class Machine(NamedTuple):
@@ -41,12 +42,12 @@ class Model(NamedTuple):
         self, jobs: list[Job], concurrency: int, machine: Machine
     ) -> tuple[float, float]:
         """If only reading memory took time, and if only arithmetic did."""
-        shape, layers = self.shape, len(self.shape.windows)
+        shape, layers = self.shape, len(self.shape.caches)
         outputs = sum(job.output_tokens for job in jobs)
         lengths = [len(job.token_ids) + job.output_tokens - 1 for job in jobs]
         keys_scored = sum(length * (length + 1) // 2 for length in lengths)
         keys_read = sum(sum(range(len(j.token_ids), n)) for j, n in zip(jobs, lengths, strict=True))
-        key_bytes = layers * CpuBackend(1).kv_block_bytes(shape.kv_heads, shape.head_dim) / 16
+        key_bytes = sum(map(CpuBackend(1).block_bytes, shape.caches)) / BLOCK_TOKENS
         read = outputs / concurrency * self.weight_bytes + keys_read * key_bytes
 
         rate = {"16-bit": machine.float32, "int8": machine.words, "int4": machine.bytes}[
@@ -58,6 +59,6 @@ class Model(NamedTuple):
         multiply_adds_by_rate = (
             needed * sum(lengths) * shape.token_work / rate
             + outputs * self.head_weights / head_rate
-            + layers * 2 * shape.heads * shape.head_dim * keys_scored / machine.float32
+            + sum(shape.key_work) * keys_scored / machine.float32
         )
         return read / machine.bytes_read, 2 * multiply_adds_by_rate

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from benchmarks.server import HEADRACE, launched
+from scripts.server import HEADRACE, launched
 
 _ROOT = Path(__file__).parents[1]
 _SECONDS = 20

@@ -12,8 +12,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from benchmarks.server import HEADRACE, Launched, launched
 from headrace_client import Client, Completion
+from scripts.server import HEADRACE, Launched, launched
 
 WINDOW, LAYERS = 256, 2
 

@@ -19,7 +19,6 @@ import grpc
 from tritonclient.grpc import service_pb2_grpc
 
 from benchmarks.idle import successors
-from benchmarks.server import Ports
 from headrace.launch.addresses import Addresses
 from headrace.launch.guards import Guards
 from headrace.launch.locate import find_triton
@@ -27,9 +26,10 @@ from headrace.launch.repository import ENSEMBLE, write_repository
 from headrace.launch.server import Server
 from headrace.launch.triton_log import TritonLog
 from headrace.options import ServerOptions
-from headrace.source import Source
+from headrace.store.source import Source
 from headrace.text.tokenizer import Tokenizer
 from headrace_client import wire
+from scripts.server import Ports
 
 TOKENIZER, STREAMS, _PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", 256, "Stream {} says hello"
 _ENGINE = """\
@@ -42,7 +42,7 @@ from headrace.triton_models.engine import EngineModel
 
 
 class TritonPythonModel(EngineModel):
-    def assemble(self, options, gpu):
+    def build_engine(self, options, gpu):
         return idle_engine(options, {step_seconds})
 """
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import aiohttp
 
-from benchmarks.server import HEADRACE, Ports, launched
 from headrace_client import AsyncClient, ClientError, Completion
+from scripts.server import HEADRACE, Ports, launched
 
-_SEATS, _TOKENS = 16, 96
+_SEQUENCES, _TOKENS = 16, 96
 _OVERLOADS = (2, 10)
 _PROMPT = "Tell me about the mill. " * 20
 _Refuse = Callable[[], Awaitable[bool]]
@@ -58,7 +58,7 @@ async def batch(
 
     # They go on a little past what is timed, so that the queue is full for the last refusal too.
     fields: dict[str, Any] = {"max_tokens": _TOKENS + _TOKENS // 2, "ignore_eos": True}
-    streams = [aiter(client.stream(f"Story {number}:", **fields)) for number in range(_SEATS)]
+    streams = [aiter(client.stream(f"Story {number}:", **fields)) for number in range(_SEQUENCES)]
     await asyncio.gather(*map(anext, streams))
     waiter = asyncio.ensure_future(client.generate("Hello", max_tokens=1))
     await asyncio.gather(*map(anext, streams))
@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--num-threads", type=int, help="one fewer than the cores leaves one spare")
     arguments = parser.parse_args()
-    flags = [f"--max-num-seqs={_SEATS}", "--max-queued-requests=1"]
+    flags = [f"--max-num-seqs={_SEQUENCES}", "--max-queued-requests=1"]
     flags += [f"--num-threads={arguments.num_threads}"] * bool(arguments.num_threads)
     with launched([HEADRACE, "serve", arguments.model, *flags]) as server:
         asyncio.run(compare(server.ports, arguments.rounds))

@@ -3,12 +3,12 @@
 import time
 from statistics import median
 
-from benchmarks.server import HEADRACE, launched
 from benchmarks.sides import InProcess
 from benchmarks.workloads import Workload
-from headrace.source import Source
+from headrace.store.source import Source
 from headrace.text.tokenizer import Tokenizer
 from headrace_client import Client
+from scripts.server import HEADRACE, launched
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SYSTEM = Workload("system", 1, 1, prompt_tokens=(1000, 1000), output_tokens=(1, 1))

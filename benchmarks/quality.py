@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from headrace.source import Source
+from headrace.store.source import Source
 from headrace.text.tokenizer import Tokenizer
 
 

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.workloads import Job
 from headrace import RaggedEngine, SamplingParams
-from headrace.engine.assembly import assemble
 from headrace.engine.request import Abort
+from headrace.engine.startup.engine import build_engine
 from headrace.options import EngineOptions
 from headrace_client import AsyncClient
 
@@ -89,7 +89,9 @@ class InProcess:
     name = "Headrace in process"
 
     def __init__(self, model: str | Path, **options: Any) -> None:
-        self._intake, self.engine = assemble(EngineOptions.resolve({"model": model, **options}))
+        self._input_processor, self.engine = build_engine(
+            EngineOptions.resolve({"model": model, **options})
+        )
 
     def run(self, jobs: list[Job], concurrency: int) -> float:
         waiting, start = jobs[::-1], time.perf_counter()
@@ -97,7 +99,7 @@ class InProcess:
             while waiting and len(self.engine.requests) < concurrency:
                 job = waiting.pop()
                 params = SamplingParams(max_tokens=job.output_tokens, ignore_eos=True)
-                self.engine.add(self._intake.prepare(job.token_ids, params))
+                self.engine.add(self._input_processor.prepare(job.token_ids, params))
             if any(isinstance(event, Abort) for event in self.engine.step()):
                 raise RuntimeError("a request failed")
         return time.perf_counter() - start

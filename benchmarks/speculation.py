@@ -5,8 +5,8 @@ import time
 from contextlib import ExitStack
 from statistics import median
 
-from benchmarks.server import HEADRACE, launched
 from headrace_client import Client
+from scripts.server import HEADRACE, launched
 
 _CODE = '''\
 def read_levels(path):

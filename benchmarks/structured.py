@@ -9,8 +9,8 @@ from collections.abc import Callable
 from statistics import median
 from typing import Any
 
-from benchmarks.server import HEADRACE, launched
 from headrace_client import AsyncClient
+from scripts.server import HEADRACE, launched
 
 _BATCH, _TOKENS = 16, 96
 _numbers = itertools.count()

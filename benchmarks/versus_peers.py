@@ -17,16 +17,16 @@ from benchmarks.limits import Machine, Model, Probe
 from benchmarks.peers.process import PeerProcess
 from benchmarks.quality import Judge
 from benchmarks.report import PEERS, print_report
-from benchmarks.server import HEADRACE, launched
 from benchmarks.sides import InProcess, Side, ThroughTriton, every_logit
 from benchmarks.turns import Speeds, take_turns
 from benchmarks.workloads import SHORT_WORKLOADS, WARM_UP, WORKLOADS, Workload
-from headrace import resources
 from headrace.engine.export import export_model
-from headrace.models.families import read_architecture
+from headrace.models.families import read_decoder
 from headrace.options import SourceOptions
-from headrace.source import Source
+from headrace.store.source import Source
+from headrace.system import resources
 from headrace.text.tokenizer import Tokenizer
+from scripts.server import HEADRACE, launched
 
 _QUANTIZATIONS = {"16-bit": "none", "int8": "int8", "int4": "int4"}
 _LLAMA_CPP = {
@@ -100,9 +100,9 @@ def compare(
         )
 
     machine = Machine(*map(median, zip(*probes, strict=True)))
-    architecture = read_architecture(original)
-    head = architecture.embedding.inputs * architecture.embedding.outputs
-    model, cells = Model(architecture.shape, head, weights, size), {}
+    decoder = read_decoder(original)
+    head = decoder.head.token_work
+    model, cells = Model(decoder.shape, head, weights, size), {}
     for workload in workloads:
         jobs = workload.jobs(tokenizer, 0)
         least = model.least_seconds(jobs, workload.concurrency, machine)

@@ -5,24 +5,26 @@ Run it on a machine that is doing nothing else.
 
 import argparse
 import statistics
+import tempfile
 from pathlib import Path
 
 from transformers.utils import logging as transformers_logging
 
-from benchmarks.server import HEADRACE, launched
+from benchmarks.limits import Probe
 from benchmarks.sides import Side, ThroughTriton, TransformersGenerate
 from benchmarks.turns import Speeds, take_turns
 from benchmarks.workloads import WORKLOADS
-from headrace import hub
-from headrace.models.families import read_architecture
+from headrace.models.families import read_decoder
 from headrace.ops.cpu.backend import CpuBackend
-from headrace.source import Source
 from headrace.step import blocks_for
+from headrace.store import hub
+from headrace.store.source import Source
+from headrace.system import resources
 from headrace.text.tokenizer import Tokenizer
+from scripts.server import HEADRACE, launched
 
 # Room for the chat workload, yet small enough that a run touches all of it.
 _POOL_TOKENS = 6144
-_MEMORY_ALLOWANCE = 1.2e9
 _WORKLOADS = [each for each in WORKLOADS if each.name in ("solo", "chat")]
 
 
@@ -38,12 +40,23 @@ def main() -> None:
     folder = hub.fetch_description(arguments.model)
     weight_bytes = sum(file.stat().st_size for file in hub.fetch_weights(arguments.model, folder))
     flags = [f"--kv-cache-tokens={_POOL_TOKENS}", f"--cpu-isa={arguments.cpu_isa}"]
-    with launched([HEADRACE, "serve", folder, *flags]) as server:
+    with (
+        launched([HEADRACE, "serve", folder, *flags]) as server,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        probe, rates = Probe(Path(scratch), resources.usable_cores()), list[float]()
         sides: list[Side] = [ThroughTriton(f"127.0.0.1:{server.ports.grpc}")]
         sides += [TransformersGenerate(folder, dtype) for dtype in arguments.dtypes]
-        speeds = take_turns(sides, _WORKLOADS, Tokenizer(Source.named(folder)), arguments.rounds)
+        speeds = take_turns(
+            sides,
+            _WORKLOADS,
+            Tokenizer(Source.named(folder)),
+            arguments.rounds,
+            after_turn=lambda: rates.append(probe.measure().bytes_read),
+        )
         resident = sum(process.memory_info().rss for process in server.processes())
     print_speeds(sides, speeds)
+    print_limit(folder, statistics.median(speeds["solo", sides[0].name]), statistics.median(rates))
     print_memory(folder, weight_bytes, resident)
 
 
@@ -62,15 +75,23 @@ def print_speeds(sides: list[Side], speeds: Speeds) -> None:
         print(f"| {side.name} | " + " | ".join(cells) + " |")
 
 
+def print_limit(folder: Path, solo: float, bytes_a_second: float) -> None:
+    """A token needs the head, and of a mixture only the experts that it goes to."""
+    decoder = read_decoder(folder)
+    needed = 2 * (decoder.shape.token_work + decoder.head.token_work)
+    print(
+        f"\nA token reads {needed / 1e6:.0f} MB of 16-bit weights, and memory gives"
+        f" {bytes_a_second / 1e9:.1f} GB/s: solo is at {solo * needed / bytes_a_second:.0%} of that"
+    )
+
+
 def print_memory(folder: Path, weight_bytes: int, resident: int) -> None:
-    shape = read_architecture(folder)
-    block_bytes = len(shape.layers) * CpuBackend(1).kv_block_bytes(shape.kv_heads, shape.head_dim)
+    block_bytes = sum(map(CpuBackend(1).block_bytes, read_decoder(folder).shape.caches))
     pool_bytes = blocks_for(_POOL_TOKENS) * block_bytes
     rest = resident - weight_bytes - pool_bytes
     print(
         f"\nResident memory of all the server's processes: {resident / 1e9:.2f} GB ="
         f" weights {weight_bytes / 1e9:.2f} + KV pool {pool_bytes / 1e9:.2f} + {rest / 1e9:.2f}"
-        f" (allowed: {_MEMORY_ALLOWANCE / 1e9})"
     )
 
 

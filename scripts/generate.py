@@ -12,7 +12,7 @@ from headrace import request_limits
 from headrace.cli.main import app
 from headrace.launch.repository import USUAL_NAMES, repository_files
 from headrace.options import EngineOptions, Options, RaggedOptions, ServerOptions
-from headrace.triton_models import contract, metric_names
+from headrace.triton_models.contracts import metric_names, tensors
 
 ROOT = Path(__file__).resolve().parent.parent
 _MARKED_TABLE = re.compile(r"(<!-- table: (\w+) -->\n)(?:\|.*\n)*")
@@ -38,12 +38,12 @@ def _tables() -> dict[str, str]:
         "engine_options": _options_table(EngineOptions),
         "ragged_options": _options_table(RaggedOptions, without=EngineOptions),
         "server_options": _options_table(ServerOptions),
-        "inputs": _inputs_table((*contract.PROMPT_INPUTS, *contract.GENERATION_INPUTS)),
-        "outputs": _outputs_table(contract.OUTPUTS),
-        "vllm_inputs": _inputs_table(contract.VLLM_INPUTS),
-        "vllm_outputs": _outputs_table(contract.VLLM_OUTPUTS),
-        "llmapi_inputs": _inputs_table(contract.LLMAPI_INPUTS),
-        "llmapi_outputs": _outputs_table(contract.LLMAPI_OUTPUTS),
+        "inputs": _inputs_table((*tensors.PROMPT_INPUTS, *tensors.GENERATION_INPUTS)),
+        "outputs": _outputs_table(tensors.OUTPUTS),
+        "vllm_inputs": _inputs_table(tensors.VLLM_INPUTS),
+        "vllm_outputs": _outputs_table(tensors.VLLM_OUTPUTS),
+        "llmapi_inputs": _inputs_table(tensors.LLMAPI_INPUTS),
+        "llmapi_outputs": _outputs_table(tensors.LLMAPI_OUTPUTS),
         "metrics": _table(("Metric", "Kind", "Meaning"), metrics),
         "limits": _limits_table(),
         "surface": _surface_table(),
@@ -70,12 +70,12 @@ def _limits_table() -> str:
     return _table(("What", "At most"), rows)
 
 
-def _inputs_table(specs: Iterable[contract.TensorSpec]) -> str:
+def _inputs_table(specs: Iterable[tensors.TensorSpec]) -> str:
     rows = [(f"`{s.name}`", s.datatype + " list" * (s.dims != (1,)), s.help) for s in specs]
     return _table(("Input", "Type", "Meaning"), rows)
 
 
-def _outputs_table(specs: Iterable[contract.TensorSpec]) -> str:
+def _outputs_table(specs: Iterable[tensors.TensorSpec]) -> str:
     rows = [(f"`{spec.name}`", spec.datatype, spec.help) for spec in specs]
     return _table(("Output", "Type", "Shape and meaning"), rows)
 

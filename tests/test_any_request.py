@@ -4,19 +4,20 @@ import dataclasses
 import json
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
-from headrace.engine.intake import Intake
+from headrace.engine.input_processor import InputProcessor
 from headrace.errors import InvalidRequestError
-from headrace.gateway.bodies import ChatBody, CompletionBody, parse
+from headrace.gateway.bodies import ChatBody, CompletionBody, json_object, parse
 from headrace.gateway.chat import ChatJob
 from headrace.gateway.completions import CompletionJob
 from headrace.gateway.errors import ApiError
 from headrace.sampling_params import SamplingParams, StructuredOutputsParams
-from headrace.triton_models.contract import GENERATION_INPUTS, VLLM
-from headrace.triton_models.request_fields import read_order
-from headrace.triton_models.vllm_fields import read_vllm_order
+from headrace.triton_models.contracts.ensemble import read_prompt
+from headrace.triton_models.contracts.tensors import GENERATION_INPUTS, VLLM
+from headrace.triton_models.contracts.vllm import read_vllm_prompt
 
 REQUESTS = 6000
 WHOLE = [0, 1, 2, -1, 100, 2**31 - 1, -(2**31)]
@@ -90,14 +91,18 @@ def tensors(rng):
     for spec in rng.sample(GENERATION_INPUTS, rng.randint(1, 3)):
         values = [value(spec.datatype) for _ in range(3)]
         inputs[spec.name] = values[0] if spec.dims == (1,) else values[: rng.randrange(4)]
-    read_order(inputs, Intake(100, limits=None, defaults=None, tokenizer=None), echo_prompt=False)
+    read_prompt(
+        inputs,
+        InputProcessor(SimpleNamespace(vocab_size=100), limits=None, defaults=None, tokenizer=None),
+        echo_prompt=False,
+    )
 
 
 def vllm_parameters(rng):
     given = some_of(rng, [*SAMPLING, "guided_decoding", "best_of", "length_penalty", *KEYS[-8:]])
     text = json.dumps(given if rng.random() < 0.9 else any_json(rng))
     inputs = {"input_ids": [1], "text_input": "Hi", "sampling_parameters": text}
-    read_vllm_order({VLLM.prefix + name: value for name, value in inputs.items()}, {})
+    read_vllm_prompt({VLLM.prefix + name: value for name, value in inputs.items()}, {})
 
 
 def gateway_body(rng):
@@ -105,7 +110,7 @@ def gateway_body(rng):
     kind, job = (CompletionBody, CompletionJob) if "prompt" in body else (ChatBody, ChatJob)
     names = [*kind.model_fields, *kind.idle_values, *KEYS[-8:]]
     body = spoiled(rng, body) if rng.random() < 0.5 else body | some_of(rng, names)
-    job(parse(kind, json.dumps(body).replace("Infinity", "1e999").encode()))
+    job(parse(kind, json_object(json.dumps(body).replace("Infinity", "1e999").encode())))
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from headrace import ModelError
-from headrace.engine.sizing import pool_blocks
-from headrace.ops.reference.backend import ReferenceBackend
-from headrace.resources import free_memory, usable_cores
+from headrace.engine.startup.sizing import pool_blocks
+from headrace.ops.device import HostDevice
+from headrace.system.resources import free_memory, usable_cores
 
 GB = 2**30
 MEMINFO = {"proc/meminfo": f"MemTotal: 99 kB\nMemAvailable: {8 * 2**20} kB"}
@@ -46,7 +46,7 @@ def test_threads_follow_the_quota(tmp_path, monkeypatch, files, cores):
 def test_threads_follow_real_affinity():
     code = (
         "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]);"
-        "from headrace.resources import usable_cores; print(usable_cores())"
+        "from headrace.system.resources import usable_cores; print(usable_cores())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1\n"
 
@@ -75,8 +75,8 @@ def test_free_memory_is_within_the_containers_limit(tmp_path, files, free):
 @pytest.fixture
 def room(monkeypatch):
     def with_free(size):
-        monkeypatch.setattr("headrace.resources.free_memory", lambda: size)
-        return ReferenceBackend().cache_room()
+        monkeypatch.setattr("headrace.system.resources.free_memory", lambda: size)
+        return HostDevice().cache_room()
 
     return with_free
 

@@ -64,18 +64,22 @@ struct Batch {
   std::vector<int32_t> token_ids;
   std::vector<int64_t> positions;
   std::vector<int64_t> sink_positions;  // where each query stands when it scores the sinks
-  std::vector<double> stretches;        // each token's, for dynamic NTK
+  std::vector<double> columns;          // for each token, `column_count` of its sequence
+  int column_count = 0;
   std::vector<int32_t> outputs;         // the tokens whose logits are wanted
   std::vector<GroupBatch> groups;
   std::function<void(int number, int rows)> pause;
 
   // `tables` is the sequence's row in the first group's table; the next is `group_stride` on.
-  void add_span(int64_t start, int tokens, const std::vector<Retention>& keeps, double stretch,
-                const int32_t* tables, size_t group_stride, size_t width) {
+  void add_span(int64_t start, int tokens, const std::vector<Retention>& keeps,
+                const std::vector<double>& own_columns, const int32_t* tables, size_t group_stride,
+                size_t width) {
     require(start >= 0 && start < (int64_t{1} << 52) && tokens > 0,
             "a span needs a position and at least one token");
     require(positions.size() + tokens <= token_ids.size(), "the spans hold too many tokens");
     require(keeps.size() == groups.size(), "a span needs a retention for each cache group");
+    require(positions.empty() || own_columns.size() == size_t(column_count), "the columns differ");
+    column_count = int(own_columns.size());
     int64_t clamp = INT64_MAX;
     for (size_t group = 0; group < groups.size(); ++group) {
       const Retention keep = keeps[group];
@@ -85,7 +89,7 @@ struct Batch {
     }
     for (int64_t position = start; position < start + tokens; ++position) {
       positions.push_back(position);
-      stretches.push_back(stretch);
+      columns.insert(columns.end(), own_columns.begin(), own_columns.end());
       sink_positions.push_back(std::min(position, clamp));
     }
   }

@@ -30,37 +30,38 @@ bool is_aligned(const void* data) {
 }
 
 // Both arrays are raw bytes, since numpy has no bfloat16.
-StoredMatrix stored(const Bytes& weights, WeightType type, int inputs,
+StoredMatrix stored(const Bytes& weights, const Format& format, int inputs,
                     const std::optional<Bytes>& scales) {
   const size_t outputs = weights.shape(0);
   require(outputs > 0 && inputs > 0, "a matrix must not be empty");
   require(outputs < (1 << 28) && inputs < (1 << 26), "the matrix is too large");
-  const StoredMatrix matrix{type, int(outputs), inputs, weights.data(),
+  const StoredMatrix matrix{format, int(outputs), inputs, weights.data(),
                             scales ? scales->data() : nullptr};
   require(weights.shape(1) == matrix.row_bytes(), "the rows do not hold so many weights");
-  require(!is_integer(type) || (scales && scales->shape(0) == outputs &&
-                                scales->shape(1) == 2 * size_t(matrix.groups())),
+  require(!matrix.groups() || (scales && scales->shape(0) == outputs &&
+                               scales->shape(1) == 2 * size_t(matrix.groups())),
           "integer weights need a scale for each group");
   return matrix;
 }
 
-std::shared_ptr<Matrix> pack(Processor& processor, const Bytes& weights, WeightType type, int inputs,
-                             const std::optional<Bytes>& scales,
+std::shared_ptr<Matrix> pack(Processor& processor, const Bytes& weights, const std::string& format,
+                             int inputs, const std::optional<Bytes>& scales,
                              const std::optional<Dense<const float, 1>>& bias) {
   require(!bias || bias->size() == weights.shape(0), "the bias's length is not the matrix's");
   require(!bias || is_aligned<float>(bias->data()), "the bias is not aligned");
-  return std::make_shared<Matrix>(processor, stored(weights, type, inputs, scales),
+  return std::make_shared<Matrix>(processor, stored(weights, processor.format(format), inputs, scales),
                                   bias ? bias->data() : nullptr);
 }
 
-void quantize_into(Processor& processor, const Bytes& weights, WeightType type, int inputs,
-                   WeightType to, const Dense<uint8_t, 2>& codes, const Dense<uint8_t, 2>& scales) {
-  require(!is_integer(type) && is_integer(to), "floats are quantized to integers");
-  const StoredMatrix floats = stored(weights, type, inputs, {});
-  require(stored(Bytes(codes), to, inputs, Bytes(scales)).outputs == floats.outputs,
-          "the codes have the wrong number of rows");
+void quantize_into(Processor& processor, const Bytes& weights, const std::string& format, int inputs,
+                   const std::string& to, const Dense<uint8_t, 2>& codes,
+                   const Dense<uint8_t, 2>& scales) {
+  const StoredMatrix floats = stored(weights, processor.format(format), inputs, {});
+  const StoredMatrix result = stored(Bytes(codes), processor.format(to), inputs, Bytes(scales));
+  require(result.format.quantize, "floats are quantized to integers");
+  require(result.outputs == floats.outputs, "the codes have the wrong number of rows");
   require(is_aligned<uint16_t>(scales.data()), "the scales are not aligned");
-  quantize(processor, floats, to, codes.data(), reinterpret_cast<uint16_t*>(scales.data()));
+  quantize(processor, floats, result.format, codes.data(), reinterpret_cast<uint16_t*>(scales.data()));
 }
 
 int vocabulary_of(const Logits& logits) {
@@ -101,8 +102,9 @@ void log_softmax(Processor& processor, const Logits& logits, const std::vector<i
   });
 }
 
-// A row of the block tables, a start, a length, each cache group's window and sinks, and a stretch.
-using SpanTuple = std::tuple<int, int64_t, int, std::vector<std::tuple<int, int>>, double>;
+// A row of the block tables, a start, a length, each cache group's window and sinks, and the columns.
+using SpanTuple =
+    std::tuple<int, int64_t, int, std::vector<std::tuple<int, int>>, std::vector<double>>;
 
 void run(Program& program, std::vector<int32_t> token_ids, const std::vector<SpanTuple>& spans,
          const Dense<const int32_t, 3>& tables, std::vector<int32_t> outputs,
@@ -116,11 +118,11 @@ void run(Program& program, std::vector<int32_t> token_ids, const std::vector<Spa
   batch.outputs = std::move(outputs);
   if (pause) batch.pause = [&](int number, int count) { pause(number, count); };
   batch.groups.resize(tables.shape(0));
-  for (const auto& [row, start, length, pairs, stretch] : spans) {
+  for (const auto& [row, start, length, pairs, columns] : spans) {
     require(row >= 0 && size_t(row) < rows, "a span's row is outside the block table");
     std::vector<Retention> keeps;
     for (const auto& [window, sinks] : pairs) keeps.push_back({window, sinks});
-    batch.add_span(start, length, keeps, stretch, tables.data() + row * width, rows * width, width);
+    batch.add_span(start, length, keeps, columns, tables.data() + row * width, rows * width, width);
   }
   program.run(batch);
 }
@@ -140,13 +142,6 @@ NB_MODULE(_native, module) {
   module.attr("BLOCK_TOKENS") = kBlockTokens;
   module.def("instruction_sets", &instruction_sets);
 
-  nb::enum_<WeightType>(module, "WeightType")
-      .value("float32", WeightType::f32)
-      .value("float16", WeightType::f16)
-      .value("bfloat16", WeightType::bf16)
-      .value("bfloat16_pairs", WeightType::bf16_pairs)
-      .value("int8", WeightType::i8)
-      .value("int4", WeightType::i4);
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh);
@@ -162,11 +157,12 @@ NB_MODULE(_native, module) {
 
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
-      .def("multiplies_bfloat16", &Processor::multiplies_bfloat16)
+      .def("has_format", [](const Processor& processor,
+                            const std::string& name) { return processor.formats.count(name) > 0; })
       .def("ops_begun", [](const Processor& processor) { return processor.pool.runs(); })
-      .def("pack", &pack, "weights"_a, "type"_a, "inputs"_a, "scales"_a.none(), "bias"_a.none(),
+      .def("pack", &pack, "weights"_a, "format"_a, "inputs"_a, "scales"_a.none(), "bias"_a.none(),
            WithoutGil())
-      .def("quantize", &quantize_into, "weights"_a, "type"_a, "inputs"_a, "to"_a,
+      .def("quantize", &quantize_into, "weights"_a, "format"_a, "inputs"_a, "to"_a,
            "codes"_a.noconvert(), "scales"_a.noconvert(), WithoutGil())
       .def("sample", &sample, "logits"_a, "draws"_a, WithoutGil())
       .def("log_softmax", &log_softmax, "logits"_a, "rows"_a, "out"_a.noconvert(), WithoutGil());
@@ -184,9 +180,12 @@ NB_MODULE(_native, module) {
       .def("select_outputs", &Program::select_outputs, "x"_a)
       .def("pause", &Program::pause, "x"_a, "number"_a)
       .def("norm_heads", &Program::norm_heads, "qkv"_a, "queries"_a, "keys"_a, "cache"_a)
-      .def("rotation", &Program::rotation, "frequencies"_a, "stretches"_a)
+      .def("rotation", &Program::rotation, "frequencies"_a, "amplitude"_a, "stretch"_a.none())
       .def("rotate_and_store", &Program::rotate_and_store, "qkv"_a, "rotation"_a.none(), "cache"_a)
       .def("attention", &Program::attention, "qkv"_a, "rotation"_a.none(), "cache"_a, "scale"_a)
+      .def("mix_experts", &Program::mix_experts, "x"_a, "logits"_a, "up"_a, "down"_a, "top_k"_a,
+           "renormalizes"_a, "kind"_a)
+      .def("add_gated", &Program::add_gated, "sum"_a, "x"_a, "gate"_a.none())
       .def("run", &run, "token_ids"_a, "spans"_a, "block_tables"_a, "outputs"_a, "pause"_a.none());
 }
 

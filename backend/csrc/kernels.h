@@ -1,4 +1,4 @@
-// The table of single-threaded kernels that each instruction set fills in.
+// The tables of single-threaded kernels and of weight formats that each instruction set fills in.
 //
 // Every kernel gives an output element one fixed order of arithmetic, whatever else is in the
 // call. That is what makes a sequence's logits independent of batching and threading.
@@ -18,12 +18,10 @@ constexpr int kMaxLanes = 16;      // floats in the widest vector
 constexpr int kInt8Group = 64;     // inputs that share a scale in a column of int8 weights
 constexpr int kInt4Group = 32;
 
-// `bf16_pairs` is bfloat16, packed to be multiplied as it is and not widened.
-enum class WeightType { f32, f16, bf16, bf16_pairs, i8, i4 };
 enum class Activation { silu, gelu_tanh };
 
-constexpr bool is_integer(WeightType type) { return type >= WeightType::i8; }
-constexpr int group_size(WeightType type) { return type == WeightType::i8 ? kInt8Group : kInt4Group; }
+constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
+constexpr int divide_up(int value, int unit) { return (value + unit - 1) / unit; }
 
 // A row of inputs for int8 weights is its scale, in a header of so many floats, and 16-bit codes.
 constexpr int kInt8InputHeader = 8;
@@ -35,22 +33,12 @@ struct Int4Inputs {
   float scale;
 };
 
-constexpr int paired(int inputs) { return (inputs + 1) / 2; }
-
-constexpr int rounded_input_floats(WeightType type, int width) {
-  if (type == WeightType::bf16_pairs) return paired(width);
-  const int groups = (width + group_size(type) - 1) / group_size(type);
-  return type == WeightType::i8 ? kInt8InputHeader + groups * kInt8Group / 2
-                                : groups * int(sizeof(Int4Inputs) / sizeof(float));
-}
-
 // One panel of a matrix product: y[rows, 32] = x[rows, depth] * panel + bias.
 struct LinearTask {
-  const float* x;  // rounded, if the product asks for that
+  const float* x;  // as the format has prepared it
   size_t x_stride;
   int rows;
   int depth;
-  WeightType type;
   const char* panel;
   size_t panel_bytes;
   const float* bias;
@@ -104,21 +92,30 @@ struct Draw {
   double uniform;  // in [0, 1)
 };
 
-struct Product {
-  void (*linear)(const LinearTask&);
-  void (*round_inputs)(WeightType, const float* x, int width, float* out);  // null keeps floats
+struct Layout;
+namespace layouts {
+extern const Layout float32, float16, bfloat16, bfloat16_pairs, int8, int4;
+}
+
+// A weight format on one instruction set.
+struct Format {
+  const char* name;
+  const Layout& layout;
+  void (*multiply)(const LinearTask&);
+  // Null if it takes floats. Otherwise a row becomes `prepared_floats` of whatever it needs.
+  void (*prepare_inputs)(const float* x, int width, float* out) = nullptr;
+  int (*prepared_floats)(int width) = nullptr;
+  // For integers: a code for each weight of a padded row, and a bfloat16 scale for each group.
+  void (*quantize)(const float* row, int groups, int8_t* codes, uint16_t* scales) = nullptr;
 };
 
-struct IntegerKernels {
-  Product product;
-  // Gives a code for each weight of a padded row, and a bfloat16 scale for each group.
-  void (*quantize_weights)(WeightType, const float* row, int groups, int8_t* codes, uint16_t* scales);
+struct Formats {
+  const Format* rows;
+  size_t count;
 };
 
 struct Kernels {
-  const char* name;
-  const IntegerKernels& integers;
-  void (*linear)(const LinearTask&);
+  Formats floats;
   void (*attention)(const AttentionTask&);
   void (*add_norm)(const NormTask&);
   // out = activation(gate) * up, or with no `up` the activation alone. Rows must be padded.

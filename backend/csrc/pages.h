@@ -7,14 +7,13 @@
 #include <cstdint>
 #include <new>
 
+#include "kernels.h"
+
 #ifdef HEADRACE_ASAN
 #include <sanitizer/asan_interface.h>
 #endif
 
 namespace headrace {
-
-constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
-constexpr int divide_up(int value, int unit) { return (value + unit - 1) / unit; }
 
 // AddressSanitizer takes all mapped memory for valid, so it is told of margins around a buffer.
 #ifdef HEADRACE_ASAN

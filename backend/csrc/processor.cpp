@@ -6,46 +6,44 @@
 
 namespace headrace {
 namespace isa {
-extern const Kernels portable, avx2, avx512, avx512_vnni;
-extern const Product avx512_bf16;
+extern const Kernels portable, avx2, avx512;
+extern const Formats portable_integers, avx2_integers, vnni_integers, avx512_bf16;
 }
 namespace {
 
 // Where margins are watched, each matrix needs its own.
 constexpr size_t kArenaBytes = kMarginBytes ? 0 : 256 << 20;
 
-std::vector<const Kernels*> runnable_kernels() {
-  std::vector<const Kernels*> found;
+struct InstructionSet {
+  const char* name;
+  const Kernels* kernels;
+  std::vector<Formats> formats;  // beside the kernels' own
+};
+
+// The table of formats by instruction set, for those that this machine has, fastest first.
+std::vector<InstructionSet> runnable() {
+  std::vector<InstructionSet> found{{"portable", &isa::portable, {isa::portable_integers}}};
+  [[maybe_unused]] const auto add = [&](InstructionSet set) { found.insert(found.begin(), set); };
 #if defined(__x86_64__)
+#define HAS __builtin_cpu_supports
   // Every processor with AVX2 and FMA has F16C too.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl")) {
-      if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni")) {
-        found.push_back(&isa::avx512_vnni);
-      }
-      found.push_back(&isa::avx512);
-    }
-    found.push_back(&isa::avx2);
-  }
+  if (!HAS("avx2") || !HAS("fma")) return found;
+  add({"avx2", &isa::avx2, {isa::avx2_integers}});
+  if (!HAS("avx512f") || !HAS("avx512dq") || !HAS("avx512vl")) return found;
+  add({"avx512", &isa::avx512, {isa::avx2_integers}});
+  if (!HAS("avx512bw") || !HAS("avx512vnni")) return found;
+  add({"avx512_vnni", &isa::avx512, {isa::vnni_integers}});
+  if (HAS("avx512bf16")) found[0].formats.push_back(isa::avx512_bf16);
 #endif
-  found.push_back(&isa::portable);
   return found;
 }
 
-const Kernels& kernels_named(const std::string& name) {
-  for (const Kernels* kernels : runnable_kernels()) {
-    if (name == kernels->name) return *kernels;
+InstructionSet named(const std::string& name) {
+  for (InstructionSet& set : runnable()) {
+    set.formats.push_back(set.kernels->floats);
+    if (name == set.name) return set;
   }
   throw std::invalid_argument("this processor cannot run " + name);
-}
-
-// Every processor with these instructions has VNNI, so they go with that set.
-const Product* bfloat16_beside([[maybe_unused]] const Kernels& kernels) {
-#if defined(__x86_64__)
-  if (&kernels == &isa::avx512_vnni && __builtin_cpu_supports("avx512bf16")) return &isa::avx512_bf16;
-#endif
-  return nullptr;
 }
 
 int checked_threads(int threads) {
@@ -57,20 +55,20 @@ int checked_threads(int threads) {
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
-  for (const Kernels* kernels : runnable_kernels()) names.push_back(kernels->name);
+  for (const InstructionSet& set : runnable()) names.push_back(set.name);
   return names;
 }
 
 Processor::Processor(const std::string& instruction_set, int threads)
-    : kernels(kernels_named(instruction_set)),
-      pool(checked_threads(threads)),
-      bfloat16_(bfloat16_beside(kernels)) {}
+    : kernels(*named(instruction_set).kernels), pool(checked_threads(threads)) {
+  for (const Formats& some : named(instruction_set).formats) {
+    for (size_t i = 0; i < some.count; ++i) formats[some.rows[i].name] = &some.rows[i];
+  }
+}
 
-Product Processor::product(WeightType type) const {
-  if (is_integer(type)) return kernels.integers.product;
-  if (type != WeightType::bf16_pairs) return {kernels.linear, nullptr};
-  require(bfloat16_, "this instruction set does not multiply bfloat16");
-  return *bfloat16_;
+const Format& Processor::format(const std::string& name) const {
+  require(formats.count(name), "this instruction set lacks that weight format");
+  return *formats.at(name);
 }
 
 std::shared_ptr<char> Processor::allocate(size_t bytes) {

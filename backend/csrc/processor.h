@@ -1,6 +1,7 @@
 // What all ops of one engine share: an instruction set, threads, and memory for weights.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -19,8 +20,7 @@ class Processor {
  public:
   Processor(const std::string& instruction_set, int threads);
 
-  bool multiplies_bfloat16() const { return bfloat16_; }
-  Product product(WeightType type) const;
+  const Format& format(const std::string& name) const;
 
   // Small matrices lie side by side, so that they too are on huge pages.
   std::shared_ptr<char> allocate(size_t bytes);
@@ -30,12 +30,12 @@ class Processor {
   float* scratch(int thread) const { return scratch_->as<float>() + thread * scratch_floats_; }
 
   const Kernels& kernels;
+  std::map<std::string, const Format*> formats;
   ThreadPool pool;
   // Held around any of the above, since callers have released the GIL. A pause may call back in.
   std::recursive_mutex in_use;
 
  private:
-  const Product* bfloat16_;
   std::shared_ptr<Pages> arena_;
   size_t arena_used_ = 0, arena_size_ = 0;
   std::unique_ptr<Pages> scratch_;

@@ -9,6 +9,12 @@ constexpr int kLinearTaskFloats = 100000;  // a task's inputs stay in the second
 constexpr int kLinearRowUnit = 48;         // whole tiles on every instruction set
 constexpr int kLinearTaskRows = 4800;      // its square fits an int, for cutting it into tiles
 
+// Rows that one task multiplies with a panel.
+struct Band {
+  const Matrix* matrix;
+  int first, rows;
+};
+
 }  // namespace
 
 Program::Program(std::shared_ptr<Processor> processor, int max_tokens, int max_outputs)
@@ -17,20 +23,21 @@ Program::Program(std::shared_ptr<Processor> processor, int max_tokens, int max_o
   require(max_tokens <= (1 << 30) && max_outputs <= (1 << 30), "a program has too many rows");
 }
 
-Buffer Program::buffer(int width, bool per_output) {
+Buffer Program::claim(int width, bool per_output, int copies) {
   require_unsealed();
   require(width > 0 && width < (1 << 28), "a buffer's width is out of range");
   auto slot = std::find_if(slots_.begin(), slots_.end(), [&](const Slot& other) {
     return other.claim.expired() && other.buffer.width == width &&
-           other.buffer.per_output == per_output;
+           other.buffer.per_output == per_output && other.buffer.copies == copies;
   });
   if (slot == slots_.end()) {
     // The extra vector also keeps rows from falling into the same cache sets.
     const size_t stride = round_up(width, kPanelColumns) + kMaxLanes;
-    const size_t rows = per_output ? max_outputs_ : max_tokens_;
-    require(rows * stride < (size_t{1} << 36), "a buffer is too large");  // tasks count in ints
+    const size_t rows = size_t(per_output ? max_outputs_ : max_tokens_) * copies;
+    // Tasks count in ints.
+    require(rows <= (1 << 30) && rows * stride < (size_t{1} << 36), "a buffer is too large");
     auto pages = std::make_unique<Pages>(rows * stride * sizeof(float));
-    const Buffer fresh{nullptr, pages->as<float>(), width, stride, per_output};
+    const Buffer fresh{nullptr, pages->as<float>(), width, stride, per_output, copies};
     slot = slots_.insert(slot, Slot{std::move(pages), fresh, {}});
   }
   Buffer claimed = slot->buffer;
@@ -64,35 +71,43 @@ Buffer Program::embed(std::shared_ptr<Matrix> tokens, std::shared_ptr<Matrix> po
   return result;
 }
 
-Buffer Program::rounded(const Buffer& x, WeightType type) {
-  const auto round = processor_->product(type).round_inputs;
-  if (!round) return x;
-  const Buffer result = buffer(rounded_input_floats(type, x.width), x.per_output);
-  record_rowwise(x, [round, type, in = own(x), out = result.view()](const Batch&, int row) {
-    round(type, in.row(row), in.width, out.row(row));
+Buffer Program::prepared(const Buffer& x, const Format& format) {
+  if (!format.prepare_inputs) return x;
+  const Buffer result = claim(format.prepared_floats(x.width), x.per_output, x.copies);
+  record_rowwise(x, [&format, in = own(x), out = result.view()](const Batch&, int row) {
+    format.prepare_inputs(in.row(row), in.width, out.row(row));
   });
   return result;
 }
 
-Buffer Program::linear(const Buffer& floats, std::shared_ptr<Matrix> matrix) {
-  require(floats.width == matrix->inputs, "the input's width is not the matrix's");
-  const Buffer x = rounded(floats, matrix->type);
-  const auto kernel = processor_->product(matrix->type).linear;
-  const Buffer result = buffer(matrix->outputs, x.per_output);
+Buffer Program::multiply(const Buffer& x, const Matrices& matrices,
+                         std::shared_ptr<std::vector<int>> bounds) {
+  const Buffer result = claim(matrices[0]->outputs, x.per_output, x.copies);
+  const int panels = matrices[0]->panels();
   const int most_rows =
       std::min(kLinearTaskRows, int(round_up(divide_up(kLinearTaskFloats, x.width), kLinearRowUnit)));
-  ops_.push_back([=, in = own(x), out = result.view()](const Batch& batch) {
-    const int64_t rows = in.rows(batch);
-    const int bands = divide_up(int(rows), most_rows), panels = matrix->panels();
-    processor_->pool.run(bands * panels, [&](int task, int) {
-      const int band = task / panels, panel = task % panels;
-      const int first = int(rows * band / bands), end = int(rows * (band + 1) / bands);
-      kernel({in.row(first), in.stride, end - first, matrix->inputs, matrix->type,
-              matrix->panel(panel), matrix->panel_bytes, matrix->panel_bias(panel),
-              out.row(first) + panel * kPanelColumns, out.stride});
+  ops_.push_back([=, in = own(x), out = result.view(),
+                  bands = std::vector<Band>()](const Batch& batch) mutable {
+    bands.clear();
+    for (size_t i = 0; i < matrices.size(); ++i) {
+      const int start = bounds ? (*bounds)[i] : 0;
+      const int64_t rows = bounds ? (*bounds)[i + 1] - start : in.rows(batch);
+      for (int band = 0, count = divide_up(int(rows), most_rows); band < count; ++band) {
+        const int first = int(rows * band / count), end = int(rows * (band + 1) / count);
+        bands.push_back({matrices[i].get(), start + first, end - first});
+      }
+    }
+    processor_->pool.run(int(bands.size()) * panels, [&](int task, int) {
+      const auto [matrix, first, rows] = bands[task / panels];
+      matrix->multiply(task % panels, in.row(first), in.stride, rows, out.row(first), out.stride);
     });
   });
   return result;
+}
+
+Buffer Program::linear(const Buffer& x, std::shared_ptr<Matrix> matrix) {
+  require(x.width == matrix->inputs, "the input's width is not the matrix's");
+  return multiply(prepared(x, matrix->format), {matrix}, nullptr);
 }
 
 Buffer Program::add_norm(const Buffer* update, const Buffer& residual, const Norm& norm) {
@@ -110,7 +125,7 @@ Buffer Program::add_norm(const Buffer* update, const Buffer& residual, const Nor
 
 Buffer Program::activate(const Buffer& x, Activation kind, bool gated) {
   require(!gated || x.width % 2 == 0, "a gated activation needs two halves");
-  const Buffer result = buffer(gated ? x.width / 2 : x.width, x.per_output);
+  const Buffer result = claim(gated ? x.width / 2 : x.width, x.per_output, x.copies);
   record_rowwise(x, [this, kind, gated, in = own(x), out = result.view()](const Batch&, int row) {
     const float* up = gated ? in.row(row) + out.width : nullptr;
     processor_->kernels.activate(kind, in.row(row), up, out.row(row), out.width);
@@ -142,6 +157,9 @@ void Program::run(const Batch& batch) {
   require(all_below(batch.token_ids, token_limit_), "a token id is outside the vocabulary");
   require(all_below(batch.positions, position_limit_), "a position is past the learned ones");
   require(!pauses_ || batch.pause, "a program with pauses needs a function to call");
+  require(int64_t(batch.columns.size()) == tokens * batch.column_count &&
+              (!tokens || batch.column_count >= columns_needed_),
+          "a span lacks a column");
   require(batch.groups.size() >= block_limits_.size(), "a cache group has no block table");
   for (size_t group = 0; group < block_limits_.size(); ++group) {
     require(all_below(batch.groups[group].blocks, block_limits_[group]),

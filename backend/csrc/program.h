@@ -22,13 +22,14 @@ struct Buffer {
   int width;
   size_t stride;    // padded, so that kernels may run a vector or a panel past the width
   bool per_output;  // one row for each wanted output rather than for each token
+  int copies;       // so many rows for each of those
 
   float* row(int index) const { return data + index * stride; }
   int rows(const Batch& batch) const {
-    return int(per_output ? batch.outputs.size() : batch.token_ids.size());
+    return copies * int(per_output ? batch.outputs.size() : batch.token_ids.size());
   }
   // What a recorded op keeps: the address without the claim.
-  Buffer view() const { return {nullptr, data, width, stride, per_output}; }
+  Buffer view() const { return {nullptr, data, width, stride, per_output, copies}; }
 };
 
 struct Norm {
@@ -45,12 +46,14 @@ struct Norm {
   }
 };
 
+using Matrices = std::vector<std::shared_ptr<Matrix>>;
+
 class Program {
  public:
   Program(std::shared_ptr<Processor> processor, int max_tokens, int max_outputs);
   Program(const Program&) = delete;  // recorded ops point back at it
 
-  Buffer buffer(int width, bool per_output);
+  Buffer buffer(int width, bool per_output) { return claim(width, per_output, 1); }
   // With `first_id`, the matrix is a part of the vocabulary, and other ids give zeros.
   Buffer embed(std::shared_ptr<Matrix> tokens, std::shared_ptr<Matrix> positions, float scale,
                std::optional<int> first_id);
@@ -62,10 +65,14 @@ class Program {
   void pause(const Buffer& x, int number);
   // These are in program_attention.cpp.
   void norm_heads(const Buffer& qkv, const Norm& queries, const Norm& keys, const KvCache& cache);
-  Buffer rotation(std::vector<double> frequencies, bool stretches);
+  Buffer rotation(std::vector<double> frequencies, double amplitude, std::optional<int> stretch);
   void rotate_and_store(const Buffer& qkv, const Buffer* rotation, std::shared_ptr<KvCache> cache);
   Buffer attention(const Buffer& qkv, const Buffer* rotation, std::shared_ptr<KvCache> cache,
                    float scale);
+  // And these in program_experts.cpp.
+  Buffer mix_experts(const Buffer& x, const Buffer& logits, const Matrices& up, const Matrices& down,
+                     int top_k, bool renormalizes, Activation kind);
+  void add_gated(const Buffer& sum, const Buffer& x, const Buffer* gate);
 
   // Ends the recording, so that nothing changes under a run: not a pause, nor another thread.
   void seal() { sealed_ = true; }
@@ -83,7 +90,10 @@ class Program {
 
   void require_unsealed() const { require(!sealed_, "a program that has run takes no more ops"); }
   Buffer own(const Buffer& buffer) const;
-  Buffer rounded(const Buffer& x, WeightType type);
+  Buffer claim(int width, bool per_output, int copies);
+  Buffer prepared(const Buffer& x, const Format& format);
+  // Matrix i takes the rows from bounds[i] to bounds[i + 1]; or with no bounds, one takes all.
+  Buffer multiply(const Buffer& x, const Matrices& matrices, std::shared_ptr<std::vector<int>> bounds);
   int query_heads(const Buffer& qkv, const KvCache& cache);
   Buffer own_rotation(const Buffer* rotation, const KvCache& cache) const;
 
@@ -104,6 +114,7 @@ class Program {
   int max_tokens_, max_outputs_;
   bool sealed_ = false, pauses_ = false;
   int64_t token_limit_ = INT32_MAX, position_limit_ = INT64_MAX;
+  int columns_needed_ = 0;
   std::vector<int> block_limits_;  // by cache group
   std::vector<Slot> slots_;
   std::vector<std::function<void(const Batch&)>> ops_;

@@ -9,45 +9,50 @@ namespace {
 
 constexpr int kAttentionTaskRows = 96;
 
-// Rotates dimension d against d + half. `out` steps by `stride` and may be `head` itself.
-void rotate(const float* head, const float* rotation, int half, float* out, int stride) {
+// Rotates dimension d against d + half, and copies those past 2 * half. `out` steps by `stride` and
+// may be `head` itself.
+void rotate(const float* head, int dim, const float* rotation, int half, float* out, int stride) {
   for (int d = 0; d < half; ++d) {
     const float cos = rotation[d], sin = rotation[half + d], low = head[d], high = head[half + d];
     out[d * stride] = low * cos - high * sin;
     out[(half + d) * stride] = high * cos + low * sin;
   }
+  for (int d = 2 * half; d < dim; ++d) out[d * stride] = head[d];
 }
 
 void write_rotation(int64_t position, const std::vector<double>& frequencies, double stretch,
-                    float* out) {
+                    double amplitude, float* out) {
   const size_t half = frequencies.size();
   for (size_t d = 0; d < half; ++d) {
     const double slowing = stretch == 1 || d == 0 ? 1 : std::pow(stretch, double(d) / (half - 1));
     const double angle = double(position) * frequencies[d] / slowing;
-    out[d] = float(std::cos(angle));
-    out[half + d] = float(std::sin(angle));
+    out[d] = float(amplitude * std::cos(angle));
+    out[half + d] = float(amplitude * std::sin(angle));
   }
 }
 
 }  // namespace
 
 // A row is the rotation to the token's position, then the one from there to its sink position.
-Buffer Program::rotation(std::vector<double> frequencies, bool stretches) {
+Buffer Program::rotation(std::vector<double> frequencies, double amplitude,
+                         std::optional<int> column) {
+  require(column.value_or(0) >= 0 && column.value_or(0) < 1024, "a column is out of range");
   require(frequencies.size() <= 2048, "a rotation is wider than any head");
   const int dim = 2 * int(frequencies.size());
   const Buffer result = buffer(2 * dim, false);
+  columns_needed_ = std::max(columns_needed_, column.value_or(-1) + 1);
   record_rowwise(result, [=, out = result.view()](const Batch& batch, int row) {
-    const int64_t position = batch.positions[row];
-    const double stretch = stretches ? batch.stretches[row] : 1;
-    write_rotation(position, frequencies, stretch, out.row(row));
-    write_rotation(batch.sink_positions[row] - position, frequencies, stretch, out.row(row) + dim);
+    const int64_t position = batch.positions[row], to_sinks = batch.sink_positions[row] - position;
+    const double stretch = column ? batch.columns[size_t(row) * batch.column_count + *column] : 1;
+    write_rotation(position, frequencies, stretch, amplitude, out.row(row));
+    write_rotation(to_sinks, frequencies, stretch, 1, out.row(row) + dim);
   });
   return result;
 }
 
 Buffer Program::own_rotation(const Buffer* rotation, const KvCache& cache) const {
   if (!rotation) return {};  // whose rows are all null
-  require(rotation->width == 2 * cache.head_dim && cache.head_dim % 2 == 0 && !rotation->per_output,
+  require(rotation->width <= 2 * cache.head_dim && rotation->width % 4 == 0 && !rotation->per_output,
           "the rotation's width does not fit the head size");
   return own(*rotation);
 }
@@ -85,17 +90,13 @@ void Program::rotate_and_store(const Buffer& qkv, const Buffer* rotation,
     const float* turn = turns.row(row);
     float* queries = in.row(row);
     for (int h = 0; turn && h < heads; ++h) {
-      rotate(queries + h * dim, turn, dim / 2, queries + h * dim, 1);
+      rotate(queries + h * dim, dim, turn, turns.width / 4, queries + h * dim, 1);
     }
     const int slot = int(batch.positions[row] % kBlockTokens);
     for (int h = 0; h < cache->heads; ++h) {
       const float* key = queries + (heads + h) * dim;
       float* stored = cache->head(batch.groups[cache->group].token_blocks[row], h);
-      if (turn) {
-        rotate(key, turn, dim / 2, stored + slot, kBlockTokens);
-      } else {
-        for (int d = 0; d < dim; ++d) stored[d * kBlockTokens + slot] = key[d];
-      }
+      rotate(key, dim, turn, turns.width / 4, stored + slot, kBlockTokens);
       std::copy_n(key + cache->heads * dim, dim,
                   stored + dim * kBlockTokens + slot * cache->padded_dim());
     }
@@ -127,7 +128,8 @@ Buffer Program::attention(const Buffer& qkv, const Buffer* rotation, std::shared
       for (int token = 0; &sink_queries == &out && token < piece.tokens; ++token) {
         const int row = piece.first_token + token;
         for (int at = column; at < column + group * dim; at += dim) {
-          rotate(in.row(row) + at, turns.row(row) + dim, dim / 2, out.row(row) + at, 1);
+          rotate(in.row(row) + at, dim, turns.row(row) + turns.width / 2, turns.width / 4,
+                 out.row(row) + at, 1);
         }
       }
       const size_t next_blocks = pieces[(task + 1) % pieces.size()].first_block;

@@ -1,8 +1,9 @@
 """The errors that users see. Each message says what is wrong and what to do about it."""
 
+import difflib
 import re
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 SHUTTING_DOWN = "the server is shutting down"
@@ -63,6 +64,11 @@ class LaunchError(HeadraceError):
 def brief(value: object) -> str:
     """Quotes a user's value: escaped, on one line, and cut if it is long."""
     return _BRIEF.repr(value)
+
+
+def did_you_mean(name: str, known: Collection[str], cutoff: float = 0.6) -> str | None:
+    close = difflib.get_close_matches(name[:100], known, n=1, cutoff=cutoff)
+    return f"did you mean {close[0]}?" if close else None
 
 
 def first_line(error: BaseException) -> str:

@@ -4,18 +4,17 @@ The command-line flag, the `config.pbtxt` parameter, the `HEADRACE_*` variable, 
 and the table in the docs all come from these fields.
 """
 
-import contextlib
 import dataclasses
-import difflib
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
-from headrace.errors import InvalidOptionError, brief
+from headrace.errors import InvalidOptionError, InvalidRequestError, brief, did_you_mean
+from headrace.validation import FLAG, SHARE, Rule, one_of, whole
 
-_TRUTH = {"true": True, "1": True, "false": False, "0": False}
+_TEXT = Rule(str, "text that is not empty", min_length=1)
 _Self = TypeVar("_Self", bound="Options")
 
 
@@ -23,11 +22,11 @@ _Self = TypeVar("_Self", bound="Options")
 class Option:
     name: str
     kind: type
+    rule: Rule
     default: Any
     help: str
     # What the default means, where it is worked out at start-up.
     automatic: str | None = None
-    bounds: tuple[int, int] = (1, 2**30 - 1)
     choices: tuple[str, ...] = ()
 
     @property
@@ -44,47 +43,29 @@ class Option:
             return self.automatic
         return str(self.default).lower() if self.kind is bool else str(self.default)
 
-    def check(self, value: object, source: str) -> None:
-        if value is None and self.automatic:
-            return
-        if self.kind is int:
-            low, high = self.bounds
-            valid = type(value) is int and low <= value <= high
-            wanted = f"a whole number from {low} to {high}"
-        elif self.kind is float:
-            valid = type(value) in (int, float) and 0 < cast(float, value) <= 1
-            wanted = "a number above 0 and at most 1"
-        elif self.kind is bool:
-            valid, wanted = isinstance(value, bool), "true or false"
-        elif self.choices:
-            valid, wanted = value in self.choices, "one of " + ", ".join(self.choices)
-        else:
-            valid, wanted = isinstance(value, str) and value != "", "text that is not empty"
-        if not valid:
-            raise InvalidOptionError(f"{source} is {brief(value)}; it must be {wanted}")
-
-    def parse(self, text: str, source: str) -> Any:
-        value: object = text
-        if self.kind is bool:
-            value = _TRUTH.get(text.strip().lower(), text)
-        elif self.kind is int and text.strip().isdecimal():
-            value = int(text)
-        elif self.kind is float:
-            with contextlib.suppress(ValueError):
-                value = float(text)
-        self.check(value, source)
-        return value
+    def checked(self, value: object, source: str, from_text: bool = False) -> Any:
+        try:
+            return None if value is None and self.automatic else self.rule(source, value, from_text)
+        except InvalidRequestError as error:
+            raise InvalidOptionError(str(error)) from None
 
 
-def _option(kind: type, default: Any, help: str, **details: Any) -> Any:
-    return dataclasses.field(default=default, metadata={"kind": kind, "help": help, **details})
+def _option(
+    kind: type, default: Any, help: str, bounds: tuple[int, int] = (1, 2**30 - 1), **details: Any
+) -> Any:
+    rules = {int: whole(*bounds), float: SHARE, bool: FLAG, str: _TEXT}
+    rule = one_of(*details["choices"]) if "choices" in details else rules[kind]
+    metadata = {"kind": kind, "rule": rule, "help": help, **details}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
 class Options:
     def __post_init__(self) -> None:
         for option in self.declared():
-            option.check(getattr(self, option.name), option.name)
+            object.__setattr__(
+                self, option.name, option.checked(getattr(self, option.name), option.name)
+            )
 
     @classmethod
     def declared(cls) -> list[Option]:
@@ -102,7 +83,7 @@ class Options:
             if values.get(option.name) is None:
                 text = os.environ.get(option.variable)
                 values[option.name] = (
-                    option.parse(text, option.variable) if text else option.default
+                    option.checked(text, option.variable, True) if text else option.default
                 )
         return cls(**values)
 
@@ -112,7 +93,7 @@ class Options:
         given = {}
         for name, text in parameters.items():
             option = cls._named(name)
-            given[name] = option.parse(text, f"the parameter {name}") if text else None
+            given[name] = option.checked(text, f"the parameter {name}", True) if text else None
         return cls.resolve(given)
 
     def to_parameters(self) -> dict[str, str]:
@@ -123,8 +104,7 @@ class Options:
     def _named(cls, name: str) -> Option:
         options = {option.name: option for option in cls.declared()}
         if name not in options:
-            close = difflib.get_close_matches(name, options, n=1)
-            hint = f"did you mean {close[0]}?" if close else "use one of " + ", ".join(options)
+            hint = did_you_mean(name, options) or "use one of " + ", ".join(options)
             raise InvalidOptionError(f"there is no option {brief(name)}; {hint}")
         return options[name]
 
@@ -200,7 +180,7 @@ class EngineOptions(SourceOptions):
     max_num_batched_tokens: int | None = _option(
         int,
         None,
-        "Most tokens in one step. Lower keeps streams smoother while long prompts arrive.",
+        "Most tokens in one step. A lower value keeps inter-token latency down during prefill.",
         automatic="512 on a CPU, 8192 on a GPU",
         bounds=(1, 2**20),
     )
@@ -244,14 +224,14 @@ class EngineOptions(SourceOptions):
     speculative: str | None = _option(
         str,
         None,
-        "Guess tokens ahead, with no change in the output: ngram looks them up in the prompt;"
-        " or a smaller model with the same vocabulary.",
+        "Speculative decoding, which does not change the output. Give ngram to look drafts up in"
+        " the prompt, or a smaller model with the same vocabulary.",
         automatic="off",
     )
     target_itl_ms: int | None = _option(
         int,
         None,
-        "Time between a stream's tokens to keep while prompts arrive; they get what is left.",
+        "Target inter-token latency. Prefill is slowed so that running requests keep it.",
         automatic="none",
     )
     max_queued_requests: int = _option(

@@ -1,6 +1,5 @@
 """A further rank of a tensor-parallel model. It does as rank 0 says, and ends when that ends."""
 
-import argparse
 import logging
 import os
 import queue
@@ -9,26 +8,29 @@ import socket
 import sys
 import threading
 import time
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
+
+import typer
 
 from headrace.errors import HeadraceError, first_line
-from headrace.lifeline import BEAT_SECONDS, JOIN_SECONDS, Lifeline, greeting
+from headrace.system.lifeline import BEAT_SECONDS, JOIN_SECONDS, Lifeline, greeting
 
 _log = logging.getLogger("headrace")
 # If another rank's death is what failed this one, rank 0 should hear of that first.
 _BLAME_SECONDS = 1
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("torchrun ... -m headrace.rank", description=__doc__)
-    parser.add_argument("address", help="rank 0's --master-addr and --master-port, as HOST:PORT")
-    parser.add_argument("--model", help="a hub id or a folder, if rank 0's folder is not here")
-    parser.add_argument("--started-by-rank-0", action="store_true", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    host, _, port = arguments.address.rpartition(":")
+def main(
+    address: Annotated[str, typer.Argument(help="Rank 0's --master-addr and port, as HOST:PORT.")],
+    model: Annotated[
+        str | None, typer.Option(help="A hub id or a folder, if rank 0's folder is not here.")
+    ] = None,
+    local: Annotated[bool, typer.Option("--started-by-rank-0", hidden=True)] = False,
+) -> None:
+    """Run one more rank of a tensor-parallel model, as with torchrun ... -m headrace.rank."""
+    host, _, port = address.rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 65536):
-        parser.error(f"the address is {arguments.address!r}; it must be HOST:PORT")
-    local = arguments.started_by_rank_0
+        raise typer.BadParameter(f"the address is {address!r}; it must be HOST:PORT")
     if local:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for rank 0 to act on
     logging.basicConfig(format="%(message)s")
@@ -38,12 +40,12 @@ def main() -> None:
     inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
     threading.Thread(target=_hold_on, args=[lifeline, inbox], daemon=True).start()
     try:
-        _serve(lifeline, inbox, arguments.model, verify=not local)
+        _serve(lifeline, inbox, model, verify=not local)
     except Exception as error:
         reason = str(error) if isinstance(error, HeadraceError) else first_line(error)
         time.sleep(_BLAME_SECONDS)
         try:
-            lifeline.send({"error": reason})
+            lifeline.send({"failure": reason})
         finally:
             _leave(reason)
 
@@ -63,15 +65,15 @@ def _connect(host: str, port: int, patience: float) -> Lifeline:
 
 
 def _hold_on(lifeline: Lifeline, inbox: "queue.SimpleQueue[dict[str, Any]]") -> None:
-    try:
-        while "end" not in (message := lifeline.receive(BEAT_SECONDS) or {}):
-            if message:
-                inbox.put(message)
-            else:
-                lifeline.send({})
-        _leave(message["end"])
-    except OSError:
-        _leave("rank 0 is gone")
+    def respond(message: dict[str, Any]) -> dict[str, Any]:
+        if "end" in message:
+            _leave(message["end"])
+        if "round" not in message:
+            inbox.put(message)
+        return {}
+
+    lifeline.answer(respond)
+    _leave("rank 0 is gone")
 
 
 def _serve(
@@ -80,14 +82,14 @@ def _serve(
     # Slow to import, and by now this process ends with rank 0 whatever it is doing.
     import torch
 
-    from headrace.engine.devices import backend_for
-    from headrace.models.families import read_architecture
-    from headrace.models.sharding import Shard
+    from headrace.engine.startup.backend import backend_for
+    from headrace.models.families import read_decoder
     from headrace.options import EngineOptions
     from headrace.parallel.follower import follow
     from headrace.parallel.group import CONNECT, Group, c10d
-    from headrace.parallel.sharded import ShardedDecoder
-    from headrace.source import Source
+    from headrace.parallel.sharded import ShardedModel
+    from headrace.store.source import Source
+    from headrace.weights.sharding import Shard
 
     invitation = inbox.get()
     rank, size = invitation["rank"], invitation["size"]
@@ -98,15 +100,19 @@ def _serve(
     source = Source.fetch(options)
     backend = backend_for(options, source.folder, gpu)
     torch.set_num_threads(1)
-    shard = Shard(read_architecture(source.folder), rank, size)
-    decoder = ShardedDecoder.load(shard, options.quantization, source.weights(verify), backend)
-    lifeline.send({"fingerprint": decoder.fingerprint})
+    files, length = source.weights(verify), invitation["options"]["max_model_len"]
+    shard = ShardedModel.load(
+        read_decoder(source.folder), files, options.quantization, backend, Shard(rank, size), length
+    )
+    lifeline.send({"fingerprint": shard.fingerprint})
 
     inbox.get()
     store = c10d.TCPStore(lifeline.peer_ip, invitation["store_port"], timeout=CONNECT)
-    group = Group(store, rank, size, lifeline.own_ip, backend.device, check=lambda waited: None)
+    group = Group(
+        store, rank, size, lifeline.own_ip, backend.device.torch_device, check=lambda waited: None
+    )
     _log.info("Serving as rank %d of %d: %s", rank, size, backend.description)
-    follow(group, decoder, backend, neighbours)
+    follow(group, shard, backend, neighbours)
 
 
 def _leave(failure: str | None) -> NoReturn:
@@ -118,4 +124,4 @@ def _leave(failure: str | None) -> NoReturn:
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

@@ -1,56 +1,30 @@
-"""What a request may ask of the engine."""
+"""What a request may ask of the engine, declared once.
+
+A field's check, its tensor, its place in each API and its row in the docs all come from here.
+"""
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from numbers import Integral, Real
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, NamedTuple, get_args
 
 from headrace import request_limits
 from headrace.errors import InvalidRequestError, about, bad_field, first_line
+from headrace.validation import (
+    FLAG,
+    SHARE,
+    Check,
+    Rule,
+    between,
+    checked_text,
+    json_depth,
+    one_of,
+    whole,
+)
 
-_Check = Callable[[str, Any], Any]
-
-
-def whole_number(name: str, value: Any, low: int, high: int = 2**31 - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise bad_field(name, value, f"a whole number from {low} to {high}")
-    return int(value)
-
-
-def _whole(low: int, high: int = 2**31 - 1) -> _Check:
-    return lambda name, value: whole_number(name, value, low, high)
-
-
-def _real(wanted: str, holds: Callable[[Any], bool]) -> _Check:
-    def check(name: str, value: Any) -> float:
-        # NaN fails every comparison, so `holds` refuses it.
-        if isinstance(value, bool) or not isinstance(value, Real) or not holds(value):
-            raise bad_field(name, value, wanted)
-        return float(value)
-
-    return check
-
-
-def _between(low: float, high: float) -> _Check:
-    return _real(f"a number from {low:g} to {high:g}", lambda value: low <= value <= high)
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise bad_field(name, value, "true or false")
-    return value
-
-
-def checked_text(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise bad_field(name, value, "text")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise bad_field(name, value, "valid UTF-8, with no lone surrogate") from None
-    return value
+_FINITE_BIAS = Rule(float, "a number up to 1e30, or -inf", ge=-1e30, le=1e30)
+_TOP_LOGPROBS = whole(0, request_limits.TOP_LOGPROBS.most)
 
 
 def _phrase(name: str, value: Any) -> str:
@@ -71,12 +45,13 @@ def _token_ids(name: str, value: Any) -> tuple[int, ...]:
     if not isinstance(value, Sequence | None):
         raise bad_field(name, value, "a list of token ids")
     request_limits.WORDS.check(name, len(value or ()))
-    return tuple(whole_number(f"an id in {name}", item, 0) for item in value or ())
+    return tuple(whole(0)(f"an id in {name}", item) for item in value or ())
 
 
 def checked_bias(name: str, value: Any) -> float:
-    holds = _real("a number up to 1e30, or -inf", lambda x: abs(x) <= 1e30 or x == -math.inf)
-    return float(holds(name, value))
+    return (
+        -math.inf if isinstance(value, float) and value == -math.inf else _FINITE_BIAS(name, value)
+    )
 
 
 def _biases(name: str, value: Any) -> dict[int, float]:
@@ -84,34 +59,14 @@ def _biases(name: str, value: Any) -> dict[int, float]:
         raise bad_field(name, value, "a mapping from token ids to numbers")
     request_limits.BIASES.check(name, len(value or ()))
     return {
-        whole_number(f"an id in {name}", token, 0): checked_bias(f"{name}[{token}]", bias)
+        whole(0)(f"an id in {name}", token): checked_bias(f"{name}[{token}]", bias)
         for token, bias in (value or {}).items()
     }
-
-
-def _overflow(name: str, value: Any) -> str:
-    if value not in ("error", "roll"):
-        raise bad_field(name, value, "error or roll")
-    return str(value)
-
-
-def _optional(check: _Check) -> _Check:
-    return lambda name, value: None if value is None else check(name, value)
 
 
 def _definition(name: str, value: Any) -> str:
     request_limits.DEFINITION.check(name, len(checked_text(name, value).encode()), "shorten it")
     return str(value)
-
-
-def json_depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [each for each in level if isinstance(each, dict | list | tuple)]:
-        depth += 1
-        level = [
-            item for each in level for item in (each.values() if isinstance(each, dict) else each)
-        ]
-    return depth
 
 
 def _schema(name: str, value: Any) -> Any:
@@ -137,32 +92,33 @@ def _choices(name: str, value: Any) -> tuple[str, ...]:
     return choices
 
 
-_STRUCTURE_CHECKS: dict[str, _Check] = {
-    "json": _optional(_schema),
-    "json_object": lambda name, value: value is not None and _flag(name, value),
-    "regex": _optional(_definition),
-    "choice": _optional(_choices),
-    "grammar": _optional(_definition),
-}
+def _field(
+    default: Any, check: Check, help: str = "", otherwise: Any = MISSING, **more: Any
+) -> Any:
+    """A field with `otherwise` is by default the model's, and that where the model is silent."""
+    metadata = {"check": check, "help": help, "otherwise": otherwise}
+    made = {"default_factory": dict} if default == {} else {"default": default}
+    return field(metadata=metadata, **made, **more)
 
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """The form that the answer must have. Set exactly one; see docs/structured-output.md."""
+    """The form that the answer must have. Set exactly one."""
 
-    json: dict[str, Any] | str | None = None
-    json_object: bool = False
-    regex: str | None = None
-    choice: Sequence[str] | None = None
-    grammar: str | None = None
+    json: dict[str, Any] | str | None = _field(None, _schema)
+    json_object: bool = _field(False, lambda name, value: value is not None and FLAG(name, value))
+    regex: str | None = _field(None, _definition)
+    choice: Sequence[str] | None = _field(None, _choices)
+    grammar: str | None = _field(None, _definition)
 
     def __post_init__(self) -> None:
-        for name, check in _STRUCTURE_CHECKS.items():
-            object.__setattr__(self, name, check(name, getattr(self, name)))
+        for each in fields(self):
+            if (value := getattr(self, each.name)) is not each.default:
+                object.__setattr__(self, each.name, each.metadata["check"](each.name, value))
         given = [name for name, value in vars(self).items() if value not in (None, False)]
         if len(given) != 1:
             raise InvalidRequestError(
-                f"structured output needs exactly one of {', '.join(_STRUCTURE_CHECKS)},"
+                f"structured output needs exactly one of {', '.join(vars(self))},"
                 f" and got {' and '.join(given) or 'none'}"
             )
 
@@ -173,75 +129,119 @@ def _structure(name: str, value: Any) -> StructuredOutputsParams:
     return value
 
 
-_CHECKS: dict[str, _Check] = {
-    "n": _whole(1, request_limits.SEQUENCES.most),
-    "max_tokens": _optional(_whole(1)),
-    "min_tokens": _whole(0),
-    "temperature": _optional(_between(0, 1e6)),
-    "top_k": _optional(_whole(-1)),
-    "top_p": _optional(_real("a number above 0 and at most 1", lambda value: 0 < value <= 1)),
-    "min_p": _optional(_between(0, 1)),
-    "seed": _optional(_whole(-(2**63), 2**64 - 1)),
-    "repetition_penalty": _optional(
-        _real("a number from 0.001 to 1000, where 1 is none", lambda value: 1e-3 <= value <= 1e3)
-    ),
-    "presence_penalty": _between(-1000, 1000),
-    "frequency_penalty": _between(-1000, 1000),
-    "logit_bias": _biases,
-    "bad_words": lambda name, value: phrases(name, value, request_limits.WORDS),
-    "stop": lambda name, value: phrases(name, value, request_limits.STOP_STRINGS),
-    "stop_token_ids": _token_ids,
-    "ignore_eos": _flag,
-    "logprobs": _optional(_whole(0, request_limits.TOP_LOGPROBS.most)),
-    "prompt_logprobs": _optional(_whole(0, request_limits.TOP_LOGPROBS.most)),
-    "context_overflow": _optional(_overflow),
-    "structured_outputs": _optional(_structure),
-    "priority": _whole(-(2**31)),
-    "cache_salt": _phrase,
-}
-
-
-def checked_field(name: str, value: Any, shown_as: str | None = None) -> Any:
-    """One field's value in its normal form. An error calls the field `shown_as`."""
-    with about(shown_as or name):
-        return _CHECKS[name](shown_as or name, value)
-
-
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """How to generate. Names are vLLM's; docs/sampling.md has each field's meaning.
+    """How to generate. Names are vLLM's; docs/reference.md has each field's meaning.
 
     A field left at None comes from the model's `generation_config.json`. With nothing there,
     decoding is greedy and runs until an end-of-sequence token or the length limit.
     """
 
-    n: int = 1
-    max_tokens: int | None = None
-    min_tokens: int = 0
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    bad_words: Sequence[str] = ()
-    stop: Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    # None follows the engine's option of this name.
-    context_overflow: str | None = None
-    structured_outputs: StructuredOutputsParams | None = None
-    priority: int = 0
-    cache_salt: str = field(default="", repr=False)
+    n: int = _field(
+        1,
+        whole(1, request_limits.SEQUENCES.most),
+        "Sequences for the prompt. They share its cache.",
+    )
+    max_tokens: int | None = _field(None, whole(1), "Most tokens to generate.", otherwise=None)
+    min_tokens: int = _field(
+        0, whole(0), "Until this many, end tokens are banned and stop strings do not match."
+    )
+    temperature: float | None = _field(
+        None, between(0, 1e6), "Below 1e-5 is greedy.", otherwise=0.0
+    )
+    top_k: int | None = _field(
+        None, whole(-1), "Keeps the k likeliest tokens; 0 or -1 is no limit.", otherwise=0
+    )
+    top_p: float | None = _field(
+        None, SHARE, "Keeps the fewest likeliest tokens that reach this probability.", otherwise=1.0
+    )
+    min_p: float | None = _field(
+        None,
+        between(0, 1),
+        "Keeps tokens at least this share as likely as the best.",
+        otherwise=0.0,
+    )
+    seed: int | None = _field(
+        None,
+        whole(-(2**63), 2**64 - 1),
+        "The same seed gives the same tokens; none is a random one.",
+    )
+    repetition_penalty: float | None = _field(
+        None,
+        between(1e-3, 1e3),
+        "Divides positive logits, and multiplies negative ones, of tokens in the prompt or output.",
+        otherwise=1.0,
+    )
+    presence_penalty: float = _field(
+        0.0, between(-1000, 1000), "Is subtracted from the logits of tokens in the output."
+    )
+    frequency_penalty: float = _field(
+        0.0, between(-1000, 1000), "Is subtracted for each time that a token is in the output."
+    )
+    logit_bias: Mapping[int, float] = _field({}, _biases, "Is added, by token id; `-inf` bans one.")
+    bad_words: Sequence[str] = _field(
+        (),
+        lambda name, value: phrases(name, value, request_limits.WORDS),
+        "Bans the token that would complete one, with or without a space before the word.",
+    )
+    stop: Sequence[str] = _field(
+        (),
+        lambda name, value: phrases(name, value, request_limits.STOP_STRINGS),
+        "Strings that end the sequence. They may spell special tokens.",
+    )
+    stop_token_ids: Collection[int] = _field((), _token_ids, "More tokens that end the sequence.")
+    ignore_eos: bool = _field(False, FLAG, "The model's own end tokens do not end the sequence.")
+    logprobs: int | None = _field(
+        None, _TOP_LOGPROBS, "Returns each token's log probability, and so many top logprobs."
+    )
+    prompt_logprobs: int | None = _field(
+        None, _TOP_LOGPROBS, "The same for the prompt, which is then computed even if it is cached."
+    )
+    context_overflow: str | None = _field(
+        None, one_of("error", "roll"), "`error` or `roll`; none follows the option of this name."
+    )
+    structured_outputs: StructuredOutputsParams | None = _field(
+        None, _structure, "A JSON schema, regex, choice or grammar that the text must fit."
+    )
+    priority: int = _field(0, whole(-(2**31)), "The lowest leaves the queue first.")
+    cache_salt: str = _field(
+        "", _phrase, "Only requests with the same salt share cached prefixes.", repr=False
+    )
 
     def __post_init__(self) -> None:
-        for name in _CHECKS:
-            object.__setattr__(self, name, checked_field(name, getattr(self, name)))
+        for name, value in vars(self).items():
+            if value is not FIELDS[name].default:
+                object.__setattr__(self, name, checked_field(name, value))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             wanted = f"at most max_tokens, which is {self.max_tokens}"
             raise bad_field("min_tokens", self.min_tokens, wanted)
+
+
+class Declared(NamedTuple):
+    annotation: Any
+    default: Any
+    check: Check
+    help: str
+    otherwise: Any
+
+    @property
+    def kind(self) -> type:
+        """Of its value, or of a list's items."""
+        kind: type = next(iter(get_args(self.annotation)), self.annotation)
+        return kind
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.default, tuple)
+
+
+FIELDS = {f.name: Declared(f.type, f.default, **f.metadata) for f in fields(SamplingParams)}
+# The fields that a model may set, each with its value where the model does not.
+MODEL_FIELDS = {name: f.otherwise for name, f in FIELDS.items() if f.otherwise is not MISSING}
+
+
+def checked_field(name: str, value: Any, shown_as: str | None = None) -> Any:
+    """One field's value in its normal form. An error calls the field `shown_as`."""
+    with about(shown_as or name):
+        is_unset = value is None and FIELDS[name].default is None
+        return None if is_unset else FIELDS[name].check(shown_as or name, value)

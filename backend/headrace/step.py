@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
+
+from headrace.sampling_params import SamplingParams
 
 BLOCK_TOKENS = 16
 
@@ -12,12 +14,13 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
-def table_entry(index: int, width: int) -> int:
+def table_entry(index: Any, width: int) -> Any:
     """Where a sequence's block goes in its row of a block table.
 
-    The row is a ring, so a sequence of any length fits. Block 0 stays put, for the sinks.
+    The row is a ring, so a sequence of any length fits. Block 0 stays put, for the sinks. `index`
+    may be a tensor. The C++ and GPU kernels have the same formula in their own languages.
     """
-    return 1 + (index - 1) % (width - 1) if index else 0
+    return (1 + (index - 1) % max(width - 1, 1)) * (index > 0)
 
 
 # Stand for tokens that the host has not seen yet: the last step's first sample, its second...
@@ -42,47 +45,33 @@ class Retention(NamedTuple):
         return min(position + 1, self.window + self.sinks) if self.window else position + 1
 
 
-class Constraint(Protocol):
-    """One sequence's way through a grammar."""
+class Columns(NamedTuple):
+    """Numbers of a sequence that its keys and values depend on, fixed for its life.
 
-    def mask(self) -> bytes | None:
-        """A bit for each token that may come next, lowest first. None allows all."""
+    They are in its block hashes, and reach the ops by name. Nothing between knows them.
+    """
 
-    def accept(self, token_id: int) -> None: ...
-
-
-class Guide(Protocol):
-    """A request's grammar."""
-
-    @property
-    def failure(self) -> str | None:
-        """Why it allows no more tokens, if it has given up."""
-
-    def start(self) -> Constraint: ...
+    # For dynamic NTK: how much its slowest rotation is slowed.
+    stretch: float = 1.0
 
 
-@dataclass(frozen=True)
-class SamplingSpec:
-    """How one sequence's tokens are chosen, with defaults filled in and words turned into ids."""
+@dataclass(frozen=True, kw_only=True)
+class SamplingSpec(SamplingParams):
+    """One sequence's parameters, checked already, with defaults filled in and words as ids."""
 
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int = 0
+    repetition_penalty: float = 1.0
     # Which of a request's sequences this is; each draws its own numbers from the one seed.
     index: int = 0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
     # Tokens that may not follow these, at the end of the output.
     banned_after: Mapping[tuple[int, ...], Sequence[int]] = field(default_factory=dict)
-    min_tokens: int = 0
-    stop_token_ids: frozenset[int] = frozenset()
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    guide: Guide | None = None
+
+    def __post_init__(self) -> None:
+        pass
 
 
 class Arrival(NamedTuple):
@@ -93,7 +82,7 @@ class Arrival(NamedTuple):
     sampling: SamplingSpec
     # For each cache group.
     retentions: tuple[Retention, ...]
-    stretch: float = 1.0
+    columns: Columns = Columns()
 
 
 # The cache group, the sequence's row, the block's index in the sequence, and the block.

@@ -10,25 +10,26 @@ import torch
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM, logging
 
-from benchmarks.gpu_parts.models import architecture_of, engine_for, generate, random_prompts
+from benchmarks.gpu_parts.models import decoder_of, engine_for, generate, random_prompts
 from benchmarks.gpu_parts.sizes import TOY, Sizes
 from headrace.engine.request import Token
-from headrace.models.loading import load_decoder
+from headrace.models.loader import TunedModel, load_weights
 from headrace.ops.cuda.backend import CudaBackend
-from headrace.ops.cuda.card import Card, StandIn
+from headrace.ops.cuda.device import CudaDevice, Gpu
 from headrace.ops.cuda.kernel_set import KernelSet
 from headrace.sampling_params import SamplingParams
+from headrace.weights.sharding import Shard
 
 # The furthest that a log probability may be from transformers' in float32.
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.3}
 _TOP_K = 20
 
 
-def all_pass(card: StandIn, sizes: Sizes) -> bool:
+def all_pass(device: Gpu, sizes: Sizes) -> bool:
     logging.disable_progress_bar()
     random.seed(0)
     torch.manual_seed(0)
-    results = [_kernels_agree(card, sizes)]
+    results = [_kernels_agree(device, sizes)]
     oracle = LlamaForCausalLM(LlamaConfig(**sizes.checked_model)).requires_grad_(False)
     for weight in oracle.parameters():
         if weight.ndim == 2:  # large enough to matter, and exact in every type
@@ -37,27 +38,28 @@ def all_pass(card: StandIn, sizes: Sizes) -> bool:
             )
     with tempfile.TemporaryDirectory() as folder:
         oracle.save_pretrained(folder)
-        oracle.to(card.device)
+        oracle.to(device.torch_device)
         for dtype in [sizes.dtype] if sizes is TOY else _TOLERANCES:
             for graphs in (False, True):
-                backend = CudaBackend(card, dtype, graphs=graphs)
+                backend = CudaBackend(device, dtype, graphs=graphs)
                 results.append(_model_agrees(backend, Path(folder), oracle, sizes))
                 print(f" with{'' if graphs else ' no'} graphs", flush=True)
     return all(results)
 
 
-def _kernels_agree(card: StandIn, sizes: Sizes) -> bool:
+def _kernels_agree(device: Gpu, sizes: Sizes) -> bool:
     """Other models' shapes. The engines check their own as they start."""
-    kernels = KernelSet(card, sizes.dtype)
-    heads = [(4, 2, 8, False)]
+    kernels = KernelSet(device, sizes.dtype)
+    heads = [(4, 2, 8, 0)]
     if sizes is not TOY:
-        heads = [(12, 12, 64, False), (28, 4, 128, True), (32, 8, 80, True), (8, 4, 256, True)]
-    for queries, keys, head_dim, rotates in heads:
+        heads = [(12, 12, 64, 0), (28, 4, 128, 64), (32, 8, 80, 30), (8, 4, 256, 128)]
+    for queries, keys, head_dim, pairs in heads:
         for name in ("rotate_and_store", "attention"):
-            kernels.get(name, (queries + 2 * keys) * head_dim, keys, head_dim, rotates)
+            kernels.get(name, (queries + 2 * keys) * head_dim, keys, head_dim, pairs)
         kernels.get("norm", queries, head_dim, False, False, False)
     kernels.get("norm", 1, 768, True, True, True)
     kernels.get("activate", 3072, "gelu_tanh", False)
+    kernels.get("grouped_linear", *((2, 8, 8) if sizes is TOY else (32, 1024, 512)))
     kernels.get("sample", 99 if sizes is TOY else 50257)
     print(f"Kernels against torch: {kernels.failures or 'right'}", flush=True)
     return not kernels.failures
@@ -66,10 +68,10 @@ def _kernels_agree(card: StandIn, sizes: Sizes) -> bool:
 def _model_agrees(
     backend: CudaBackend, folder: Path, oracle: torch.nn.Module, sizes: Sizes
 ) -> bool:
-    architecture, files = architecture_of(sizes.checked_model), [folder / "model.safetensors"]
-    prompts = random_prompts(sizes.checked_prompts, architecture.vocab_size)
+    decoder, files = decoder_of(sizes.checked_model), [folder / "model.safetensors"]
+    prompts = random_prompts(sizes.checked_prompts, decoder.shape.vocab_size)
     engine = engine_for(
-        load_decoder(architecture, "none", files, backend),
+        TunedModel(decoder, load_weights(decoder, files, "none", backend, Shard()), 4096),
         backend,
         max_model_len=4096,
         kv_cache_tokens=8192,
@@ -79,11 +81,11 @@ def _model_agrees(
     params = SamplingParams(
         max_tokens=sizes.checked_tokens, logprobs=0, temperature=0.8, top_k=_TOP_K, top_p=0.9
     )
-    with _no_hidden_waits(backend.card):
+    with _no_hidden_waits(backend.device):
         outputs = generate(engine, prompts, params)
     gap = shortfall = 0.0
     for prompt, tokens in zip(prompts, outputs, strict=True):
-        rows, chosen = _oracles_view(oracle, prompt, tokens, backend.device)
+        rows, chosen = _oracles_view(oracle, prompt, tokens, backend.device.torch_device)
         ours = chosen.new_tensor([token.sample.logprobs[0].logprob for token in tokens])
         gap = max(gap, float((ours - chosen).abs().nan_to_num(torch.inf).max()))
         # How far a chosen token lies outside the likeliest that it was to be drawn from.
@@ -104,12 +106,12 @@ def _oracles_view(
 
 
 @contextmanager
-def _no_hidden_waits(card: StandIn) -> Iterator[None]:
+def _no_hidden_waits(device: Gpu) -> Iterator[None]:
     """torch raises at any call that makes the host wait, but for the events that we wait on."""
-    if isinstance(card, Card):
+    if isinstance(device, CudaDevice):
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
-        if isinstance(card, Card):
+        if isinstance(device, CudaDevice):
             torch.cuda.set_sync_debug_mode("default")

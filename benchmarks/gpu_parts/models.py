@@ -8,53 +8,48 @@ from typing import Any
 import torch
 from transformers import LlamaConfig
 
-from headrace.engine.assembly import assemble_on
 from headrace.engine.core import Engine
 from headrace.engine.defaults import GenerationDefaults
-from headrace.engine.intake import Intake
+from headrace.engine.input_processor import InputProcessor
 from headrace.engine.request import Abort, Request, Token
-from headrace.models.architecture import (
-    Architecture,
-    LayerSource,
-    MatrixSource,
-    Source,
-    sources_of,
-)
-from headrace.models.blueprint import Blueprint
-from headrace.models.decoder import Decoder, Layer
+from headrace.engine.startup.engine import build_engine_on
+from headrace.models.decoder import Decoder
 from headrace.models.families import llama
+from headrace.models.loader import ModelLoader, TunedModel
+from headrace.ops.backend import Backend
 from headrace.ops.cuda.backend import CudaBackend
-from headrace.ops.interface import Backend
 from headrace.options import EngineOptions
 from headrace.sampling_params import SamplingParams
+from headrace.weights.spec import Matrix, Norm, Weight
 
 
-def architecture_of(settings: dict[str, Any]) -> Architecture:
+def decoder_of(settings: dict[str, Any]) -> Decoder:
     return llama.describe(LlamaConfig(**settings))
 
 
-def random_decoder(architecture: Architecture, backend: Backend) -> Decoder:
-    def packed(source: Source) -> Any:
-        if isinstance(source, MatrixSource):
-            weight = torch.empty(source.outputs, source.inputs, device=backend.device)
-            return backend.pack_matrix(weight.normal_(0, source.inputs**-0.5))
-        return backend.pack_norm(torch.ones(source.width), None, architecture.norm_eps, False)
+def random_model(decoder: Decoder, backend: Backend) -> TunedModel:
+    def packed(weight: Weight) -> Any:
+        if isinstance(weight, Norm):
+            return backend.pack_norm(torch.ones(weight.width), None, weight.eps, False)
+        assert isinstance(weight, Matrix)
+        values = torch.empty(weight.outputs, weight.inputs, device=backend.device.torch_device)
+        return backend.pack_matrix(values.normal_(0, weight.inputs**-0.5))
 
-    def weights_of(owner: Architecture | LayerSource) -> dict[str, Any]:
-        return {name: packed(source) for name, source in sources_of(owner).items()}
-
-    layers = [Layer(**weights_of(layer)) for layer in architecture.layers]
-    return Decoder(architecture=architecture, layers=layers, **weights_of(architecture))
-
-
-def with_layers(decoder: Decoder, count: int) -> Decoder:
-    architecture = replace(decoder.architecture, layers=decoder.architecture.layers[:count])
-    return replace(decoder, architecture=architecture, layers=decoder.layers[:count])
+    parts = decoder.weight_map.parts
+    weights = [{name: packed(weight) for name, weight in part.items()} for part in parts]
+    return TunedModel(decoder, weights, decoder.shape.lengths.most)
 
 
-def engine_for(decoder: Decoder, backend: CudaBackend, **options: Any) -> tuple[Intake, Engine]:
-    blueprint = Blueprint(decoder.architecture.shape, "the tuned decoder", lambda _: decoder)
-    parts = assemble_on(backend, blueprint, EngineOptions(**options), GenerationDefaults(), None)
+def with_layers(model: TunedModel, count: int) -> TunedModel:
+    decoder = replace(model.decoder, layers=model.decoder.layers[:count])
+    return replace(model, decoder=decoder, weights=model.weights[: 1 + count])
+
+
+def engine_for(
+    model: TunedModel, backend: CudaBackend, **options: Any
+) -> tuple[InputProcessor, Engine]:
+    loader = ModelLoader(model.decoder.shape, "the tuned decoder", lambda *_: model)
+    parts = build_engine_on(backend, loader, EngineOptions(**options), GenerationDefaults(), None)
     if backend.kernels.failures:
         raise RuntimeError(f"kernels failed their checks: {backend.kernels.failures}")
     return parts
@@ -66,10 +61,12 @@ def random_prompts(lengths: Sequence[int], vocab_size: int) -> list[list[int]]:
 
 
 def generate(
-    parts: tuple[Intake, Engine], prompts: Sequence[Sequence[int]], params: SamplingParams
+    parts: tuple[InputProcessor, Engine], prompts: Sequence[Sequence[int]], params: SamplingParams
 ) -> list[list[Token]]:
-    intake, engine = parts
-    tokens: dict[Request, list[Token]] = {intake.prepare(each, params): [] for each in prompts}
+    input_processor, engine = parts
+    tokens: dict[Request, list[Token]] = {
+        input_processor.prepare(each, params): [] for each in prompts
+    }
     for request in tokens:
         engine.add(request)
     while engine.requests:

@@ -3,20 +3,22 @@
 import time
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from benchmarks.gpu_parts import models
 from benchmarks.gpu_parts.sizes import Sizes
+from headrace.cache_spec import CacheSpec, Pool
 from headrace.execution.runner import Pending
-from headrace.models.decoder import Decoder
+from headrace.models.blocks import Attention
+from headrace.models.loader import TunedModel
+from headrace.ops.batch import Batch, Span
 from headrace.ops.cuda.backend import CudaBackend
-from headrace.ops.cuda.card import Card, StandIn
-from headrace.ops.cuda.feed import Feed, Mirror
+from headrace.ops.cuda.device import CudaDevice, Gpu
+from headrace.ops.cuda.metadata import AttentionMetadata, DeviceState
 from headrace.ops.cuda.ops import CudaOps
-from headrace.ops.interface import Batch, Span
 from headrace.sampling_params import SamplingParams
 from headrace.step import BLOCK_TOKENS, StepPlan, blocks_for
 
@@ -25,11 +27,11 @@ _STEP_BYTES = 6e9
 
 
 class Bench:
-    def __init__(self, card: StandIn, sizes: Sizes) -> None:
-        self._card, self._sizes = card, sizes
-        self._backend = CudaBackend(card, sizes.dtype)
-        self._architecture = models.architecture_of(sizes.model)
-        self._shape = self._architecture.shape
+    def __init__(self, device: Gpu, sizes: Sizes) -> None:
+        self._device, self._sizes = device, sizes
+        self._backend = CudaBackend(device, sizes.dtype)
+        self._decoder = models.decoder_of(sizes.model)
+        self._attention = cast(Attention, self._decoder.layers[0].attention)
 
         memory = self._random(sizes.probe_bytes // sizes.dtype.itemsize)
         copy, square = torch.empty_like(memory), self._random(*[sizes.probe_side] * 2)
@@ -40,11 +42,15 @@ class Bench:
         _show("Matrix products", self._matrix_rate / 1e12, "TFLOP/s")
 
     def attention(self) -> None:
-        tokens, shape = self._sizes.attention_tokens, self._shape
+        tokens, shape = self._sizes.attention_tokens, self._attention
         table = np.random.default_rng(0).permutation(blocks_for(tokens)).astype(np.int32)
         batch = Batch([0] * tokens, [Span(0, 0, tokens)], table[None, None], [])
-        ops = CudaOps(Feed(Mirror(self._card, batch), batch), self._backend.kernels)
-        cache = self._backend.kv_cache(0, len(table), shape.kv_heads, shape.head_dim)
+        ops = CudaOps(
+            AttentionMetadata(DeviceState(self._device, batch), batch), self._backend.kernels
+        )
+        cache = self._backend.kv_cache(
+            CacheSpec(shape.kv_heads, shape.head_dim), Pool(0, len(table))
+        )
         qkv = self._random(tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
         rotation = ops.rotation([1.0] * (shape.head_dim // 2))
         ops.rotate_and_store(qkv, rotation, cache)
@@ -56,97 +62,98 @@ class Bench:
 
     def stream(self) -> None:
         prompt, new = self._sizes.stream
-        seconds, limit = self._run(self._decoder, 1, prompt, new)
+        seconds, limit = self._run(self._model, 1, prompt, new)
         _show("One stream", new / seconds, f"tok/s, {limit / seconds:.0%} of the limit", "165")
 
     def batch(self) -> None:
         streams, (prompt, new) = self._sizes.streams, self._sizes.batch
-        seconds, limit = self._run(self._decoder, streams, prompt, new)
+        seconds, limit = self._run(self._model, streams, prompt, new)
         unit = f"% of the limit, {streams * new / seconds:.0f} tok/s"
         _show(f"{streams} streams, {prompt} in and {new} out", 100 * limit / seconds, unit, "80")
 
     def prompt(self) -> None:
-        seconds, limit = self._run(self._decoder, 1, self._sizes.prompt, 1)
+        seconds, limit = self._run(self._model, 1, self._sizes.prompt, 1)
         unit = f"s, {limit / seconds:.0%} of the limit"
         _show(f"A prompt of {self._sizes.prompt} tokens", seconds, unit, "48")
 
     def million(self) -> None:
-        tokens, decoder = self._sizes.million, self._decoder
-        room = self._backend.cache_room().most - _STEP_BYTES * isinstance(self._card, Card)
-        layers = min(len(decoder.layers), int(room // (tokens * self._token_bytes)))
-        decoder = models.with_layers(decoder, layers)
-        seconds, _ = self._run(decoder, 1, tokens, 1)
+        tokens, model = self._sizes.million, self._model
+        room = self._backend.device.cache_room().most - _STEP_BYTES * isinstance(
+            self._device, CudaDevice
+        )
+        layers = min(len(model.decoder.layers), int(room // (tokens * self._token_bytes)))
+        model = models.with_layers(model, layers)
+        seconds, _ = self._run(model, 1, tokens, 1)
         whole = StepPlan(starts=[0], lengths=[tokens], samples=[True])
-        rate = self._work(decoder, whole)[1] / seconds
+        rate = self._work(model, whole)[1] / seconds
         what = f"A prompt of {tokens} tokens on {layers} layers, in {seconds:.0f} s"
         _show(what, rate / 1e12, "TFLOP/s", "450")
 
     @cached_property
-    def _decoder(self) -> Decoder:
-        return models.random_decoder(self._architecture, self._backend)
+    def _model(self) -> TunedModel:
+        return models.random_model(self._decoder, self._backend)
 
     @property
     def _token_bytes(self) -> int:
         """In one layer's cache."""
-        shape = self._shape
-        return self._backend.kv_block_bytes(shape.kv_heads, shape.head_dim) // BLOCK_TOKENS
+        return self._backend.block_bytes(self._attention.cache) // BLOCK_TOKENS
 
-    def _run(self, decoder: Decoder, streams: int, prompt: int, new: int) -> tuple[float, float]:
+    def _run(self, model: TunedModel, streams: int, prompt: int, new: int) -> tuple[float, float]:
         """The seconds taken, and the fewest in which the card could have run the same steps."""
-        intake, engine = parts = models.engine_for(
-            decoder,
+        input_processor, engine = parts = models.engine_for(
+            model,
             self._backend,
             max_model_len=prompt + new,
             kv_cache_tokens=streams * (prompt + new + BLOCK_TOKENS),
             max_num_seqs=streams,
             max_num_batched_tokens=self._sizes.step_tokens,
         )
-        warm_up = models.random_prompts([min(prompt, 64)] * streams, intake.vocab_size)
+        warm_up = models.random_prompts([min(prompt, 64)] * streams, input_processor.vocab_size)
         models.generate(parts, warm_up, SamplingParams(max_tokens=min(new, 8)))
         plans, runner = list[StepPlan](), engine._runner
         launch = runner.launch
 
-        def recorded(plan: StepPlan) -> Pending:
+        def recorded(plan: StepPlan, guides: Any) -> Pending:
             plans.append(plan)
-            return launch(plan)
+            return launch(plan, guides)
 
         runner.launch = recorded  # type: ignore[method-assign]
-        prompts = models.random_prompts([prompt] * streams, intake.vocab_size)
+        prompts = models.random_prompts([prompt] * streams, input_processor.vocab_size)
         start = time.perf_counter()
         models.generate(parts, prompts, SamplingParams(max_tokens=new))
         seconds = time.perf_counter() - start
-        work = [self._work(decoder, plan) for plan in plans]
+        work = [self._work(model, plan) for plan in plans]
         limit = sum(max(size / self._bandwidth, flops / self._matrix_rate) for size, flops in work)
         return seconds, limit
 
-    def _work(self, decoder: Decoder, plan: StepPlan) -> tuple[float, float]:
+    def _work(self, model: TunedModel, plan: StepPlan) -> tuple[float, float]:
         """The bytes and the FLOPs that a step cannot do without."""
-        shape, layers = decoder.architecture.shape, len(decoder.layers)
+        shape, layers = model.decoder.shape, len(model.decoder.layers)
         starts, lengths = np.array([plan.starts, plan.lengths], np.float64)
-        outputs, head = sum(plan.samples), decoder.head.weight.numel()
+        outputs, head = sum(plan.samples), model.decoder.head.token_work
         # After the last attention, only the rows that sample go on.
-        last = decoder.layers[-1]
-        tail = sum(each.weight.numel() for each in (last.attention_out, last.mlp_in, last.mlp_out))
+        last = self._attention
+        tail = last.heads * last.head_dim * last.width + model.decoder.layers[-1].mlp.token_work
         body = shape.token_work - tail
         weights = (body + (tail + head) * (outputs > 0)) * self._sizes.dtype.itemsize
         pairs = (lengths * (starts + (lengths + 1) / 2)).sum()
         products = body * lengths.sum() + (tail + head) * outputs
-        products += 2 * layers * shape.heads * shape.head_dim * pairs
+        products += sum(shape.key_work) * pairs
         return weights + layers * self._token_bytes * (starts + lengths).sum(), 2 * products
 
     def _random(self, *shape: int) -> torch.Tensor:
-        return torch.randn(shape, dtype=self._sizes.dtype, device=self._card.device)
+        return torch.randn(shape, dtype=self._sizes.dtype, device=self._device.torch_device)
 
     def _seconds(self, work: Callable[[], Any]) -> float:
         """For one call, in the best of three rounds."""
         rounds, marker = [], self._random(1).float()
         work()
         for _ in range(3):
-            self._card.download(marker)()
+            self._device.download(marker)()
             start = time.perf_counter()
             for _ in range(self._sizes.repeats):
                 work()
-            self._card.download(marker)()
+            self._device.download(marker)()
             rounds.append((time.perf_counter() - start) / self._sizes.repeats)
         return min(rounds)
 

@@ -14,10 +14,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from headrace.cache_spec import CacheSpec, Pool
+from headrace.ops.batch import Batch, Span
 from headrace.ops.cuda.backend import CudaBackend
-from headrace.ops.cuda.card import StandIn
-from headrace.ops.interface import Batch, Draw, Span
-from tests.support.cuda import Unchecked
+from headrace.ops.cuda.device import HostDouble
+from headrace.ops.interface import Routing
+from headrace.ops.sampling import Draw
+from tests.support.reference import Unchecked
 
 
 class AbsentDriver:
@@ -29,7 +32,7 @@ class AbsentDriver:
 
 def launch_everything(backend, heads, kv_heads, head_dim, llama):
     """One layer of a Llama or of a GPT-2, on streams and prompts that are long enough to split."""
-    width, cache = heads * head_dim, backend.kv_cache(0, 1, kv_heads, head_dim)
+    width, cache = heads * head_dim, backend.kv_cache(CacheSpec(kv_heads, head_dim), Pool(0, 1))
 
     def norm(size):
         return backend.pack_norm(
@@ -39,13 +42,18 @@ def launch_everything(backend, heads, kv_heads, head_dim, llama):
     def forward(ops):
         x = ops.embed(backend.pack_matrix(torch.ones(1, width)), None)
         qkv = x.new_empty(len(x), width + 2 * kv_heads * head_dim)
-        rotation = ops.rotation([1.0] * (head_dim // 2)) if llama else None
+        rotation = (
+            ops.rotation([1.0] * (head_dim * (3 if head_dim == 80 else 4) // 8)) if llama else None
+        )
         ops.add_norm(ops.add_norm(None, x, norm(width)), x, norm(width))
         if llama:
             ops.norm_heads(qkv, norm(head_dim), norm(head_dim), cache)
         ops.rotate_and_store(qkv, rotation, cache)
         ops.activate(x, "gelu_tanh", gated=llama)
         ops.activate(x, "silu", gated=llama)
+        for count in (1, 8) if llama and head_dim == 128 else ():  # many rows each, and few
+            up, down = x.new_empty(count, 128, width), x.new_empty(count, width, 64)
+            ops.mix_experts(x, x[:, :count], up, down, Routing(1, True), "silu")
         return ops.attention(qkv, rotation, cache, 1.0)
 
     spans = [Span(0, 9000, 1), Span(1, 9000, 25)]
@@ -79,6 +87,7 @@ def main(cases):
         if kernel.hash not in seen:
             seen.add(kernel.hash)
             rows = dict(zip(function.arg_names, arguments, strict=False)).get("ROWS", 0)
+            rows *= kernel.name == "_attention"
             about = {"case": case, "kernel": kernel.name, "rows": rows}
             print(json.dumps(about | descriptions[kernel.hash]), flush=True)
 
@@ -87,9 +96,9 @@ def main(cases):
         seen.clear()  # two models may need the same kernel
         architecture, dtype, *model = case
         triton.runtime.driver.set_active(AbsentDriver(architecture))
-        card = StandIn()
-        card.capability = divmod(architecture, 10)
-        backend = CudaBackend(card, getattr(torch, dtype), graphs=False)
+        device = HostDouble()
+        device.capability = divmod(architecture, 10)
+        backend = CudaBackend(device, getattr(torch, dtype), graphs=False)
         backend.kernels = Unchecked("triton")
         launch_everything(backend, *model)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from headrace.ops.cuda import backend
-from tests.support.cuda import Unchecked
+from tests.support.reference import Unchecked
 
 
 @pytest.fixture(autouse=True)
@@ -19,10 +19,10 @@ def on_kernels(monkeypatch):
 
 
 @pytest.fixture
-def on_twins(monkeypatch):
+def on_fallbacks(monkeypatch):
     """For long runs, which the interpreter would take too long over. A real graph needs kernels."""
     monkeypatch.setattr(
         backend,
         "KernelSet",
-        lambda card, _: Unchecked("triton" if card.device.type == "cuda" else "twin"),
+        lambda device, _: Unchecked("triton" if device.torch_device.type == "cuda" else "fallback"),
     )

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.triton_kernels
 # Bytes that a thread block may have, from the CUDA programming guide.
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 KERNELS = {"_norm", "_activate", "_rotate_and_store", "_attention", "_merge", "_sample"}
+KERNELS.add("_grouped_linear")
 
 
 def assert_compiles(cases, folder):
@@ -45,7 +46,7 @@ def test_llamas_kernels_compile_for_sm_80_and_sm_90(tmp_path):
     compiled = assert_compiles(
         [(each, "bfloat16", 32, 8, 128, True) for each in (80, 90)], tmp_path
     )
-    assert sum(each["wgmma"] for each in compiled) == 1
+    assert [each["kernel"] for each in compiled if each["wgmma"]].count("_attention") == 1
 
 
 @pytest.mark.slow

@@ -20,7 +20,8 @@ FAMILIES = {
     "gemma3": checkpoints.tiny_gemma3,
     "gpt2": checkpoints.tiny_gpt2,
     "internlm2": lambda folder: tiny_llama(folder, head_dim=12),
-    "mixtral, on transformers' modules": checkpoints.tiny_mixtral,
+    "on transformers' modules": checkpoints.tiny_cohere2,
+    **{each.__name__: each for each in checkpoints.MIXTURES + checkpoints.LLAMA_VARIANTS},
 }
 
 
@@ -35,7 +36,7 @@ def test_each_family_generates_transformers_tokens(family, tmp_path):
     served = folder = FAMILIES[family](tmp_path / "model")
     if family == "internlm2":
         served = checkpoints.as_internlm2(folder, tmp_path / "rearranged")
-    llm = cuda_llm(served, max_num_batched_tokens=28, enforce_eager=True)
+    llm = cuda_llm(served, max_num_batched_tokens=28, enforce_eager=True, max_model_len=30)
     prompts = [random_prompt(26), random_prompt(2)]
     results = llm.generate(prompts, SamplingParams(max_tokens=3, logprobs=0))
     for prompt, result in zip(prompts, results, strict=True):
@@ -45,7 +46,7 @@ def test_each_family_generates_transformers_tokens(family, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
-@pytest.mark.parametrize("write", [tiny_llama, checkpoints.tiny_mixtral])
+@pytest.mark.parametrize("write", [tiny_llama, checkpoints.tiny_mixtral, checkpoints.tiny_cohere2])
 def test_sixteen_bits_stay_close(tmp_path, write, dtype):
     llm, prompt = (
         cuda_llm(write(tmp_path, intermediate_size=104), dtype=str(dtype)[6:]),
@@ -77,6 +78,13 @@ def test_every_sampling_field_and_a_grammar(tmp_path):
     assert_same_answers(results, cpu.generate([prompt] * len(params), params))
     assert usual not in [result.token_ids for result in results]
     assert graph_replays(llm) > 4
+
+
+def test_padding_in_a_graph_leaves_the_experts_right(tmp_path):
+    llm, prompts = cuda_llm(checkpoints.tiny_granite_moe(tmp_path)), [[5], [6], [7]]
+    params = SamplingParams(max_tokens=2, logprobs=0)
+    assert_same_answers(llm.generate(prompts, params), LLM(tmp_path).generate(prompts, params))
+    assert graph_replays(llm) > 1
 
 
 def test_a_sequence_rolls(tiny):

@@ -10,16 +10,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from headrace import SamplingParams, StructuredOutputsParams
-from headrace.engine import devices
 from headrace.engine.request import Token
-from headrace.ops.cuda.card import StandIn
+from headrace.engine.startup import backend
+from headrace.ops.cuda.device import HostDouble
 from tests.support import checkpoints
 from tests.support.cuda import cuda_llm, graph_replays
 from tests.support.engines import random_prompt
 
 
-class MetaCard(StandIn):
-    device = torch.device("meta")
+class MetaDevice(HostDouble):
+    torch_device = torch.device("meta")
 
     def fill(self, target, array):
         assert target.shape == array.shape and target.dtype == torch.from_numpy(array).dtype
@@ -39,7 +39,9 @@ class NoHostTensors(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("write", [checkpoints.tiny_gemma3, checkpoints.tiny_gpt2])
+@pytest.mark.parametrize(
+    "write", [checkpoints.tiny_gemma3, checkpoints.tiny_gpt2, checkpoints.tiny_qwen2_moe]
+)
 @pytest.mark.usefixtures("on_kernels")
 def test_a_step_never_reads_the_device(tmp_path, monkeypatch, write):
     from triton.runtime.jit import KernelInterface
@@ -50,7 +52,7 @@ def test_a_step_never_reads_the_device(tmp_path, monkeypatch, write):
         launches.append({each.device.type for each in arguments if torch.is_tensor(each)})
 
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: launch)
-    monkeypatch.setattr(devices, "find_card", lambda gpu: MetaCard())
+    monkeypatch.setattr(backend, "find_gpu", lambda *_: MetaDevice())
     folder = checkpoints.sentencepiece_tokenizer(write(tmp_path))
     llm = cuda_llm(folder, dtype="bfloat16", max_num_batched_tokens=40)
     everything = SamplingParams(
@@ -70,7 +72,7 @@ def test_a_step_never_reads_the_device(tmp_path, monkeypatch, write):
         max_tokens=4, structured_outputs=StructuredOutputsParams(regex="(?s).*")
     )
     for length, params in ((70, everything), (15, grammar)):
-        llm._engine.add(llm._intake.prepare(random_prompt(length), params))
+        llm._engine.add(llm._input_processor.prepare(random_prompt(length), params))
     events = []
     with NoHostTensors():
         while llm._engine.requests:

@@ -12,7 +12,7 @@ from tests.support.checkpoints import tiny_gemma3, tiny_llama
 from tests.support.cuda import assert_same_answers, cuda_llm, graph_replays
 from tests.support.engines import assert_idle, random_prompt, stats
 
-pytestmark = pytest.mark.usefixtures("on_twins")
+pytestmark = pytest.mark.usefixtures("on_fallbacks")
 CRAMPED = {"kv_cache_tokens": 160, "max_num_batched_tokens": 30, "max_model_len": 100}
 PARAMS = [
     SamplingParams(max_tokens=60, logprobs=0),
@@ -72,7 +72,7 @@ def test_cancels_harm_no_other_request(tiny):
     outputs, cancelled = defaultdict(list), Counter()
     for step in range(400):
         while step < 300 and len(engine.requests) < 6:
-            engine.add(llm._intake.prepare(rng.choice(PROMPTS[:4]), params))
+            engine.add(llm._input_processor.prepare(rng.choice(PROMPTS[:4]), params))
         for event in engine.step() if engine.requests else ():
             outputs[event.request].append(event.sample.token_id)
         for request in list(engine.requests.values()):
@@ -89,7 +89,10 @@ def test_cancels_harm_no_other_request(tiny):
 def test_a_sequence_with_no_token_left_fails_alone(tiny):
     llm, plain = cuda_llm(tiny), SamplingParams(max_tokens=5)
     banning = SamplingParams(logit_bias=dict.fromkeys(range(333), float("-inf")), logprobs=1)
-    requests, events = [llm._intake.prepare([7], params) for params in (banning, plain)], []
+    requests, events = (
+        [llm._input_processor.prepare([7], params) for params in (banning, plain)],
+        [],
+    )
     for request in requests:
         llm._engine.add(request)
     while llm._engine.requests:

@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from headrace import LLM, InvalidOptionError, ModelError, SamplingParams
-from headrace.engine.devices import find_card
 from headrace.engine.export import export_model
+from headrace.engine.startup import backend
+from headrace.engine.startup.backend import find_gpu
 from headrace.ops.cuda.backend import CudaBackend
-from headrace.ops.cuda.card import StandIn
-from headrace.ops.interface import CacheRoom
+from headrace.ops.cuda.device import HostDouble
+from headrace.ops.device import CacheRoom
 from headrace.options import SourceOptions
-from headrace.source import Source
+from headrace.store.source import Source
 from tests.support.cuda import assert_same_answers, cuda_llm, graph_replays
 from tests.support.engines import stats
 
@@ -38,12 +39,19 @@ def test_sound_kernels_are_all_checked_at_start_up_and_pass(tiny, caplog):
     assert "WARNING" not in caplog.text and graph_replays(llm) > 0
 
 
+def test_the_experts_kernel_passes_its_check():
+    kernels = CudaBackend(find_gpu(), torch.float32).kernels
+    assert ".kernels." in kernels.get("grouped_linear", 3, 70, 40).__module__
+
+
 def test_a_kernel_that_is_a_little_wrong_is_replaced_loudly(tiny, caplog, monkeypatch):
     from headrace.ops.cuda.kernels import attention
 
     right = attention.attention
     monkeypatch.setattr(attention, "attention", lambda *given: right(*given[:-1], given[-1] * 1.01))
-    monkeypatch.setattr(type(find_card()), "record", lambda *_: pytest.fail("a twin is in a graph"))
+    monkeypatch.setattr(
+        type(find_gpu()), "record", lambda *_: pytest.fail("a fallback is in a graph")
+    )
     llm = cuda_llm(tiny)
     assert "kernel attention FAILED its check (ArithmeticError" in caplog.text
     assert list(kernels_of(llm).failures) == ["attention"]
@@ -84,18 +92,19 @@ def test_quantization_is_refused_by_name(tiny, tmp_path):
 
 
 @without_a_gpu
-@pytest.mark.usefixtures("on_twins")
+@pytest.mark.usefixtures("on_fallbacks")
 def test_the_cache_takes_what_the_largest_step_leaves(tiny, monkeypatch):
     block = 2 * 2 * 2 * 16 * 24 * 4  # layers, keys and values, heads, tokens, size, bytes
-    rehearsed = []
+    warmed_up, shares = [], []
+    monkeypatch.setattr(backend, "find_gpu", lambda _, share: shares.append(share) or HostDouble())
 
-    def cache_room(card, utilization, rehearse):
-        rehearsed.append(rehearse and rehearse())
-        left = int(utilization * 100 * block) - (30 * block if rehearse else 0)
+    def cache_room(device, warm_up=None):
+        warmed_up.append(warm_up and warm_up())
+        left = int(shares[-1] * 100 * block) - (30 * block if warm_up else 0)
         return CacheRoom(left, 100 * block)
 
-    monkeypatch.setattr(StandIn, "cache_room", cache_room)
+    monkeypatch.setattr(HostDouble, "cache_room", cache_room)
     assert stats(cuda_llm(tiny, kv_cache_tokens=None, gpu_memory_utilization=0.5)).kv_blocks == 20
-    assert len(rehearsed[-1]._sampler.latest.token_ids) == 4
+    assert len(warmed_up[-1]._sampler.latest.token_ids) == 4
     with pytest.raises(ModelError, match="raise --gpu-memory-utilization"):
         cuda_llm(tiny, kv_cache_tokens=None, gpu_memory_utilization=0.3)

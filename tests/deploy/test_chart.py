@@ -9,7 +9,7 @@ import typer
 import yaml
 
 from headrace.cli.main import app
-from headrace.triton_models.metric_names import GAUGES
+from headrace.triton_models.contracts.metric_names import GAUGES
 from scripts.generate import ROOT
 from tests.support.programs import program
 

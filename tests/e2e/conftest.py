@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from benchmarks.server import HEADRACE, launched
+from scripts.server import HEADRACE, launched
 from tests.support.checkpoints import PIECES, SMOLLM, sentencepiece_tokenizer, tiny_llama
 from tests.support.faults import faulty
 from tests.support.hub import local_hub

@@ -9,8 +9,8 @@ import pytest
 import tritonclient.grpc as grpcclient
 from tritonclient.utils import InferenceServerException
 
-from benchmarks.server import HEADRACE, Ports, launched
 from headrace_client import Client, ClientError
+from scripts.server import HEADRACE, Ports, launched
 from tests.e2e.conftest import API_KEY
 from tests.e2e.test_unary import COUNT
 from tests.support.triton import Triton, infer_inputs, wait_for

@@ -7,8 +7,8 @@ from contextlib import suppress
 import grpc
 import pytest
 
-from benchmarks.server import HEADRACE, Ports
 from headrace_client import AsyncClient, Client, ClientError
+from scripts.server import HEADRACE, Ports
 from tests.support.triton import wait_for
 
 ENDLESS = {"max_tokens": 700, "ignore_eos": True}

@@ -10,8 +10,8 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
-from benchmarks.server import Ports
 from scripts.generate import ROOT
+from scripts.server import Ports
 from tests.support.programs import program
 from tests.support.triton import wait_for
 

@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from benchmarks.server import HEADRACE, Ports, launched
 from headrace_client import ClientError
+from scripts.server import HEADRACE, Ports, launched
 from tests.support.triton import Triton
 
 

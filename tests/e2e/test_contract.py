@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from headrace import LLM, SamplingParams
-from headrace.triton_models.metric_names import COUNTERS, GAUGES, HISTOGRAMS
+from headrace.triton_models.contracts.metric_names import COUNTERS, GAUGES, HISTOGRAMS
 from headrace_client import ClientError
 from tests.support.checkpoints import PIECES, SMOLLM, piece_ids
 from tests.support.triton import scalar
@@ -80,7 +80,7 @@ def test_the_engine_alone_takes_and_gives_ids(script):
 def test_every_sampling_input_reaches_the_engine(smollm):
     prompt = "One, two, one, two,"
     llm = LLM(SMOLLM)
-    [word] = llm._intake.tokenizer.encode(" cat")
+    [word] = llm._input_processor.tokenizer.encode(" cat")
     sampled = {"temperature": 1.5, "seed": 5}
     cases = [
         ({}, {}),

@@ -1,7 +1,7 @@
 import pytest
 
-from benchmarks.server import HEADRACE, launched
 from headrace import LLM, SamplingParams
+from scripts.server import HEADRACE, launched
 from tests.support.checkpoints import PIECES, sentencepiece_tokenizer, tiny_llama
 from tests.support.triton import Triton
 

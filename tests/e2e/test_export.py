@@ -2,7 +2,7 @@ import os
 import shutil
 import subprocess
 
-from benchmarks.server import HEADRACE, launched
+from scripts.server import HEADRACE, launched
 from tests.support.triton import Triton
 
 

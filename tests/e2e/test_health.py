@@ -15,16 +15,16 @@ from pathlib import Path
 from headrace.triton_models.engine import EngineModel
 
 class TritonPythonModel(EngineModel):
-    def assemble(self, options, gpu):
-        intake, engine = super().assemble(options, gpu)
+    def build_engine(self, options, gpu):
+        input_processor, engine = super().build_engine(options, gpu)
         engine.step = lambda: 1 / 0
-        return intake, engine
+        return input_processor, engine
 
     def execute(self, requests):
         # Newer Tritons ask before every cancel too, so draining must not count.
-        self._pulse("draining")
+        self._status("draining")
         Path(__file__).with_name("is_ready").write_text(repr(self.is_ready()))
-        self._pulse("serving")
+        self._status("serving")
         super().execute(requests)
 """
 

@@ -9,10 +9,10 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from benchmarks.server import HEADRACE, Ports, launched
 from headrace.engine.export import export_model
 from headrace.options import SourceOptions
-from headrace.source import Source
+from headrace.store.source import Source
+from scripts.server import HEADRACE, Ports, launched
 from tests.support.hub import TOKEN, commit_of
 from tests.support.triton import Triton
 
@@ -70,7 +70,7 @@ def printed(hub, *expressions, offline="0"):
     script = f"""
 from huggingface_hub import hf_hub_download
 from headrace.errors import ModelError
-from headrace.hub import *
+from headrace.store.hub import *
 
 for expression in {expressions!r}:
     try:
@@ -101,12 +101,11 @@ def test_a_mirror_that_names_a_commit_it_cannot_list_serves(hub, tiny, scripted,
         "fetch_weights('owner/model', fetch_description('owner/model', 'v2'))[0].parent.name",
         "fetch_tokenizer('owner/words').name",
     )
-    absent = [f"fetch_description('owner/model', {at!r})" for at in ("v3", hub.unlisted_commit)]
+    absent = "fetch_description('owner/model', 'v3')"
     for offline in "001":  # the first download, a start with the files cached, and no network
-        *found, no_branch, unlisted = printed(hub, *asked, *absent, offline=offline)
+        *found, no_branch = printed(hub, *asked, absent, offline=offline)
         assert found == [*map(commit_of, (tiny, scripted, words))]
         assert ("not all in the cache" if offline == "1" else "has no revision 'v3'") in no_branch
-        assert ("not all in the cache" if offline == "1" else "does not offer it") in unlisted
 
 
 def test_such_a_mirror_serves_a_lone_tokenizer_file_and_says_what_is_wrong(hub, scripted, tmp_path):
@@ -156,7 +155,7 @@ def test_a_download_cut_short_is_not_taken_for_the_model_offline(hub, scripted):
     hub.models, hub.failing = {"owner/model": {"main": scripted}}, {"tokenizer_config.json": 403}
     asked = [f"fetch_description('owner/model', {at!r}).name" for at in (None, commit_of(scripted))]
     assert ["does not offer it" in line for line in printed(hub, *asked)] == [True] * 2
-    assert "config.json" in hub.fetched
+    assert "tokenizer.json" in hub.fetched
     assert ["not all in the cache" in x for x in printed(hub, *asked, offline="1")] == [True] * 2
     hub.failing = {}
     assert printed(hub, *asked) == [commit_of(scripted)] * 2

@@ -14,9 +14,9 @@ from urllib.parse import quote
 import psutil
 import pytest
 
-from benchmarks.server import HEADRACE, Ports, launched
 from headrace.launch.locate import embedded_triton
 from scripts.generate import ROOT
+from scripts.server import HEADRACE, Ports, launched
 from tests.support.checkpoints import SMOLLM
 from tests.support.triton import Triton, is_gone, wait_for
 

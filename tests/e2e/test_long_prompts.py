@@ -5,9 +5,9 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks.long_prompts import LAYERS, WINDOW, measure, text_of, write_model
-from benchmarks.server import HEADRACE, launched
 from headrace import LLM, SamplingParams
 from headrace_client import Client, ClientError
+from scripts.server import HEADRACE, launched
 from tests.support.checkpoints import SMOLLM, oracle
 
 

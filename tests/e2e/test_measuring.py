@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from benchmarks.server import HEADRACE
+from scripts.server import HEADRACE
 from tests.e2e.conftest import API_KEY
 from tests.support.docs import documented, run
 

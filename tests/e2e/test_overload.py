@@ -13,7 +13,7 @@ from headrace_client import ClientError
 from tests.support.faults import ENDLESS
 from tests.support.triton import infer_inputs, scalar, wait_for
 
-SEATS, QUEUE = 4, 6
+SEQUENCES, QUEUE = 4, 6
 
 
 @contextmanager
@@ -22,14 +22,14 @@ def occupied(triton, count):
         streams = [
             held.enter_context(triton.client.stream("count", **ENDLESS)) for _ in range(count)
         ]
-        wait_for(lambda: triton.metric("requests_running") == min(count, SEATS))
-        wait_for(lambda: triton.metric("requests_waiting") == max(0, count - SEATS))
+        wait_for(lambda: triton.metric("requests_running") == min(count, SEQUENCES))
+        wait_for(lambda: triton.metric("requests_waiting") == max(0, count - SEQUENCES))
         yield streams
 
 
 def test_a_full_queue_refuses_on_every_route_and_the_admitted_go_on(narrow):
     refused = narrow.metric("requests_refused_total")
-    with occupied(narrow, SEATS + QUEUE):
+    with occupied(narrow, SEQUENCES + QUEUE):
         with pytest.raises(ClientError, match="queue of 6 sequences is full") as refusal:
             narrow.client.generate("count", max_tokens=1)
         assert (refusal.value.status, refusal.value.code) == ("UNAVAILABLE", "overloaded")
@@ -55,7 +55,7 @@ def test_a_full_queue_refuses_on_every_route_and_the_admitted_go_on(narrow):
 
 
 def test_a_batch_is_admitted_whole_or_not_at_all(narrow):
-    with occupied(narrow, SEATS + QUEUE - 2):
+    with occupied(narrow, SEQUENCES + QUEUE - 2):
         with pytest.raises(ClientError, match="overloaded"):
             narrow.client.generate_all(["count"] * 3, max_tokens=1)
         assert narrow.metric("requests_waiting") == QUEUE - 2
@@ -67,7 +67,7 @@ def test_an_idle_server_admits_more_than_its_queue_holds(narrow):
 
 
 def test_each_sequence_of_a_request_takes_a_place(narrow):
-    with narrow.client.stream("count", num_return_sequences=SEATS + QUEUE - 2, **ENDLESS):
+    with narrow.client.stream("count", num_return_sequences=SEQUENCES + QUEUE - 2, **ENDLESS):
         wait_for(lambda: narrow.metric("requests_running") == 1)
         assert narrow.complete(prompt="count", n=3, max_tokens=1)[0] == 429
         assert narrow.complete(prompt="count", n=1000, max_tokens=1)[0] == 429
@@ -75,7 +75,7 @@ def test_each_sequence_of_a_request_takes_a_place(narrow):
 
 
 def test_a_full_queue_refuses_before_tokenizing(narrow):
-    with occupied(narrow, SEATS + QUEUE):
+    with occupied(narrow, SEQUENCES + QUEUE):
         # The tokenizer would have found the role, and the gateway the broken body.
         with pytest.raises(ClientError, match="overloaded"):
             narrow.client.generate(messages=[{"role": "pirate", "content": "Hi"}])
@@ -83,7 +83,7 @@ def test_a_full_queue_refuses_before_tokenizing(narrow):
 
 
 def test_refused_and_cancelled_requests_give_their_places_back(narrow):
-    for _ in range(2 * (SEATS + QUEUE)):
+    for _ in range(2 * (SEQUENCES + QUEUE)):
         with pytest.raises(ClientError, match="top_k"):
             narrow.client.generate("count", top_k=-5)
         with pytest.raises(ClientError, match="cannot be used"):
@@ -91,12 +91,12 @@ def test_refused_and_cancelled_requests_give_their_places_back(narrow):
                 "count", guided_decoding_guide_type="regex", guided_decoding_guide="("
             )
     for _ in range(2):
-        with occupied(narrow, SEATS + QUEUE):
+        with occupied(narrow, SEQUENCES + QUEUE):
             pass
         wait_for(narrow.is_idle)
 
 
-@pytest.mark.parametrize(("state", "ahead"), [("running", 0), ("queued", SEATS)])
+@pytest.mark.parametrize(("state", "ahead"), [("running", 0), ("queued", SEQUENCES)])
 def test_a_deadline_ends_a_request_with_that_reason(narrow, state, ahead):
     reason, before = (
         f"deadline of 0.5 s while it was {state}",
@@ -149,7 +149,11 @@ def test_a_bad_timeout_is_refused_by_name(narrow, timeout):
 
 def test_urgent_requests_go_first_but_the_longest_waiter_is_passed_only_three_times(narrow):
     priorities = [9, 0, -1, 0, 0, 0]
-    with occupied(narrow, SEATS) as holders, ExitStack() as held, ThreadPoolExecutor(6) as readers:
+    with (
+        occupied(narrow, SEQUENCES) as holders,
+        ExitStack() as held,
+        ThreadPoolExecutor(6) as readers,
+    ):
         streams, firsts = [], []
         for count, priority in enumerate(priorities, 1):
             stream = narrow.client.stream("count", priority=priority, **ENDLESS)

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from benchmarks.server import HEADRACE, launched
 from scripts.generate import ROOT
+from scripts.server import HEADRACE, launched
 from tests.e2e.test_tool_calls import ask
 from tests.support.stock_triton import stock_triton
 from tests.support.tool_calls import calling_llama

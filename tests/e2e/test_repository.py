@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from benchmarks.server import HEADRACE, launched
 from headrace_client import Client
+from scripts.server import HEADRACE, launched
 from tests.support.checkpoints import SMOLLM
 from tests.support.stock_triton import model_process, stock_triton
 from tests.support.triton import Triton

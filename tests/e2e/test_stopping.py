@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.server import HEADRACE, Ports, launched
 from headrace.launch.repository import Names, write_repository
 from headrace_client import Client, ClientError
+from scripts.server import HEADRACE, Ports, launched
 from tests.support.checkpoints import SMOLLM
 from tests.support.faults import ENDLESS, faulty
 from tests.support.stock_triton import model_process, stock_triton

@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.server import HEADRACE, launched
 from headrace import LLM, SamplingParams
 from headrace_client import ClientError
+from scripts.server import HEADRACE, launched
 from tests.support.checkpoints import SMOLLM
 from tests.support.engines import chosen
 from tests.support.faults import ENDLESS

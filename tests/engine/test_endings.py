@@ -10,7 +10,7 @@ import transformers
 from headrace import LLM, SamplingParams
 from headrace.engine.defaults import read_defaults
 from headrace.engine.export import export_model
-from headrace.source import Source
+from headrace.store.source import Source
 from headrace.text.chat import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 from tests.support.checkpoints import SMOLLM, edit_json, piece_ids

@@ -32,7 +32,7 @@ def test_100_cancels_free_everything_and_leave_no_half_written_block(tiny):
         if not +wanted and not engine.requests:
             break
         while +wanted and len(engine.requests) < 6:
-            request = llm._intake.prepare(rng.choice(prompts), params)
+            request = llm._input_processor.prepare(rng.choice(prompts), params)
             outputs[request] = []
             engine.add(request)
         for event in engine.step():
@@ -104,7 +104,7 @@ def test_when_the_loop_itself_fails_nobody_is_left_waiting(tiny, monkeypatch):
     break_once(monkeypatch, llm._engine._scheduler, "schedule")
     loop = EngineLoop(llm._engine, lambda events, *_: [reported.put(event) for event in events], 8)
     for _ in range(2):
-        request = llm._intake.prepare([5], SamplingParams())
+        request = llm._input_processor.prepare([5], SamplingParams())
         loop.admission.enter(1, 1)
         loop.hold(request)
         loop.submit(request)

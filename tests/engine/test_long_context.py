@@ -58,7 +58,9 @@ def test_rolled_output_depends_on_no_chunk_size_or_neighbour(write, tmp_path):
 
 def test_a_rolling_sequence_holds_its_window_and_a_chunk_at_most(tiny):
     llm = LLM(tiny, max_model_len=64, max_num_batched_tokens=32, context_overflow="roll")
-    llm._engine.add(llm._intake.prepare(random_prompt(2000), SamplingParams(max_tokens=600)))
+    llm._engine.add(
+        llm._input_processor.prepare(random_prompt(2000), SamplingParams(max_tokens=600))
+    )
     held = []
     while llm._engine.requests:
         llm._engine.step()

@@ -6,7 +6,7 @@ import pytest
 
 from headrace import LLM, SamplingParams
 from headrace.ops.cpu.backend import instruction_sets
-from tests.support.checkpoints import SMOLLM, tiny_gpt2
+from tests.support.checkpoints import LLAMA_VARIANTS, MIXTURES, SMOLLM, tiny_gpt2, tiny_llama
 from tests.support.engines import assert_idle, random_prompt, stats
 from tests.support.processor import needs_bfloat16
 
@@ -22,20 +22,25 @@ PARAMS = SamplingParams(
     ignore_eos=True,
 )
 OTHERS = [random_prompt(length) for length in (1, 9, 30, 64, 41, 3, 17)]
+WRITERS = {each.__name__[5:]: each for each in (tiny_llama, tiny_gpt2, *MIXTURES, *LLAMA_VARIANTS)}
 CASES = [
     (model, isa, quantization, "auto")
     for model, quantization in itertools.product(("llama", "gpt2"), ("none", "int8", "int4"))
     for isa in instruction_sets()
 ]
-CASES += [(SMOLLM, "auto", "none", "auto")]
-CASES += [pytest.param(("llama", "auto", "none", "bfloat16"), marks=needs_bfloat16)]
+CASES += [(model, "auto", "none", "auto") for model in (*list(WRITERS)[2:], SMOLLM)]
+CASES += [("qwen2_moe", "auto", "int8", "auto"), ("granite_moe", "portable", "int4", "auto")]
+CASES += [
+    pytest.param((model, "auto", "none", "bfloat16"), marks=needs_bfloat16)
+    for model in ("llama", "mixtral")
+]
 
 
 @pytest.fixture(scope="module", params=CASES, ids="-".join)
-def engine(request, tiny, tmp_path_factory):
+def engine(request, tmp_path_factory):
     model, isa, quantization, dtype = request.param
     if model != SMOLLM:
-        model = tiny if model == "llama" else tiny_gpt2(tmp_path_factory.mktemp("gpt2"))
+        model = WRITERS[model](tmp_path_factory.mktemp(model))
     kind = {"cpu_isa": isa, "quantization": quantization, "dtype": dtype}
     return lambda **options: LLM(model, **kind, **options)
 

@@ -193,13 +193,13 @@ def test_a_tokenizer_with_more_tokens_than_the_model(tmp_path):
 
 def test_steps_run_ahead_of_the_end_do_no_harm(script):
     params = SamplingParams(structured_outputs=StructuredOutputsParams(regex="a"))
-    [choice] = script._intake.prepare([10], params).unfinished
-    constraint = choice.sequence.sampling.guide.start()
+    [choice] = script._input_processor.prepare([10], params).unfinished
+    constraint = choice.request.guide.start()
     constraint.accept(byte("a"))
     for _ in range(3):
         assert int.from_bytes(constraint.mask(), "little") == 1 << END | 1 << OTHER_END
         constraint.accept(OTHER_END)
-    assert choice.sequence.sampling.guide.failure is None
+    assert choice.request.guide.failure is None
 
 
 @pytest.mark.parametrize(
@@ -246,7 +246,7 @@ def test_large_grammars_work_unless_they_take_too_long(script, monkeypatch):
 
 def test_it_needs_a_tokenizer_and_the_right_type(tiny):
     llm = LLM(tiny)
-    llm._intake.warm_up()
+    llm._input_processor.warm_up()
     with pytest.raises(InvalidRequestError, match="structured output needs a tokenizer"):
         ask(llm, {"regex": "a"}, [10])
     with pytest.raises(InvalidRequestError, match="must be a StructuredOutputsParams"):
@@ -263,15 +263,15 @@ def test_a_grammar_that_fails_midway_ends_in_an_error(script):
 
 def test_a_grammar_may_be_slow_at_times_but_not_all_along(script):
     params = SamplingParams(n=2, structured_outputs=StructuredOutputsParams(regex="a+"))
-    first, second = script._intake.prepare([10], params).unfinished
-    guide = first.sequence.sampling.guide
+    first, second = script._input_processor.prepare([10], params).unfinished
+    guide = first.request.guide
     for seconds in [1.5, *[0.005] * 400] * 3:
         guide.charge(seconds)
     assert guide.failure is None and any(guide.start().mask())
     for _ in range(60):
         guide.charge(0.05)
     assert "over 10 ms a token" in guide.failure
-    assert not any(second.sequence.sampling.guide.start().mask())
+    assert not any(second.request.guide.start().mask())
 
 
 @pytest.mark.parametrize("drafter", ["ngram", "model"])

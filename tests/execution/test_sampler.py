@@ -9,8 +9,8 @@ import torch
 from headrace import LLM, SamplingParams
 from headrace.execution.draws import Draws
 from headrace.execution.logits_processors import BadPhrases
-from headrace.ops.edits import Edits
-from headrace.ops.reference.backend import ReferenceBackend
+from headrace.ops.cpu.backend import CpuBackend
+from headrace.ops.sampling import Edits
 from headrace.step import SamplingSpec
 from tests.support.checkpoints import oracle
 from tests.support.engines import random_prompt
@@ -76,7 +76,7 @@ def test_a_bad_phrase_bans_its_last_token_only_after_the_rest():
     for token in (2, 4, 2, 0):
         logits, edits = torch.zeros(1, 6), Edits()
         phrases.edit(edits, 0)
-        ReferenceBackend().edit(logits, edits)
+        CpuBackend(1).edit(logits, edits)
         banned.append(logits[0].isinf().nonzero().flatten().tolist())
         phrases.accept(token)
     assert banned == [[1], [1, 3], [1], [1, 3, 5]]

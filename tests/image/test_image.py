@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 
-from benchmarks.server import Ports
+from scripts.server import Ports
 from tests.support.checkpoints import SMOLLM
 from tests.support.stock_triton import model_process
 from tests.support.triton import wait_for

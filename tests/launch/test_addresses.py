@@ -2,10 +2,10 @@ import subprocess
 
 import pytest
 
-from benchmarks.server import HEADRACE, Ports
 from headrace import InvalidOptionError
 from headrace.launch import addresses
 from headrace.options import ServerOptions
+from scripts.server import HEADRACE, Ports
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1"])

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from headrace import LLM, InvalidOptionError, ModelError, SamplingParams
 from headrace.engine.export import export_model
 from headrace.options import SourceOptions
-from headrace.source import Source
+from headrace.store.source import Source
 from headrace.text.chat import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 from tests.support.checkpoints import (
@@ -33,7 +33,7 @@ def output(folder):
     return LLM(folder).generate([[5, 6]], SamplingParams(max_tokens=5, logprobs=0))
 
 
-@pytest.mark.parametrize("model_type", ["llama", "phi3"])
+@pytest.mark.parametrize("model_type", ["llama", "cohere2"])
 def test_the_index_decides_and_a_bad_shard_is_named(tmp_path, model_type):
     whole, folder = tiny_model(tmp_path / "whole", model_type), tmp_path / "sharded"
     oracle(whole).save_pretrained(folder, max_shard_size="100KB")
@@ -51,7 +51,7 @@ def test_the_index_decides_and_a_bad_shard_is_named(tmp_path, model_type):
         LLM(folder)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "phi3"])
+@pytest.mark.parametrize("model_type", ["llama", "cohere2"])
 @pytest.mark.parametrize("form", ["zip", "old", "shards"])
 def test_pickled_weights_load(tmp_path, model_type, form):
     folder = tiny_model(tmp_path, model_type)
@@ -69,7 +69,7 @@ def test_pickled_weights_load(tmp_path, model_type, form):
     assert output(folder) == expected
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "phi3"])
+@pytest.mark.parametrize("model_type", ["gpt2", "cohere2"])
 def test_tensors_may_start_at_any_byte_of_their_file(tmp_path, model_type):
     aligned = tiny_model(tmp_path / "aligned", model_type, torch.float32)
     file = shutil.copytree(aligned, tmp_path / "shifted") / "model.safetensors"

@@ -9,20 +9,21 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.server import HEADRACE
-from headrace import (
-    LLM,
-    ExportError,
-    InvalidOptionError,
-    ModelError,
-    RaggedEngine,
-    SamplingParams,
-    disk,
-)
+from headrace import LLM, ExportError, InvalidOptionError, ModelError, RaggedEngine, SamplingParams
 from headrace.engine.export import export_model
 from headrace.options import SourceOptions
-from headrace.source import Source
-from tests.support.checkpoints import edit_json, tiny_gemma3, tiny_gpt2, tiny_llama, tiny_mixtral
+from headrace.store import disk
+from headrace.store.source import Source
+from scripts.server import HEADRACE
+from tests.support.checkpoints import (
+    LLAMA_VARIANTS,
+    MIXTURES,
+    edit_json,
+    tiny_cohere2,
+    tiny_gemma3,
+    tiny_gpt2,
+    tiny_llama,
+)
 from tests.support.engines import random_prompt
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -42,7 +43,9 @@ def exported(tiny, tmp_path):
     return tmp_path / "export"
 
 
-@pytest.mark.parametrize("write", [tiny_llama, tiny_gpt2, tiny_gemma3, tiny_mixtral])
+@pytest.mark.parametrize(
+    "write", [tiny_llama, tiny_gpt2, tiny_gemma3, tiny_cohere2, *MIXTURES, *LLAMA_VARIANTS]
+)
 def test_an_export_and_an_export_of_that_give_the_sources_bits(write, tmp_path):
     source = write(tmp_path / "source")
     expected = output(source)
@@ -54,12 +57,16 @@ def test_an_export_and_an_export_of_that_give_the_sources_bits(write, tmp_path):
     assert {Path(name).suffix for name in contents(tmp_path / "first")} == {".json", ".safetensors"}
 
 
-def test_a_format_1_export_still_opens():
-    expected = json.loads((FIXTURES / "export-format-1.json").read_text())
+@pytest.mark.parametrize("kind", ["", "-gpt2-int4", "-phi3", "-mixtral"])
+def test_an_export_that_the_release_wrote_still_opens(kind, caplog):
+    """It stored the last two under the source's names, for transformers' modules."""
+    caplog.set_level(logging.INFO)
+    expected = json.loads((FIXTURES / f"export-format-1{kind}.json").read_text())
     params = SamplingParams(max_tokens=len(expected["token_ids"]), logprobs=0, ignore_eos=True)
-    [result] = LLM(FIXTURES / "export-format-1").generate(expected["prompt"], params)
+    [result] = LLM(FIXTURES / f"export-format-1{kind}").generate(expected["prompt"], params)
     assert result.token_ids == expected["token_ids"]
     assert result.outputs[0].cumulative_logprob == pytest.approx(expected["logprob"], abs=1e-3)
+    assert "runs on the tuned decoder" in caplog.text and "Warning" not in caplog.text
 
 
 def flip_last_byte(file):
@@ -145,7 +152,7 @@ def test_a_write_that_fails_harms_no_earlier_export(exported, tmp_path):
 def test_a_kill_leaves_nothing_that_opens_and_the_next_export_clears_it(tiny, exported):
     before = contents(exported)
     code = (
-        "import os, pathlib, sys; from headrace import manifest;"
+        "import os, pathlib, sys; from headrace.store import manifest;"
         "from headrace.engine import export;"
         "manifest.manifest_for = lambda files: os.kill(os.getpid(), 9);"
         "export.export_model(export.Source.named(sys.argv[1]), pathlib.Path(sys.argv[2]))"
@@ -161,8 +168,10 @@ def test_a_kill_leaves_nothing_that_opens_and_the_next_export_clears_it(tiny, ex
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_loading_a_large_model_never_holds_its_weights_twice(tmp_path):
-    model = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+@pytest.mark.parametrize(
+    "model", ["HuggingFaceTB/SmolLM2-1.7B-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+)
+def test_loading_a_large_model_never_holds_its_weights_twice(tmp_path, model):
     export_model(Source.named(model), tmp_path / "export")
     weights = sum(file.stat().st_size for file in (tmp_path / "export").glob("*.safetensors"))
     code = (
@@ -177,7 +186,7 @@ def test_loading_a_large_model_never_holds_its_weights_twice(tmp_path):
         printed = subprocess.check_output([sys.executable, "-c", code, source], text=True)
         peak, result = printed.split(" ", 1)
         print(f"{source}: {int(peak) / weights:.2f} times the weights")
-        assert weights < int(peak) < 1.3 * weights
+        assert weights < int(peak) < 1.15 * weights
         results.append(result)
     assert results[0] == results[1] and "Paris" in results[0]
     shutil.rmtree(tmp_path / "export")

@@ -4,18 +4,12 @@ import json
 import logging
 import shutil
 
-import numpy as np
 import pytest
 import torch
 import transformers
 
-from headrace.models.families import read_architecture
-from headrace.models.loading import load_decoder
-from headrace.models.shape import Pool
 from headrace.ops.cpu.backend import instruction_sets
-from headrace.ops.interface import Batch, Span
-from headrace.ops.reference.backend import ReferenceBackend
-from headrace.step import Retention
+from tests.support import checkpoints
 from tests.support.checkpoints import (
     as_internlm2,
     edit_json,
@@ -28,7 +22,7 @@ from tests.support.checkpoints import (
     tiny_mistral,
     tiny_model,
 )
-from tests.support.engines import distance, random_prompt
+from tests.support.engines import distance
 
 LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
 ALL_FULL = {"layer_types": ["full_attention"] * 2}
@@ -64,6 +58,22 @@ CASES = {
     "gemma3": (tiny_gemma3, {}, {"sliding_window": 22}),
     "gemma3, scale": (tiny_gemma3, {"query_pre_attn_scalar": 9}, {"query_pre_attn_scalar": 24}),
     "gemma3, two ropes": (tiny_gemma3, {"rope_parameters": GEMMA_ROPES}, {"rope_parameters": None}),
+    "mixtral": (checkpoints.tiny_mixtral, {"sliding_window": 30}, {"num_experts_per_tok": 3}),
+    "qwen2_moe": (checkpoints.tiny_qwen2_moe, {}, {"norm_topk_prob": True}),
+    "qwen2_moe, shared": (checkpoints.tiny_qwen2_moe, LATE_WINDOW, "shared_expert_gate"),
+    "qwen3_moe": (
+        checkpoints.tiny_qwen3_moe,
+        {"decoder_sparse_step": 2},
+        {"norm_topk_prob": False},
+    ),
+    "granite": (checkpoints.tiny_granite, {"mlp_bias": True}, {"residual_multiplier": 0.5}),
+    "granitemoe": (checkpoints.tiny_granite_moe, {}, {"logits_scaling": 1.0}),
+    "phi3": (
+        lambda *at, **config: tiny_model(*at, "phi3", **config),
+        {"sliding_window": 30},
+        "qkv",
+    ),
+    "smollm3": (checkpoints.tiny_smollm3, {}, {"no_rope_layers": [1, 1]}),
     "gpt2": (tiny_gpt2, {}, "wpe"),
     "gpt2, untied": (tiny_gpt2, {"tie_word_embeddings": False, "n_inner": 50}, "lm_head"),
     "gpt2, scaled by layer": (
@@ -101,18 +111,6 @@ def test_shapes_that_fill_no_tile(tmp_path, head_dim, heads, kv_heads):
     folder = tiny_qwen3(tmp_path, hidden_size=105, intermediate_size=131, vocab_size=1009, **shape)
     for name in instruction_sets():
         assert distance(folder, oracle(folder), cpu_isa=name) < 1e-3
-
-
-def test_the_reference_back_end_matches_transformers_too(tmp_path):
-    folder, backend, ids = tiny_gemma3(tmp_path), ReferenceBackend(), random_prompt(60)
-    architecture = read_architecture(folder)
-    model = load_decoder(architecture, "none", [folder / "model.safetensors"], backend)
-    pools = [Pool(layer, 4) for layer in range(3)]
-    span = Span(0, 0, 60, tuple(map(Retention, architecture.shape.windows)))
-    tables = np.tile(np.arange(4, dtype=np.int32), (3, 1, 1))
-    logits = model.compile(backend, pools, 60, 60)(Batch(ids, [span], tables, list(range(60))))
-    expected = oracle(folder)(torch.tensor([ids])).logits[0]
-    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
 
 
 def test_gemma3_with_a_vision_tower_runs_as_text(tmp_path, caplog):

@@ -5,8 +5,15 @@ import pytest
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from headrace import LLM, InvalidOptionError, InvalidRequestError, ModelError, SamplingParams
-from tests.support.checkpoints import edit_json, oracle, tiny_llama
+from headrace import (
+    LLM,
+    InvalidOptionError,
+    InvalidRequestError,
+    ModelError,
+    RaggedEngine,
+    SamplingParams,
+)
+from tests.support.checkpoints import edit_json, oracle, tiny_llama, tiny_phi4
 from tests.support.engines import chosen, distance, random_prompt, stats
 
 ORIGINAL = {"original_max_position_embeddings": 64}
@@ -60,6 +67,18 @@ def test_an_unknown_type_is_refused_by_name(tiny, tmp_path):
 def test_yarn_lengthens_the_context_as_qwen_documents_it(tiny, tmp_path):
     folder = with_rope(tiny, tmp_path / "model", rope_scaling=YARN, max_position_embeddings=64)
     assert len(LLM(folder).generate([random_prompt(500)])[0].token_ids) == 12
+
+
+def test_longrope_takes_its_factors_from_max_model_len_and_rotates_a_part_of_each_head(tmp_path):
+    folder, long, short = tiny_phi4(tmp_path), random_prompt(100), random_prompt(20)
+
+    def gap(prompt, **options):
+        ours = RaggedEngine(folder, **options).put([0], [prompt])[0]
+        return (ours - oracle(folder)(torch.tensor([prompt])).logits[0, -1]).abs().max()
+
+    # transformers goes by the prompt's own length.
+    assert max(gap(long), gap(long[:31], max_model_len=31), gap(short, max_model_len=30)) < 1e-3
+    assert gap(short) > 1e-2
 
 
 @pytest.fixture(scope="module")

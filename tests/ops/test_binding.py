@@ -14,8 +14,8 @@ from headrace.ops.cpu.backend import _native, instruction_sets
 
 EDGES = [-(2**63), -(2**31), -1, 0, 1, 15, 16, 17, 63, 64, 65, 2**30 - 1, 2**31 - 1, 2**52, 2**64]
 REALS = [0.0, -1.0, 1e-45, 1e38, float("inf"), -float("inf"), float("nan")]
-F32, INT8 = _native.WeightType.float32, _native.WeightType.int8
-ONE_TOKEN = ([0], [(0, 0, 1, [(0, 0)], 1.0)], np.zeros((1, 1, 1), np.int32), [])
+F32, INT8 = "float32", "int8"
+ONE_TOKEN = ([0], [(0, 0, 1, [(0, 0)], [1.0])], np.zeros((1, 1, 1), np.int32), [])
 
 
 def misaligned(array):
@@ -56,8 +56,8 @@ class Caller:
             return rng.choice([changed] * 4 + cut + odd + [None])
         if isinstance(value, float):
             return rng.choice(REALS)
-        if isinstance(value, _native.WeightType):
-            return rng.choice([*_native.WeightType, 5, -1])
+        if isinstance(value, str):
+            return rng.choice(["float32", "bfloat16", "bfloat16_pairs", "int8", "int4", "", 5])
         if isinstance(value, int):
             return rng.choice([value - 1, value + 1, value * 2, rng.choice(EDGES)])
         return None
@@ -85,7 +85,7 @@ def test_packing_and_quantizing(processor):
     for _ in range(60):
         outputs, inputs = call.rng.randint(1, 70), call.rng.randint(1, 140)
         weights = floats(outputs, inputs).view(np.uint8)
-        kind, size, width = call.rng.choice([(INT8, 64, 64), (_native.WeightType.int4, 32, 16)])
+        kind, size, width = call.rng.choice([(INT8, 64, 64), ("int4", 32, 16)])
         groups = -(-inputs // size)
         codes = np.zeros((outputs, groups * width), np.uint8)
         scales = np.zeros((outputs, groups * 2), np.uint8)
@@ -115,13 +115,13 @@ def test_batches(processor):
         learned = rng.choice([None, matrix(processor, 160, 4 * dim)])
         first_id = rng.choice([None, 3, -(2**31), 2**31 - 1])
         qkv = program.embed(matrix(processor, 9, 4 * dim), learned, 1.0, first_id)
-        rotation = program.rotation([0.5] * (dim // 2), True)
+        rotation = program.rotation([0.5] * (dim // 2), 1.0, 0)
         for group in range(2):
             cache = _native.KvCache(group, blocks, 1, dim)
             program.rotate_and_store(qkv, rotation, cache)
             program.pause(program.select_outputs(program.attention(qkv, rotation, cache, 1.0)), 0)
         keeps = [(rng.choice([0, 1, 20, 70]), rng.choice([0, 4])) for _ in range(2)]
-        spans = [(1, rng.randrange(120), tokens, keeps, 1.0), (0, 0, 1, keeps, 2.0)]
+        spans = [(1, rng.randrange(120), tokens, keeps, [1.0]), (0, 0, 1, keeps, [2.0])]
         tables = np.array(rng.choices(range(blocks), k=40), np.int32).reshape(2, 2, 10)
         for _ in range(4):
             call(program.run, [8] * (tokens + 1), spans, tables, [0, tokens], lambda *_: None)
@@ -134,6 +134,8 @@ def test_ops_in_any_order_on_any_buffers(processor):
     matrices = [matrix(processor, outputs, inputs) for outputs in widths for inputs in widths]
     norms = [_native.Norm([1.0] * n, [0.0] * m, 1e-5, True) for n in widths for m in (0, 4)]
     caches = [_native.KvCache(0, 1, *shape) for shape in [(1, 4), (2, 1), (1, 11), (2, 2)]]
+    ups = [[matrix(processor, 8, 4)] * count for count in (0, 1, 4, 4)] + [matrices[:4]]
+    downs = [[matrix(processor, 12, 4)] * count for count in (1, 4, 4)] + [[None] * 4]
     foreign = _native.Program(processor, 1, 1).buffer(12)
     for _ in range(20):
         program = _native.Program(processor, 3, 1)
@@ -145,13 +147,23 @@ def test_ops_in_any_order_on_any_buffers(processor):
             "add_norm": [[None, *rows], rows, norms],
             "activate": [rows, [*_native.Activation, 2], [False, True]],
             "select_outputs": [rows],
+            "add_gated": [rows, rows, rows],
+            "mix_experts": [
+                rows[:10],
+                rows[:6],
+                ups,
+                downs,
+                [-1, 1, 2, 5],
+                [False, True],
+                [*_native.Activation],
+            ],
             "pause": [rows, EDGES],
             "norm_heads": [rows, norms[:4], norms[:4], caches],
-            "rotation": [[[], [1.0], REALS[-2:]], [False, True]],
+            "rotation": [[[], [1.0], REALS[-2:]], REALS, [None, 0, -1, 2**31 - 1]],
             "rotate_and_store": [rows, [None, *rows[:8]], caches],
             "attention": [rows, [None, *rows[:8]], caches, REALS],
         }
-        for name in rng.choices([*choices], k=400):
+        for name in rng.choices([*choices], k=1200):
             try:
                 result = getattr(program, name)(*map(rng.choice, choices[name]))
             except (ValueError, TypeError):
@@ -159,7 +171,7 @@ def test_ops_in_any_order_on_any_buffers(processor):
             else:
                 taken.add(name)
                 rows += [result] if result and rng.random() < 0.2 else []
-        spans = [(0, 0, 1, [(0, 0)], 1.0)] * 3
+        spans = [(0, 0, 1, [(0, 0)], [1.0])] * 3
         program.run([0, 0, 0], spans, ONE_TOKEN[2], [2], lambda *_: None)
     assert taken == refused == set(choices)
 
@@ -183,7 +195,7 @@ def test_very_many_narrow_rows_are_multiplied(processor):
     x = program.buffer(1)
     program.array(x)[:] = floats(rows, 1)
     y = program.linear(x, matrix(processor, 1, 1))
-    program.run([0] * rows, [(0, 0, rows, [], 1.0)], np.zeros((0, 1, 1), np.int32), [], None)
+    program.run([0] * rows, [(0, 0, rows, [], [1.0])], np.zeros((0, 1, 1), np.int32), [], None)
     np.testing.assert_array_equal(program.array(y), floats(rows, 1) * floats(1, 1))
 
 

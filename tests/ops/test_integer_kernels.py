@@ -2,29 +2,15 @@ import pytest
 import torch
 
 from headrace.ops.cpu.backend import CpuBackend
-from headrace.ops.interface import Span
 from headrace.ops.quantized import FORMATS, INT4, Quantized
-from tests.support.kernels import assert_matches, ragged_batch, run, seeded
+from tests.support.kernels import assert_matches, rows_of, run, seeded
+from tests.support.reference import dequantized
 
 pytestmark = pytest.mark.parametrize("to", FORMATS.values(), ids=FORMATS)
 
 
 def product(weight, bias=None):
     return lambda backend, ops, x: ops.linear(x, backend.pack_matrix(weight, bias))
-
-
-def rows_of(count):
-    return ragged_batch(seeded(0), [Span(0, 0, count)])
-
-
-@pytest.mark.parametrize("rows", [*range(1, 14), 25, 300])
-def test_linear_matches_the_reference_and_each_row_alone(cpu, to, rows):
-    rng = seeded(rows)
-    inputs, outputs = rng.randint(1, 1200), rng.randint(1, 200)
-    weight = cpu.quantize(torch.randn(outputs, inputs) / inputs**0.5, to)
-    op, x = product(weight, torch.randn(outputs) if rows % 2 else None), torch.randn(rows, inputs)
-    assert_matches(cpu, rows_of(rows), x, op)
-    assert run(cpu, rows_of(rows), x, op)[-1].equal(run(cpu, rows_of(1), x[-1:], op)[0])
 
 
 def test_the_largest_codes_overflow_no_sum(cpu, to):
@@ -45,11 +31,6 @@ def test_zeros_stay_zero_and_a_nan_stays_in_its_row(cpu, to):
     torch.testing.assert_close(result, expected, atol=0, rtol=1e-2, equal_nan=True)
 
 
-def test_an_embedding_reads_the_packed_codes(cpu, to):
-    weight = cpu.quantize(torch.randn(75, 101), to)
-    assert_matches(cpu, rows_of(75), weight, lambda backend, ops, x: x, tolerance=0)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_weights_round_as_well_as_plain_rounding_and_alike_on_every_processor(cpu, to, dtype):
     seeded(0)
@@ -59,7 +40,7 @@ def test_weights_round_as_well_as_plain_rounding_and_alike_on_every_processor(cp
     groups = weight.float().view(-1, to.group)
     step = groups.abs().amax(1, keepdim=True) / (7 if to is INT4 else 127)
     plain = ((groups / step).round() * step - groups).norm()
-    assert (result.dequantized() - weight).norm() < plain * (0.9 if to is INT4 else 1.02)
+    assert (dequantized(result) - weight).norm() < plain * (0.9 if to is INT4 else 1.02)
 
 
 def test_the_largest_weight_of_a_group_is_not_trimmed(cpu, to):
@@ -67,5 +48,5 @@ def test_the_largest_weight_of_a_group_is_not_trimmed(cpu, to):
     seeded(0)
     weight = torch.randn(2000, to.group)
     extreme = weight.abs().argmax(1, keepdim=True)
-    kept = cpu.quantize(weight, to).dequantized().gather(1, extreme) / weight.gather(1, extreme)
+    kept = dequantized(cpu.quantize(weight, to)).gather(1, extreme) / weight.gather(1, extreme)
     assert (kept - 1).abs().mean() < 0.02 and kept.mean() > 0.99

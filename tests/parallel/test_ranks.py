@@ -11,8 +11,8 @@ import psutil
 import pytest
 import torch
 
-from benchmarks.server import Ports
 from headrace import LLM, EngineError, ModelError, RaggedEngine, SamplingParams
+from scripts.server import Ports
 from tests.support.checkpoints import edit_tensors, tiny_gemma3, tiny_llama
 from tests.support.cuda import assert_same_answers, cuda_llm
 from tests.support.engines import random_prompt, stats
@@ -88,7 +88,7 @@ def test_a_rank_that_dies_or_freezes_fails_the_call_and_all_later_ones(tmp_path,
 
 
 STUCK = """
-import sys, time, headrace.rank, headrace.parallel.orders as orders
+import sys, time, headrace.rank, headrace.parallel.commands as orders
 orders.StepReader.batch = lambda *_: time.sleep(600)
 headrace.rank.main()
 """

@@ -8,20 +8,20 @@ import pytest
 import torch
 
 from headrace import LLM, InvalidOptionError
+from headrace.cache_spec import Pool
 from headrace.engine.export import export_model
-from headrace.models.families import read_architecture
-from headrace.models.shape import Pool
-from headrace.models.sharding import Shard
+from headrace.models.families import read_decoder
+from headrace.ops.batch import Batch, Span
 from headrace.ops.cpu.backend import CpuBackend
-from headrace.ops.interface import Batch, Span
-from headrace.ops.reference.backend import ReferenceBackend
 from headrace.options import SourceOptions
-from headrace.parallel.sharded import ShardedDecoder
-from headrace.source import Source
+from headrace.parallel.sharded import ShardedModel
 from headrace.step import Retention
+from headrace.store.source import Source
+from headrace.weights.sharding import Shard
 from tests.support import checkpoints
 from tests.support.checkpoints import SMOLLM, oracle, tiny_llama, tiny_model
 from tests.support.engines import random_prompt
+from tests.support.reference import ReferenceBackend
 
 PROMPT = random_prompt(40)
 
@@ -45,19 +45,16 @@ class ThreadGroup:
 
 
 def sharded_logits(folder, size, backend=lambda: CpuBackend(1), quantization="none"):
-    architecture, files = read_architecture(folder), Source.named(folder).weights()
-    windows, slots, barrier = (
-        architecture.shape.windows,
-        [None] * size,
-        threading.Barrier(size, timeout=60),
-    )
+    decoder, files = read_decoder(folder, size), Source.named(folder).weights()
+    windows, slots = [each.window for each in decoder.shape.caches], [None] * size
+    barrier = threading.Barrier(size, timeout=60)
     tables = np.tile(np.arange(3, dtype=np.int32), (len(windows), 1, 1))
     batch = Batch(PROMPT, [Span(0, 0, 40, tuple(map(Retention, windows)))], tables, [*range(40)])
     forwards = []
     for rank in range(size):
         own, pools = backend(), [Pool(layer, 3) for layer in range(len(windows))]
-        decoder = ShardedDecoder.load(Shard(architecture, rank, size), quantization, files, own)
-        forwards.append(decoder.compile(ThreadGroup(rank, slots, barrier), own, pools, 40, 40))
+        model = ShardedModel.load(decoder, files, quantization, own, Shard(rank, size), 40)
+        forwards.append(model.compile(ThreadGroup(rank, slots, barrier), own, pools, 40, 40))
     with ThreadPoolExecutor(size) as pool:
         return next(pool.map(lambda forward: forward(batch).clone(), forwards))
 
@@ -75,8 +72,8 @@ def gap(logits, folder):
         (lambda folder: tiny_model(folder, "qwen3", tie_word_embeddings=True), (2,)),
         (checkpoints.tiny_gemma3, (2,)),
         (checkpoints.tiny_gpt2, (3,)),
+        *((write, (2, 6)) for write in checkpoints.MIXTURES + checkpoints.LLAMA_VARIANTS),
     ],
-    ids=["biases, repeated KV heads", "one KV head", "tied, head norms", "windows", "gpt2"],
 )
 def test_shards_give_transformers_logits(tmp_path, write, sizes):
     write(tmp_path)
@@ -98,8 +95,9 @@ def exported(folder, quantization):
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
-def test_a_quantized_export_is_cut_between_its_groups(tmp_path, quantization):
-    folder = tiny_llama(tmp_path / "model", head_dim=64, intermediate_size=300)
+@pytest.mark.parametrize("write", [tiny_llama, checkpoints.tiny_mixtral])
+def test_a_quantized_export_is_cut_between_its_groups(tmp_path, write, quantization):
+    folder = write(tmp_path / "model", head_dim=64, intermediate_size=300)
     export = exported(folder, quantization)
     logits = sharded_logits(export, 2)
     assert logits.equal(sharded_logits(folder, 2, quantization=quantization))
@@ -115,7 +113,7 @@ def test_a_quantized_export_that_cannot_be_cut_is_refused(tmp_path):
 
 def test_each_of_three_ranks_holds_a_third_of_the_weights_and_of_the_cache():
     source = Source.named(SMOLLM)
-    architecture = read_architecture(source.folder)
+    decoder = read_decoder(source.folder)
 
     class Scales(ReferenceBackend):
         held = 0
@@ -123,12 +121,15 @@ def test_each_of_three_ranks_holds_a_third_of_the_weights_and_of_the_cache():
         def pack_matrix(self, weight, bias=None):
             self.held += weight.nbytes
 
+        def kv_cache(self, spec, pool):
+            self.kv_heads = spec.heads
+
     whole = sum(file.stat().st_size for file in source.weights())
     for rank in range(3):
         scales = Scales()
-        model = ShardedDecoder.load(Shard(architecture, rank, 3), "none", source.weights(), scales)
-        assert scales.held / whole == pytest.approx(1 / 3, abs=0.002)
-        assert model.decoder.caches(scales, [Pool(0, 1)])[0].slots.shape[2] == 1
+        model = ShardedModel.load(decoder, source.weights(), "none", scales, Shard(rank, 3), 40)
+        model.compile(None, scales, [Pool(0, 1)], 1, 1)
+        assert scales.held / whole == pytest.approx(1 / 3, abs=0.002) and scales.kv_heads == 1
 
 
 @pytest.mark.parametrize(
@@ -137,7 +138,7 @@ def test_each_of_three_ranks_holds_a_third_of_the_weights_and_of_the_cache():
         (tiny_llama, {"tensor_parallel_size": 3}, "is 3, but .*6 heads and 2 KV.*one of 1, 2, 6$"),
         (tiny_llama, {"tensor_parallel_size": 2, "nnodes": 3}, "nnodes is 3; it must divide"),
         (tiny_llama, {"tensor_parallel_size": 2, "master_addr": "0.0.0.0"}, "an address of this"),
-        (checkpoints.tiny_mixtral, {"tensor_parallel_size": 2}, "needs the tuned decoder"),
+        (checkpoints.tiny_cohere2, {"tensor_parallel_size": 2}, "needs the tuned decoder"),
     ],
 )
 def test_what_cannot_work_is_refused(tmp_path, write, options, problem):

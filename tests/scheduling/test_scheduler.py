@@ -41,7 +41,7 @@ def test_no_block_is_lost_or_wrongly_shared_and_every_request_ends_once(ahead):
     )
     def run(blocks, windows, length, seqs, budget, caching, actions):
         rig, cancelled = Rig(blocks, seqs, budget, caching, windows, length, ahead=ahead), set()
-        limits = rig.intake.limits
+        limits = rig.input_processor.limits
         for action, *values in actions:
             if action == "add":
                 family, tokens, max_tokens, n, rolls, scores = values

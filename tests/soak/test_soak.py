@@ -10,15 +10,15 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.server import HEADRACE, launched
+from scripts.server import HEADRACE, launched
 from tests.soak.harsh_traffic import KINDS
 from tests.soak.traffic import WAYS, recipes, traffic
 from tests.support.checkpoints import PIECES, sentencepiece_tokenizer, tiny_llama
 from tests.support.triton import Triton, wait_for
 
-OVERLOAD, SEATS, QUEUE = 10, 4, 8
+OVERLOAD, SEQUENCES, QUEUE = 10, 4, 8
 FLAGS = [
-    f"--max-num-seqs={SEATS}",
+    f"--max-num-seqs={SEQUENCES}",
     f"--max-queued-requests={QUEUE}",
     "--kv-cache-tokens=640",
     "--max-num-batched-tokens=64",
@@ -80,7 +80,7 @@ async def capacity(load, count):
         for number in numbers:
             await load.one(number)
 
-    await asyncio.gather(*(client() for _ in range(SEATS + 2)))
+    await asyncio.gather(*(client() for _ in range(SEQUENCES + 2)))
     return count / (time.monotonic() - start)
 
 

@@ -60,6 +60,51 @@ def tiny_mixtral(folder, **config):
     return tiny_model(folder, "mixtral", **{"num_local_experts": 4} | config)
 
 
+def tiny_cohere2(folder, **config):
+    """It has no family here, and so runs on transformers' modules."""
+    return tiny_model(folder, "cohere2", **config)
+
+
+MOE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.4}
+GRANITE |= {"logits_scaling": 1.7, "rms_norm_eps": 0.1}
+
+
+def tiny_qwen2_moe(folder, **config):
+    """A dense layer between two with experts, and a shared one beside those."""
+    layers = {"num_hidden_layers": 3, "mlp_only_layers": [1], "shared_expert_intermediate_size": 36}
+    return tiny_model(folder, "qwen2_moe", **MOE | layers | config)
+
+
+def tiny_qwen3_moe(folder, **config):
+    return tiny_model(folder, "qwen3_moe", **MOE | {"norm_topk_prob": True} | config)
+
+
+def tiny_granite(folder, **config):
+    return tiny_model(folder, "granite", **GRANITE | config)
+
+
+def tiny_granite_moe(folder, **config):
+    experts = {"num_local_experts": 6, "num_experts_per_tok": 3, "tie_word_embeddings": True}
+    return tiny_model(folder, "granitemoe", **GRANITE | experts | config)
+
+
+def tiny_phi4(folder, **config):
+    """It rotates three quarters of each head, by LongRoPE past 30 positions."""
+    factors = {"short_factor": [1.5] * 9, "long_factor": [1.0 + n for n in range(9)]}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75} | factors
+    settings = {"rope_parameters": rope, "original_max_position_embeddings": 30, "hidden_size": 144}
+    return tiny_model(folder, "phi3", **settings | config)
+
+
+def tiny_smollm3(folder, **config):
+    return tiny_model(folder, "smollm3", **{"no_rope_layers": [1, 0], "bos_token_id": 0} | config)
+
+
+MIXTURES = [tiny_mixtral, tiny_qwen2_moe, tiny_qwen3_moe, tiny_granite_moe]
+LLAMA_VARIANTS = [tiny_granite, tiny_phi4, tiny_smollm3]
+
+
 def tiny_gpt2(folder, dtype=torch.float32, **config):
     settings = {"vocab_size": TINY_VOCAB, "n_embd": 60, "n_layer": 2, "n_head": 3}
     settings |= {"n_positions": 512, "bos_token_id": 0, "eos_token_id": None}

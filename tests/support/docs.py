@@ -5,8 +5,8 @@ import re
 import shlex
 import subprocess
 
-from benchmarks.server import HEADRACE
 from scripts.generate import ROOT
+from scripts.server import HEADRACE
 
 
 def documented(program, triton):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.server import launched
+from scripts.server import launched
 from tests.support.stock_triton import model_process
 from tests.support.triton import Triton, wait_for
 
@@ -18,10 +18,10 @@ from headrace.triton_models.engine import EngineModel
 from tests.support.injection import inject
 
 class TritonPythonModel(EngineModel):
-    def assemble(self, options, gpu):
-        intake, engine = super().assemble(options, gpu)
+    def build_engine(self, options, gpu):
+        input_processor, engine = super().build_engine(options, gpu)
         inject(engine, {file!r})
-        return intake, engine
+        return input_processor, engine
 """
 _LAUNCHER = """
 from headrace.cli.main import main
@@ -47,7 +47,7 @@ class Faulty(Triton):
 
     def gateway_process(self):
         children = psutil.Process(self.server.process.pid).children()
-        return next(each for each in children if "headrace.gateway.door" in each.cmdline())
+        return next(each for each in children if "headrace.gateway.process" in each.cmdline())
 
     def log(self):
         return "".join(self.server.output)

@@ -49,11 +49,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(200, json.dumps(info).encode())
         if "gated" in model and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.answer(401, **{"X-Error-Code": "GatedRepo"})
+        commit = revision if unlisted else commit_of(folder)
         if name not in files:
-            return self.answer(404, **{"X-Error-Code": "EntryNotFound"})
+            return self.answer(404, **{"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if self.command == "GET":
             self.server.fetched.add(name)
-        commit = revision if unlisted else commit_of(folder)
         return self.answer(200, files[name], ETag=digests[name], **{"X-Repo-Commit": commit})
 
     do_HEAD = do_GET

@@ -6,7 +6,7 @@ from itertools import islice
 from headrace import SamplingParams
 from headrace.engine.core import Engine
 from headrace.engine.defaults import GenerationDefaults
-from headrace.engine.intake import Intake
+from headrace.engine.input_processor import InputProcessor
 from headrace.engine.limits import Limits
 from headrace.engine.request import Abort, Token
 from headrace.execution.runner import Pending
@@ -107,11 +107,15 @@ class Rig:
         self.scheduler = Scheduler(KvManager(layout), seqs)
         self.runner = FakeRunner(layout.table_width)
         self.engine = Engine(self.scheduler, self.runner, runs_ahead=ahead)
-        self.intake = Intake(VOCAB, Limits(layout, 999), GenerationDefaults(), None, caching)
+        self.input_processor = InputProcessor(
+            VOCAB, Limits(layout, 999), GenerationDefaults(), None, caching
+        )
         self.requests, self.events, self.rolled = [], [], set()
 
     def add(self, prompt, max_tokens, **fields):
-        request = self.intake.prepare(prompt, SamplingParams(max_tokens=max_tokens, **fields))
+        request = self.input_processor.prepare(
+            prompt, SamplingParams(max_tokens=max_tokens, **fields)
+        )
         self.requests.append(request)
         self.engine.add(request)
         return request
@@ -155,7 +159,7 @@ class Rig:
         assert endings == [events[-1]]
         aborted, params = isinstance(events[-1], Abort), request.params
         assert not aborted or (cancelled and events[-1].reason == "cancelled")
-        room = self.intake.limits.sequence_tokens - len(request.prompt)
+        room = self.input_processor.limits.sequence_tokens - len(request.prompt)
         if params.context_overflow == "roll":
             room = params.max_tokens
         for index in range(params.n):

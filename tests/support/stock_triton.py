@@ -7,8 +7,8 @@ from uuid import uuid4
 
 import psutil
 
-from benchmarks.server import Ports
 from headrace.launch.locate import embedded_triton
+from scripts.server import Ports
 from tests.support.triton import Triton, wait_for
 
 _SERVICES = ["http", "grpc", "metrics"]

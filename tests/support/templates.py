@@ -5,7 +5,7 @@ from pathlib import Path
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
-from headrace.source import Source
+from headrace.store.source import Source
 from headrace.text.calls.formats import atoms, is_mark
 from headrace.text.tokenizer import Tokenizer
 from tests.support.checkpoints import SMOLLM

@@ -3,7 +3,6 @@
 import http.client
 import json
 import queue
-import re
 import socket
 import time
 from contextlib import closing, contextmanager, suppress
@@ -12,6 +11,7 @@ import numpy as np
 import openai
 import psutil
 import tritonclient.grpc as grpcclient
+from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import np_to_triton_dtype
 
 from headrace_client import Client
@@ -138,7 +138,10 @@ class Triton:
             return response.read().decode()
 
     def metric(self, name):
-        return float(re.search(rf"^headrace_{name}{{.*}} (\S+)$", self.metrics_text(), re.M)[1])
+        samples = (
+            s for f in text_string_to_metric_families(self.metrics_text()) for s in f.samples
+        )
+        return next(each.value for each in samples if each.name == f"headrace_{name}")
 
     def is_idle(self):
         gauges = ("kv_blocks_used", "requests_running", "requests_waiting")

@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from headrace import InvalidRequestError
 from headrace.options import SourceOptions
-from headrace.source import Source
+from headrace.store.source import Source
 from headrace.text.chat import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 from tests.support.checkpoints import GPT2, SMOLLM, piece_ids, sentencepiece_tokenizer

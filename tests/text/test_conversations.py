@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace import InvalidRequestError
-from headrace.source import Source
+from headrace.store.source import Source
 from headrace.text.chat import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 from tests.support.checkpoints import SMOLLM

@@ -7,7 +7,7 @@ import pytest
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
 from headrace import ModelError
-from headrace.source import Source
+from headrace.store.source import Source
 from headrace.text.chat import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 

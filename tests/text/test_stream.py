@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.source import Source
+from headrace.store.source import Source
 from headrace.text.stream import TextStream
 from headrace.text.tokenizer import Tokenizer
 from tests.support.checkpoints import SMOLLM, as_bytes, piece_ids

@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from headrace.errors import OverloadedError
-from headrace.triton_models.lanes import Lanes
+from headrace.triton_models.transport.lanes import Lanes
 
 
 def test_a_full_lane_refuses_and_leaves_the_other_free():

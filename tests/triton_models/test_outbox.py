@@ -7,8 +7,8 @@ from headrace import SamplingParams
 from headrace.engine.request import Abort, Finish, Request, Token
 from headrace.step import Sample
 from headrace.triton_models import outbox as outbox_module
-from headrace.triton_models import window
-from headrace.triton_models.outbox import Outbox
+from headrace.triton_models.transport import window
+from headrace.triton_models.transport.outbox import Outbox
 
 
 class Channel:

@@ -14,7 +14,7 @@ def export(
 ) -> None:
     """Write a model as one checked folder that opens with no network."""
     from headrace.engine.export import export_model  # needs torch, unlike the other commands
-    from headrace.source import Source
+    from headrace.store.source import Source
 
     export_model(Source.fetch(SourceOptions.resolve({"model": model, **given})), folder)
 

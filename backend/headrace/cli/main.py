@@ -10,7 +10,7 @@ from headrace.cli.generate import generate
 from headrace.cli.repository import repository
 from headrace.cli.serve import serve
 from headrace.errors import HeadraceError
-from headrace.logs import log_to_standard_output
+from headrace.system.logs import log_to_standard_output
 from headrace_client import ClientError
 
 app = typer.Typer(

@@ -16,10 +16,10 @@ from headrace.cli.running import (
 from headrace.errors import LaunchError
 from headrace.gateway.settings import OwnTriton, Settings
 from headrace.launch.addresses import DEFAULT_OPENAI_PORT, from_here, listen
-from headrace.launch.door import Door
+from headrace.launch.gateway_process import GatewayProcess
 from headrace.launch.repository import ENSEMBLE, USUAL_NAMES
-from headrace.load_board import board_path
 from headrace.options import EngineOptions, ServerOptions
+from headrace.system.load_board import board_path
 from headrace.text.torchless import keep_torch_out
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def serve(**given: Any) -> None:
         supervisor = running.enter_context(supervised(engine, options, show))
         addresses = supervisor.addresses
         openai = start_gateway(running, supervisor, options, engine.model)
-        http = f"http://{from_here(*addresses.door)}"
+        http = f"http://{from_here(*addresses.gateway)}"
         body = json.dumps({"text_input": "The capital of France is", "max_tokens": 20})
         try:
             show(
@@ -63,7 +63,7 @@ def start_gateway(
 ) -> str:
     """Returns the URL of the OpenAI API."""
     addresses, openai, remark = supervisor.addresses, None, ""
-    ip, port = addresses.door
+    ip, port = addresses.gateway
     http = running.enter_context(listen(ip, port, "http"))
     try:
         if options.openai_port != 0:
@@ -77,12 +77,12 @@ def start_gateway(
     own = OwnTriton(
         http_address=addresses.local("http"),
         metrics_address=addresses.local("metrics"),
-        headers=supervisor.guards.door_headers,
+        headers=supervisor.guards.gateway_headers,
         load_board=str(board_path(USUAL_NAMES.engine, supervisor.memory_prefix)),
     )
     name = options.served_model_name or model
     settings = Settings(addresses.local("grpc"), ENSEMBLE, name, options.api_key, own)
-    supervisor.open_door(Door(dataclasses.asdict(settings), http, openai))
+    supervisor.start_gateway(GatewayProcess(dataclasses.asdict(settings), http, openai))
     return f"http://{from_here(ip, port)}/v1{remark}"
 
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from headrace.load_board import queue_is_full
+from headrace.system.load_board import queue_is_full
 
 
 class Admission:

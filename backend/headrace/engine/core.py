@@ -23,7 +23,7 @@ _NO_TOKEN = (
 
 
 class Vitals(NamedTuple):
-    """What any thread may ask about the machinery under an engine."""
+    """What any thread may ask about the model under an engine."""
 
     # Why no step can run any more, if so.
     failure: Callable[[], str | None] = lambda: None
@@ -122,7 +122,7 @@ class Engine:
             if self._speculator:
                 self._speculator.add_drafts(plan)
             start = time.perf_counter()
-            result = self._result_of(self._runner.launch(plan))
+            result = self._result_of(self._launch(plan))
             if self._costs:
                 self._costs.record(plan, self._scheduler.by_row, time.perf_counter() - start)
             if self._speculator:
@@ -137,7 +137,7 @@ class Engine:
         before, self._unread = self._unread, None
         try:
             if plan.rows:  # there are none if all wait for their last token
-                self._unread = _Step(self._by_row.copy(), self._runner.launch(plan))
+                self._unread = _Step(self._by_row.copy(), self._launch(plan))
         except Exception as error:
             events += self._fail(self._in(plan), error)
         if before:
@@ -146,6 +146,10 @@ class Engine:
             self._scheduler.commit(plan)
             self._scheduler.await_samples(plan)
         return events
+
+    def _launch(self, plan: StepPlan) -> Pending:
+        guides = {each.row: self._by_row[each.row].request.guide for each in plan.arrivals}
+        return self._runner.launch(plan, guides)
 
     def _read(self, step: _Step) -> list[Event]:
         try:
@@ -223,7 +227,7 @@ class Engine:
     def _end_with_no_token(self, choice: Choice) -> list[Event]:
         # A NaN may be in its blocks, where the next prompt like it would find it.
         self._scheduler.kv.forget_prefixes(choice.sequence)
-        if (guide := choice.sequence.sampling.guide) and guide.failure:
+        if (guide := choice.request.guide) and guide.failure:
             return self.abort(Abort(choice.request, "invalid", guide.failure))
         return self.abort(Abort(choice.request, "error", _NO_TOKEN))
 

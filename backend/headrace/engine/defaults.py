@@ -8,17 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from headrace.errors import InvalidRequestError, ModelError
-from headrace.hub import read_json, read_optional_json
-from headrace.sampling_params import SamplingParams, checked_field
+from headrace.sampling_params import MODEL_FIELDS, SamplingParams, checked_field
+from headrace.store.hub import read_json, read_optional_json
 
-_FIELDS = {
-    "max_new_tokens": "max_tokens",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-}
+_THEIR_NAMES = {"max_tokens": "max_new_tokens"}
 # transformers' own, for a file that samples and is silent on them.
 _SAMPLING = {"temperature": 1.0, "top_k": 50}
 
@@ -28,10 +21,10 @@ class GenerationDefaults:
     eos_token_ids: frozenset[int] = frozenset()
     fields: dict[str, Any] = field(default_factory=dict)
 
-    def pick(self, params: SamplingParams, name: str, otherwise: Any) -> Any:
-        """The request's value, else the model's, else `otherwise`."""
-        value = getattr(params, name)
-        return self.fields.get(name, otherwise) if value is None else value
+    def filled_in(self, params: SamplingParams) -> dict[str, Any]:
+        """Every field: the request's value, else the model's, else the declared one."""
+        defaults = MODEL_FIELDS | self.fields
+        return {name: defaults.get(name) if v is None else v for name, v in vars(params).items()}
 
     def __str__(self) -> str:
         settings = ", ".join(f"{name} {value}" for name, value in self.fields.items())
@@ -51,8 +44,8 @@ def read_defaults(folder: Path, tokenizer_eos: int | None = None) -> GenerationD
         )
         fields = {
             name: checked_field(name, config[key], key)
-            for key, name in _FIELDS.items()
-            if config.get(key) is not None
+            for name in MODEL_FIELDS
+            if config.get(key := _THEIR_NAMES.get(name, name)) is not None
         }
     except InvalidRequestError as error:
         raise ModelError(f"in the generation settings of {folder}, {error}") from error

@@ -11,19 +11,18 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from headrace import disk, hub, manifest, resources
 from headrace.errors import ExportError, ModelError, NotTunedError, first_line
-from headrace.models.architecture import Architecture, LayerSource
-from headrace.models.blueprint import read_blueprint
-from headrace.models.checkpoint import Checkpoint
-from headrace.models.families import read_architecture
-from headrace.models.fused import layer_prefix
-from headrace.models.quantization import read_weights
-from headrace.models.weight_files import WeightFiles
-from headrace.ops.quantized import Quantized
-from headrace.source import Source
+from headrace.models.families import read_decoder
+from headrace.models.loader import find_loader
+from headrace.store import disk, hub, manifest
+from headrace.store.source import Source
+from headrace.system import resources
 from headrace.text.loading import has_tokenizer
 from headrace.text.tokenizer import Tokenizer
+from headrace.weights.checkpoint import Checkpoint
+from headrace.weights.files import WeightFiles
+from headrace.weights.loading import WeightReader
+from headrace.weights.sharding import Shard
 
 _log = logging.getLogger(__name__)
 _PART_BYTES = 500e6
@@ -35,7 +34,7 @@ def export_model(source: Source, target: Path) -> None:
     target = target.expanduser().resolve()
     try:
         _check_replaceable(target)
-        read_blueprint(source)
+        find_loader(source)
         reads_text = source.options.tokenizer or has_tokenizer(source)
         template = Tokenizer(source).pretrained.chat_template if reads_text else None
         weights, small = source.weights(verify=True), _small_files(source)
@@ -102,7 +101,7 @@ def _small_files(source: Source) -> list[Path]:
 def _write_weights(source: Source, weights: list[Path], folder: Path) -> None:
     """In parts, so that no more than one is in memory."""
     try:
-        checkpoint = Checkpoint(weights, read_architecture(source.folder))
+        checkpoint = Checkpoint(weights, read_decoder(source.folder).weight_map)
         parts, indexed = _fused(checkpoint, source.options.quantization), False
     except NotTunedError:
         parts, indexed = _as_they_are(WeightFiles(weights)), True
@@ -123,20 +122,7 @@ def _fused(checkpoint: Checkpoint, quantization: str) -> Iterator[dict[str, Tens
     from headrace.ops.cpu.backend import CpuBackend
 
     backend = CpuBackend(resources.usable_cores())
-
-    def part(owner: Architecture | LayerSource, prefix: str) -> dict[str, Tensor]:
-        tensors = {}
-        for name, weight, bias in read_weights(checkpoint, owner, quantization, backend):
-            if isinstance(weight, Quantized):
-                tensors[f"{prefix}{name}.scales"], weight = weight.scales, weight.codes
-            tensors[f"{prefix}{name}.weight"] = weight.contiguous()
-            if bias is not None:
-                tensors[f"{prefix}{name}.bias"] = bias
-        return tensors
-
-    yield part(checkpoint.architecture, "")
-    for index, layer in enumerate(checkpoint.architecture.layers):
-        yield part(layer, layer_prefix(index))
+    return WeightReader(checkpoint, quantization, backend, Shard()).exported()
 
 
 def _as_they_are(files: WeightFiles) -> Iterator[dict[str, Tensor]]:

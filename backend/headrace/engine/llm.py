@@ -7,16 +7,17 @@ from collections.abc import Sequence
 from numbers import Number
 from typing import Any
 
-from headrace.engine.assembly import assemble
 from headrace.engine.request import Abort, Request, Token
 from headrace.engine.results import CompletionOutput, Logprob, RequestOutput
+from headrace.engine.startup.engine import build_engine
 from headrace.errors import EngineError, InvalidRequestError, bad_field
 from headrace.options import EngineOptions
-from headrace.sampling_params import SamplingParams, checked_text
+from headrace.sampling_params import SamplingParams
 from headrace.step import Sample
 from headrace.text.stream import TextStream
+from headrace.validation import checked_text
 
-Prompt = str | Sequence[int]
+PromptType = str | Sequence[int]
 
 
 class LLM:
@@ -24,12 +25,12 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         resolved = EngineOptions.resolve({"model": model, **options})
-        self._intake, self._engine = assemble(resolved)
+        self._input_processor, self._engine = build_engine(resolved)
         self._lock = threading.Lock()
 
     def generate(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: PromptType | Sequence[PromptType],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
     ) -> list[RequestOutput]:
         """Runs the prompts as one in-flight batch, and returns a result for each, in order.
@@ -42,7 +43,7 @@ class LLM:
         requests = []
         for number, (prompt, params) in enumerate(zip(batch, all_params, strict=True)):
             try:
-                requests.append(self._intake.prepare(self._token_ids(prompt), params))
+                requests.append(self._input_processor.prepare(self._token_ids(prompt), params))
             except InvalidRequestError as error:
                 raise error.within(f"prompts[{number}]") from None
         with self._lock:
@@ -63,7 +64,7 @@ class LLM:
         if isinstance(prompt, str):
             if not checked_text("the prompt", prompt):
                 return []
-            return self._intake.text_for("a text prompt").encode(prompt)
+            return self._input_processor.text_for("a text prompt").encode(prompt)
         if not isinstance(prompt, list | tuple | range):
             raise bad_field("the prompt", prompt, "text or a list of token ids")
         return prompt
@@ -89,7 +90,7 @@ class LLM:
     def _completion(self, tokens: list[Token]) -> CompletionOutput:
         request, finish = tokens[-1].request, tokens[-1].finish
         assert finish is not None
-        params, tokenizer = request.params, self._intake.tokenizer
+        params, tokenizer = request.params, self._input_processor.tokenizer
         token_ids = [token.sample.token_id for token in tokens]
         text = ""
         if tokenizer is not None:
@@ -110,7 +111,7 @@ class LLM:
         )
 
     def _logprobs(self, sample: Sample) -> dict[int, Logprob]:
-        tokenizer = self._intake.tokenizer
+        tokenizer = self._input_processor.tokenizer
         return {
             token_id: Logprob(logprob, rank, tokenizer.piece(token_id) if tokenizer else None)
             for token_id, logprob, rank in sample.logprobs

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.engine.devices import backend_for
 from headrace.engine.export import export_model
-from headrace.engine.intake import checked_token_ids
-from headrace.engine.machinery import blueprint_for, build_machinery
+from headrace.engine.input_processor import checked_token_ids
+from headrace.engine.startup.backend import backend_for
+from headrace.engine.startup.model import load_model, loader_for
 from headrace.errors import HeadraceError, bad_field
 from headrace.options import RaggedOptions
-from headrace.sampling_params import whole_number
 from headrace.scheduling.sequence import Sequence, plan_chunks
-from headrace.source import Source
 from headrace.step import BLOCK_TOKENS, Arrival, blocks_for
+from headrace.store.source import Source
+from headrace.validation import whole_number
 
 _ANY_COUNT = 2**63 - 1
 
@@ -62,13 +62,13 @@ class RaggedEngine:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._options = RaggedOptions.resolve({"model": model, **options})
         self._source = Source.fetch(self._options)
-        blueprint = blueprint_for(self._source, self._options)
-        rows, shape = self._options.max_tracked_sequences, blueprint.shape
+        loader = loader_for(self._source, self._options)
+        rows, shape = self._options.max_tracked_sequences, loader.shape
         backend = backend_for(self._options, self._source.folder)
-        parts = build_machinery(self._options, blueprint, backend, rows)
-        self._max_seqs, self._device = parts.max_num_seqs, backend.device
+        parts = load_model(self._options, loader, backend, rows)
+        self._max_seqs, self._device = parts.max_num_seqs, backend.device.torch_device
         self._vocab_size, self._kv, self._runner = shape.vocab_size, parts.kv, parts.runner
-        self._stretch = shape.ntk.stretch(self._options.ntk_length or 0) if shape.ntk else 1.0
+        self._columns = shape.columns_for(self._options.ntk_length or 0)
         self._rolls = self._options.context_overflow == "roll"
         self._max_length = _ANY_COUNT if self._rolls else self._kv.layout.max_model_len
         self._sequences: dict[Hashable, Sequence] = {}
@@ -179,7 +179,7 @@ class RaggedEngine:
         row = self._free_rows.pop()
         # No prefix cache: `can_schedule` sees only lengths, and must still agree with `put`.
         sequence = Sequence(
-            array("i"), cache_salt=None, rolls=self._rolls, stretch=self._stretch, row=row
+            array("i"), cache_salt=None, rolls=self._rolls, columns=self._columns, row=row
         )
         self._kv.open(sequence)
         self._sequences[uid] = sequence

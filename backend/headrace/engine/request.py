@@ -7,6 +7,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
+from headrace.execution.logits_processors import Guide
 from headrace.sampling_params import SamplingParams
 from headrace.scheduling.sequence import Sequence
 from headrace.step import Sample
@@ -37,6 +38,7 @@ class Request:
     prompt_scores: list[Sample] = field(default_factory=list)
     # Prompt tokens that sequence 0 found in the cache. Known by its first token.
     cached_tokens: int = 0
+    guide: Guide | None = None
     # Seconds from its arrival.
     timeout: float = math.inf
 

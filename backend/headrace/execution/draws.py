@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import numpy.typing as npt
 
-from headrace.ops.interface import Draw
+from headrace.ops.sampling import Draw
 from headrace.step import SamplingSpec
 
 # SplitMix64, which can jump to any place in its stream.

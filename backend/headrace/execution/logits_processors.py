@@ -7,8 +7,27 @@ from typing import Protocol
 
 import numpy as np
 
-from headrace.ops.edits import Edits
-from headrace.step import Constraint, SamplingSpec
+from headrace.ops.sampling import Edits
+from headrace.step import SamplingSpec
+
+
+class Constraint(Protocol):
+    """One sequence's way through a grammar."""
+
+    def mask(self) -> bytes | None:
+        """A bit for each token that may come next, lowest first. None allows all."""
+
+    def accept(self, token_id: int) -> None: ...
+
+
+class Guide(Protocol):
+    """A request's grammar. It has state, so it goes to the runner beside the plan, not in it."""
+
+    @property
+    def failure(self) -> str | None:
+        """Why it allows no more tokens, if it has given up."""
+
+    def start(self) -> Constraint: ...
 
 
 class LogitsProcessor(Protocol):
@@ -19,7 +38,9 @@ class LogitsProcessor(Protocol):
         """Learns which token was then chosen."""
 
 
-def processors_for(spec: SamplingSpec, prompt: Sequence[int]) -> list[LogitsProcessor]:
+def processors_for(
+    spec: SamplingSpec, prompt: Sequence[int], guide: Guide | None
+) -> list[LogitsProcessor]:
     processors: list[LogitsProcessor] = []
     if spec.logit_bias:
         processors.append(Bias(spec.logit_bias))
@@ -31,8 +52,8 @@ def processors_for(spec: SamplingSpec, prompt: Sequence[int]) -> list[LogitsProc
         processors.append(BadPhrases(spec.banned_after))
     if spec.min_tokens and spec.stop_token_ids:
         processors.append(MinTokens(spec.min_tokens, spec.stop_token_ids))
-    if spec.guide:
-        processors.append(Constrained(spec.guide.start()))
+    if guide:
+        processors.append(Constrained(guide.start()))
     return processors
 
 

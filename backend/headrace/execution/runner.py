@@ -1,6 +1,6 @@
 """Runs step plans on a model. It owns the KV tensors, but never decides who uses a block."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, compress, islice
 from operator import add
 from typing import NamedTuple, Protocol
@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from headrace.cache_spec import Pool
+from headrace.execution.logits_processors import Guide
 from headrace.execution.sampler import Sampler
-from headrace.models.blueprint import Model
-from headrace.models.shape import Pool
-from headrace.ops.interface import Backend, Batch, Spans
-from headrace.step import NewBlock, Retention, StepPlan, StepResult, table_entry
+from headrace.models.loader import Model
+from headrace.ops.backend import Backend
+from headrace.ops.batch import Batch, Spans
+from headrace.step import Columns, NewBlock, Retention, StepPlan, StepResult, table_entry
 
 
 class Pending(NamedTuple):
@@ -22,10 +24,11 @@ class Pending(NamedTuple):
 
 
 class Runner(Protocol):
-    def launch(self, plan: StepPlan) -> Pending:
+    def launch(self, plan: StepPlan, guides: Mapping[int, Guide | None]) -> Pending:
         """Starts a step. A device may still be working on it, and on the one before.
 
         Steps run in the order of their launch. One with drafts must be read before the next.
+        `guides` are those of the plan's arrivals, by row.
         """
 
 
@@ -45,7 +48,7 @@ class ModelRunner:
         self._block_tables = np.zeros((len({pool.group for pool in pools}), *table_shape), np.int32)
         rows = table_shape[0]
         self._retentions: list[tuple[Retention, ...]] = [()] * rows
-        self._stretches = [1.0] * rows
+        self._columns = [Columns()] * rows
         self._sampler = Sampler(backend, rows)
         self._backend = backend
 
@@ -53,10 +56,10 @@ class ModelRunner:
         """A count that rises during a step. Any thread may ask."""
         return self._backend.progress() + self._sampler.progress
 
-    def launch(self, plan: StepPlan) -> Pending:
+    def launch(self, plan: StepPlan, guides: Mapping[int, Guide | None]) -> Pending:
         sampler, logits = self._sampler, self.logits(plan)
         for arrival in plan.arrivals:
-            sampler.admit(arrival)
+            sampler.admit(arrival, guides.get(arrival.row))
         rows = plan.sampling_rows()
         positions = list(compress(map(add, plan.starts, plan.lengths), plan.samples))
         counts = [len(each) for each in (rows, *plan.scores.values(), *plan.drafts.values())]
@@ -78,7 +81,7 @@ class ModelRunner:
     def logits(self, plan: StepPlan) -> Tensor:
         """One forward pass. A row for each chunk that samples, then for scores, then for drafts."""
         for new in plan.arrivals:
-            self._retentions[new.row], self._stretches[new.row] = new.retentions, new.stretch
+            self._retentions[new.row], self._columns[new.row] = new.retentions, new.columns
         if not plan.rows:
             return torch.empty(0)
         token_ids, lengths = _with_drafts(plan) if plan.drafts else (plan.token_ids, plan.lengths)
@@ -91,8 +94,8 @@ class ModelRunner:
             outputs += range(firsts[chunk] + plan.lengths[chunk], firsts[chunk] + lengths[chunk])
 
         retentions = [self._retentions[row] for row in plan.rows]
-        stretches = [self._stretches[row] for row in plan.rows]
-        spans = Spans(plan.rows, plan.starts, lengths, retentions, stretches)
+        columns = [self._columns[row] for row in plan.rows]
+        spans = Spans(plan.rows, plan.starts, lengths, retentions, columns)
         latest = self._sampler.latest
         awaited = latest.token_ids if latest and min(token_ids) < 0 else None
         changed = self._enter(plan.new_blocks)

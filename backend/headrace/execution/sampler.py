@@ -8,9 +8,9 @@ from torch import Tensor
 
 from headrace.errors import EngineError
 from headrace.execution.draws import Draws
-from headrace.execution.logits_processors import LogitsProcessor, processors_for
-from headrace.ops.edits import Edits
-from headrace.ops.interface import Backend, Ranking
+from headrace.execution.logits_processors import Guide, LogitsProcessor, processors_for
+from headrace.ops.backend import Backend
+from headrace.ops.sampling import Edits, TopLogprobs
 from headrace.step import Arrival, RankedToken, Sample, SamplingSpec
 
 # JSON has no -inf.
@@ -53,10 +53,10 @@ class Sampler:
         # Rises with each row's work on the host, which together may take long.
         self.progress = 0
 
-    def admit(self, arrival: Arrival) -> None:
+    def admit(self, arrival: Arrival, guide: Guide | None = None) -> None:
         row, spec = arrival.row, arrival.sampling
         self._draws.admit(row, spec)
-        self._specs[row], self._processors[row] = spec, processors_for(spec, arrival.prompt)
+        self._specs[row], self._processors[row] = spec, processors_for(spec, arrival.prompt, guide)
         self.progress += 1
         self._special.discard(row)
         if self._processors[row] or spec.logprobs is not None:
@@ -72,10 +72,10 @@ class Sampler:
         if processors := {i: own for i, row in special if (own := self._processors[row])}:
             self._edit(logits, processors)
         token_ids = backend.sample(logits, self._draws.at(rows, positions))
-        arrived = backend.download(token_ids)
-        rankings: Callable[[], list[Ranking]] = list
+        arrived = backend.device.download(token_ids)
+        rankings: Callable[[], list[TopLogprobs]] = list
         if logprobs is not None:
-            chosen = token_ids[backend.upload(np.array(list(counts)))]
+            chosen = token_ids[backend.device.upload(np.array(list(counts)))]
             rankings = backend.rank(logprobs, chosen, list(counts.values()))
 
         def read() -> Samples:
@@ -124,7 +124,7 @@ class Sampler:
         """Starts on the log probability of each given token, under the row of logits before it."""
         backend, count = self._backend, self._specs[row].prompt_logprobs or 0
         logprobs = backend.log_softmax(logits, range(len(token_ids)))
-        ids = backend.upload(np.array(token_ids))
+        ids = backend.device.upload(np.array(token_ids))
         rankings = backend.rank(logprobs, ids, [count] * len(token_ids))
         return lambda: list(map(_ranked, token_ids, rankings()))
 
@@ -146,7 +146,7 @@ def _bare(token_id: int) -> Sample | None:
     return Sample(token_id) if token_id >= 0 else None
 
 
-def _ranked(token_id: int, ranking: Ranking) -> Sample:
+def _ranked(token_id: int, ranking: TopLogprobs) -> Sample:
     entries = {token_id: (ranking.logprob, ranking.rank)}
     for rank, (other, logprob) in enumerate(zip(ranking.top, ranking.top_logprobs, strict=True), 1):
         entries.setdefault(other, (logprob, rank))

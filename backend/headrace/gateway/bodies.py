@@ -1,22 +1,23 @@
 """The request bodies. A field that is not declared here is refused by name."""
 
 import codecs
-import difflib
 import json
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 from pydantic_core import ErrorDetails, from_json
 
 from headrace import request_limits
-from headrace.errors import brief
+from headrace.errors import brief, did_you_mean
 from headrace.gateway.errors import ApiError, refusal
+from headrace.sampling_params import FIELDS, Declared
+from headrace.triton_models.contracts.tensors import SAMPLING_INPUTS
 
 Json = dict[str, Any]
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
 _TopCount = Annotated[int, Field(ge=0, le=request_limits.TOP_LOGPROBS.most)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-_Body = TypeVar("_Body", bound="Generation")
+_Body = TypeVar("_Body", bound="GenerationBody")
 # The engine checks these too, but only after we have gone through every item.
 _COUNTED = {
     "messages": request_limits.MESSAGES,
@@ -66,7 +67,7 @@ class StructuredOutputs(_Object):
     grammar: str | None = None
 
 
-class Function(_Object):
+class FunctionBody(_Object):
     name: str = Field(min_length=1)
     description: str | None = None
     parameters: Json | None = None
@@ -75,11 +76,24 @@ class Function(_Object):
 
 class Tool(_Object):
     type: Literal["function"] = "function"
-    function: Function
+    function: FunctionBody
 
 
-class Generation(_Object):
-    """What both routes take."""
+def _optional(field: Declared) -> Any:
+    kind: Any = field.kind
+    return (list[kind] if field.is_list else kind) | None, None
+
+
+# The engine checks their ranges.
+_SamplingFields: Any = create_model(
+    "SamplingFields",
+    __base__=_Object,
+    **{name: _optional(FIELDS[name]) for name in SAMPLING_INPUTS},
+)
+
+
+class GenerationBody(_SamplingFields):  # type: ignore[misc]
+    """What both routes take: every sampling field, of which OpenAI's have its own ranges."""
 
     # Fields that are taken only at a value where they do nothing.
     idle_values: ClassVar[Json] = {
@@ -106,16 +120,7 @@ class Generation(_Object):
     # Labels for the caller's own use.
     user: str | None = None
     # vLLM's additions, and ours.
-    top_k: int | None = None
-    min_p: float | None = None
-    min_tokens: _Count | None = None
-    repetition_penalty: float | None = None
-    ignore_eos: bool | None = None
     stop_token_ids: list[_Count] | None = None
-    bad_words: list[str] | None = None
-    context_overflow: str | None = None
-    priority: int | None = None
-    cache_salt: str | None = None
     timeout: float | None = Field(None, gt=0)
     structured_outputs: StructuredOutputs | None = None
     guided_json: Any = None
@@ -124,8 +129,8 @@ class Generation(_Object):
     guided_grammar: str | None = None
 
 
-class CompletionBody(Generation):
-    idle_values: ClassVar[Json] = Generation.idle_values | {
+class CompletionBody(GenerationBody):
+    idle_values: ClassVar[Json] = GenerationBody.idle_values | {
         "add_special_tokens": True,
         "suffix": "",
     }
@@ -137,8 +142,8 @@ class CompletionBody(Generation):
     logprobs: _TopCount | None = None
 
 
-class ChatBody(Generation):
-    idle_values: ClassVar[Json] = Generation.idle_values | {
+class ChatBody(GenerationBody):
+    idle_values: ClassVar[Json] = GenerationBody.idle_values | {
         "add_generation_prompt": True,
         "modalities": ["text"],
         "store": False,
@@ -149,7 +154,7 @@ class ChatBody(Generation):
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: _TopCount = 0
-    tools: list[Tool] = []
+    tools: list[Tool] = Field([])
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json | None = None
@@ -178,12 +183,13 @@ def parse(kind: type[_Body], given: Json) -> _Body:
         if isinstance(given.get(name), list | dict):
             limit.check(name, len(given[name]))
     try:
-        return kind.model_validate(given)
+        body: _Body = kind.model_validate(given)
+        return body
     except ValidationError as error:
         raise _explained(kind, error.errors()[0]) from None
 
 
-def _explained(kind: type[Generation], problem: ErrorDetails) -> ApiError:
+def _explained(kind: type[GenerationBody], problem: ErrorDetails) -> ApiError:
     steps = [step for step in problem["loc"] if step != "[key]"]
     field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:200]
     if problem["type"] == "missing":
@@ -191,8 +197,7 @@ def _explained(kind: type[Generation], problem: ErrorDetails) -> ApiError:
             f"{field} is missing; it is required", field, code="missing_required_parameter"
         )
     if problem["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(field, kind.model_fields, n=1, cutoff=0.85)
-        remedy = f"did you mean {close[0]}?" if close else "leave it out"
+        remedy = did_you_mean(field, kind.model_fields, cutoff=0.85) or "leave it out"
         return ApiError(f"{field} is not supported; {remedy}", field, code="unsupported_parameter")
     wanted = "it must be an object" if problem["type"] == "model_type" else problem["msg"]
     wanted = wanted.replace("Input should", "it must")

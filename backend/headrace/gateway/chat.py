@@ -6,8 +6,8 @@ from dataclasses import replace
 from headrace.gateway import logprobs
 from headrace.gateway.bodies import ChatBody, Json
 from headrace.gateway.errors import refusal
-from headrace.gateway.guides import Guide, guide_of
 from headrace.gateway.job import Job, finish_reason
+from headrace.gateway.output_formats import OutputFormat, output_format_of
 from headrace.gateway.tools import tool_choice_of
 from headrace.text.calls.choice import GUIDE_TYPE
 from headrace.text.calls.parser import CallPiece, Parsed
@@ -19,9 +19,11 @@ class ChatJob(Job):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: ChatBody) -> None:
-        for_text = guide_of(body)
+        for_text = output_format_of(body)
         self._tools = tools = tool_choice_of(body, for_text)
-        super().__init__(body, Guide("tools", GUIDE_TYPE, tools.encode()) if tools else for_text)
+        super().__init__(
+            body, OutputFormat("tools", GUIDE_TYPE, tools.encode()) if tools else for_text
+        )
         if tools and tools.is_forced:  # there is no text for them to end, only a call to break
             self.inputs |= {"stop_words": None, "stop_token_ids": None}
         if body.top_logprobs and not body.logprobs:

@@ -8,9 +8,9 @@ from headrace import request_limits
 from headrace.errors import about
 from headrace.gateway.bodies import CompletionBody, Json
 from headrace.gateway.errors import refusal
-from headrace.gateway.guides import guide_of
 from headrace.gateway.job import Job, finish_reason
 from headrace.gateway.logprobs import ForCompletion
+from headrace.gateway.output_formats import output_format_of
 from headrace_client import Completion
 
 
@@ -19,7 +19,7 @@ class CompletionJob(Job):
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, body: CompletionBody) -> None:
-        super().__init__(body, guide_of(body))
+        super().__init__(body, output_format_of(body))
         if body.best_of not in (None, 1, body.n):
             raise refusal("best_of", body.best_of, "n or left out, since nothing else is supported")
         self._n, self._echo, self._has_logprobs = body.n, body.echo, body.logprobs is not None

@@ -6,31 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from typing import ClassVar
 
-from headrace.gateway.bodies import Generation, Json
+from headrace.gateway.bodies import GenerationBody, Json
 from headrace.gateway.errors import from_triton, refusal
-from headrace.gateway.guides import Guide
+from headrace.gateway.output_formats import OutputFormat
 from headrace.gateway.pipeline import Ticket
-from headrace.triton_models.contract import TICKET
+from headrace.triton_models.contracts.tensors import SAMPLING_INPUTS, TICKET
 from headrace_client import AsyncClient, ClientError, Completion
 
-_SAME_NAMES = {
-    "bad_words",
-    "cache_salt",
-    "context_overflow",
-    "frequency_penalty",
-    "ignore_eos",
-    "logit_bias",
-    "max_tokens",
-    "min_p",
-    "min_tokens",
-    "presence_penalty",
-    "priority",
-    "repetition_penalty",
-    "stop_token_ids",
-    "temperature",
-    "timeout",
-    "top_k",
-}
 # For a top_p of 0, which the ensemble takes as not given.
 _ONLY_THE_LIKELIEST = 1e-9
 
@@ -40,12 +22,12 @@ class Job(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: Generation, guide: Guide | None) -> None:
+    def __init__(self, body: GenerationBody, guide: OutputFormat | None) -> None:
         self._body, self.streams = body, body.stream
         self.inputs: Json = _sampling_inputs(body) | (guide.inputs() if guide else {})
         # The request's name for each input that Triton's errors may name.
         self.field_names = {name: name for name in type(body).model_fields}
-        self.field_names |= {"stop_words": "stop", "num_return_sequences": "n"}
+        self.field_names |= {spec.name: name for name, spec in SAMPLING_INPUTS.items()}
         if guide:
             self.field_names["guided_decoding_guide"] = guide.field
         self._prompt_tokens: dict[int, int] = {}
@@ -113,12 +95,13 @@ def finish_reason(piece: Completion) -> str | None:
     return "length" if piece.finish_reason == "capacity" else piece.finish_reason
 
 
-def _sampling_inputs(body: Generation) -> Json:
+def _sampling_inputs(body: GenerationBody) -> Json:
     stop = [body.stop] if isinstance(body.stop, str) else [] if body.stop is None else body.stop
     if not isinstance(stop, list) or not all(isinstance(each, str) for each in stop):
         raise refusal("stop", body.stop, "text or a list of texts")
-    return body.model_dump(include=_SAME_NAMES) | {
-        "num_return_sequences": body.n,
+    return {spec.name: getattr(body, name) for name, spec in SAMPLING_INPUTS.items()} | {
+        "logit_bias": body.logit_bias,
+        "timeout": body.timeout,
         "stop_words": stop,
         "top_p": None if body.top_p is None else max(body.top_p, _ONLY_THE_LIKELIEST),
         "seed": None if body.seed is None else body.seed % 2**64,

@@ -7,10 +7,10 @@ from typing import Any
 from headrace.gateway.bodies import Json
 
 # From Triton, for one token: itself, then the likeliest others.
-Ranking = Sequence[Json]
+TokenEntries = Sequence[Json]
 
 
-def for_chat(rankings: Sequence[Ranking], top: int) -> Json:
+def for_chat(rankings: Sequence[TokenEntries], top: int) -> Json:
     def entry(token: Json) -> Json:
         return {"token": _name(token), "logprob": token["logprob"], "bytes": token["bytes"]}
 
@@ -28,7 +28,7 @@ class ForCompletion:
         self._offset = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
-    def of_prompt(self, rankings: Sequence[Ranking], text: str) -> Json:
+    def of_prompt(self, rankings: Sequence[TokenEntries], text: str) -> Json:
         """`text` starts with the prompt."""
         offsets = []
         for ranking in rankings:
@@ -39,7 +39,7 @@ class ForCompletion:
             self._offset += len(next(found, ""))
         return _columns(rankings, offsets)
 
-    def of_output(self, rankings: Sequence[Ranking]) -> Json:
+    def of_output(self, rankings: Sequence[TokenEntries]) -> Json:
         offsets = []
         for ranking in rankings:
             offsets.append(self._offset)
@@ -48,8 +48,8 @@ class ForCompletion:
         return _columns(rankings, offsets)
 
 
-def _columns(rankings: Sequence[Ranking], offsets: list[int]) -> Json:
-    def top(ranking: Ranking) -> Any:
+def _columns(rankings: Sequence[TokenEntries], offsets: list[int]) -> Json:
+    def top(ranking: TokenEntries) -> Any:
         if ranking[0]["logprob"] is None:
             return None
         likeliest: Json = {}
@@ -65,7 +65,7 @@ def _columns(rankings: Sequence[Ranking], offsets: list[int]) -> Json:
     }
 
 
-def _by_rank(ranking: Ranking) -> list[Json]:
+def _by_rank(ranking: TokenEntries) -> list[Json]:
     return sorted(ranking, key=lambda token: token["rank"])
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from headrace.errors import OVERLOADED, SHUTTING_DOWN
 from headrace.gateway.errors import ApiError
 from headrace.gateway.settings import Settings
-from headrace.load_board import BoardReader
-from headrace.triton_models.contract import CANCEL_TICKETS, TICKET_LENGTH
+from headrace.system.load_board import BoardReader
+from headrace.triton_models.contracts.tensors import CANCEL_TICKETS, TICKET_LENGTH
 from headrace_client import AsyncClient
 
 _PROBE_PATIENCE_SECONDS = 0.1
@@ -20,7 +20,7 @@ _TICKETS_A_MESSAGE = 1024
 
 
 class Ticket:
-    """One request's. triton_models/tickets.py says what it is for."""
+    """One request's. transport/tickets.py says what it is for."""
 
     def __init__(self, unanswered: set["Ticket"]) -> None:
         self.name = secrets.token_hex(TICKET_LENGTH // 2)
@@ -38,7 +38,7 @@ class Pipeline:
     def __init__(self, settings: Settings) -> None:
         self.client = AsyncClient(settings.triton_url, settings.triton_model, settings.api_key)
         own = settings.own_triton
-        self._board = own and BoardReader(Path(own.load_board), "door")
+        self._board = own and BoardReader(Path(own.load_board), "gateway")
         self.is_draining = False
         self._unanswered: set[Ticket] = set()
         self._open = 0

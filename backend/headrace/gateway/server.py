@@ -11,10 +11,10 @@ from typing import NoReturn
 
 from aiohttp import web
 
-from headrace import resources
 from headrace.errors import LaunchError
 from headrace.gateway.app import Gateway
 from headrace.gateway.settings import Settings
+from headrace.system import resources
 
 _STOP_SECONDS = 2
 _BACKLOG = 4096
@@ -28,12 +28,12 @@ _SILENT = logging.Logger("headrace.http", logging.CRITICAL)
 
 class GatewayServer:
     def __init__(
-        self, settings: Settings, openai: socket.socket | None, door: socket.socket | None = None
+        self, settings: Settings, openai: socket.socket | None, http: socket.socket | None = None
     ) -> None:
-        """`door` has Triton's routes beside OpenAI's."""
+        """`http` has Triton's routes beside OpenAI's."""
         resources.allow_many_open_files()
         self._settings = settings
-        self._listeners = {each: each is door for each in (openai, door) if each}
+        self._listeners = {each: each is http for each in (openai, http) if each}
         self._started = threading.Event()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), daemon=True)
 

@@ -5,14 +5,14 @@ from typing import cast
 from headrace.errors import about
 from headrace.gateway.bodies import ChatBody, Json
 from headrace.gateway.errors import ApiError, refusal
-from headrace.gateway.guides import Guide
+from headrace.gateway.output_formats import OutputFormat
 from headrace.sampling_params import StructuredOutputsParams
 from headrace.text.calls.choice import Function, ToolChoice
 
 _CHOICES = 'none, auto, required or {"type": "function", "function": {"name": "…"}}'
 
 
-def tool_choice_of(body: ChatBody, for_text: Guide | None) -> ToolChoice | None:
+def tool_choice_of(body: ChatBody, for_text: OutputFormat | None) -> ToolChoice | None:
     """None if it may call nothing. `for_text` is the form of an answer that is not a call."""
     given, choice = [tool.function for tool in body.tools], body.tool_choice
     functions = [Function(each.name, each.parameters, bool(each.strict)) for each in given]
@@ -37,10 +37,10 @@ def tool_choice_of(body: ChatBody, for_text: Guide | None) -> ToolChoice | None:
     return ToolChoice([functions[names.index(named["name"])]], True, False)
 
 
-def _as_schema(guide: Guide) -> Json:
-    if guide.kind not in ("json", "json_schema"):
+def _as_schema(guide: OutputFormat) -> Json:
+    if guide.kind not in ("json", "json_object"):
         message = f"{guide.field} would rule out every call; send it with tool_choice none"
         raise ApiError(message, guide.field)
     with about(guide.field):
-        given = {"type": "object"} if guide.kind == "json" else guide.value
+        given = {"type": "object"} if guide.kind == "json_object" else guide.value
         return cast(Json, StructuredOutputsParams(json=given).json)

@@ -11,8 +11,8 @@ from typing import Any
 
 from headrace import request_limits
 from headrace.errors import InvalidRequestError, about, bad_field, brief, field_of
-from headrace.sampling_params import json_depth
-from headrace.triton_models import contract
+from headrace.triton_models.contracts import tensors
+from headrace.validation import json_depth
 
 _RANGES = {f"INT{bits}": range(-(2 ** (bits - 1)), 2 ** (bits - 1)) for bits in (8, 16, 32, 64)}
 _RANGES |= {f"UINT{bits}": range(2**bits) for bits in (8, 16, 32, 64)}
@@ -43,7 +43,7 @@ def checked_generate(types: Mapping[str, str], ticket: str, raw: bytearray) -> b
                 wanted = "text, a number or a flag, since the model has no input of that name"
                 raise bad_field(f"the key {brief(name)}", value, wanted)
         level = level.get("parameters", {})
-    return _written(body | {contract.TICKET: ticket})
+    return _written(body | {tensors.TICKET: ticket})
 
 
 def checked_infer(raw: bytearray, json_length: str | None, ticket: str) -> tuple[bytes, int]:
@@ -64,7 +64,7 @@ def checked_infer(raw: bytearray, json_length: str | None, ticket: str) -> tuple
     for number, tensor in enumerate(inputs):
         unclaimed -= _check_tensor(f"inputs[{number}]", tensor, unclaimed)
     _drop_steering(parameters)
-    head = _written(body | {"parameters": parameters | {contract.TICKET: ticket}})
+    head = _written(body | {"parameters": parameters | {tensors.TICKET: ticket}})
     return head + binary, len(head)
 
 
@@ -119,7 +119,7 @@ def _flat(value: Any) -> list[Any]:
 
 
 def _drop_steering(parameters: dict[str, Any]) -> None:
-    for name in (contract.TICKET, contract.CANCEL_TICKETS):
+    for name in (tensors.TICKET, tensors.CANCEL_TICKETS):
         parameters.pop(name, None)
 
 

@@ -20,6 +20,7 @@ from headrace.gateway.exchange import RETRY_SOON, Exchange
 from headrace.gateway.pipeline import Pipeline, Ticket
 from headrace.gateway.settings import OwnTriton
 from headrace.gateway.uploads import Uploads
+from headrace.triton_models.workarounds import true_status
 from headrace_client.wire import model_error
 
 _MODEL = r"/v2/models/([^/]+)(?:/versions/[0-9]+)?"
@@ -39,10 +40,6 @@ _OF_ONE_HOP = {
     "upgrade",
 }
 _OF_THE_BODY = {"content-encoding", "content-type", _JSON_LENGTH.lower()}
-# Triton 2.51 answers 400 for all of these on /generate. It has 503 for its own time-outs too.
-_STATUSES = {"INVALID_ARGUMENT": 400, "INTERNAL": 500, "UNAVAILABLE": 503, "DEADLINE_EXCEEDED": 503}
-# Its own errors carry no status. These are about a step that is frozen or gone.
-_STEP_IS_DOWN = re.compile(r"Stub process '[^']*' is not healthy|Failed to process the request")
 
 
 def needs_no_key(path: str) -> bool:
@@ -191,9 +188,7 @@ def _true_status(status: int, body: bytes) -> tuple[int, dict[str, str]]:
         error = model_error(json.loads(body.removeprefix(b"data: "))["error"])
     except (ValueError, LookupError, TypeError):
         return status, {}
-    if error.status == "UNKNOWN" and _STEP_IS_DOWN.search(str(error)):
-        return 503, {}
-    return _STATUSES.get(error.status, status), RETRY_SOON if error.code == OVERLOADED else {}
+    return true_status(error, status), RETRY_SOON if error.code == OVERLOADED else {}
 
 
 def _without(headers: MultiMapping[str], names: set[str]) -> CIMultiDict[str]:

@@ -18,7 +18,7 @@ class Addresses:
     # By Triton's name for the service.
     services: dict[str, tuple[str, int]]
     # The public HTTP port, which is the gateway's. Triton's own is on loopback.
-    door: tuple[str, int]
+    gateway: tuple[str, int]
 
     @classmethod
     def claim(cls, options: ServerOptions, inner_port: int) -> "Addresses":

@@ -6,7 +6,7 @@ from pathlib import Path
 # With `health`, which probes must reach without a key, these are all that Triton has.
 _SERVING = "metadata,inference,model-config,statistics"
 _CONTROL = "shared-memory,model-repository,trace,logging"
-_DOOR_HEADER = "headrace-door"
+_GATEWAY_HEADER = "headrace-gateway"
 # Triton's refusal quotes the header's name, which is our only way to say what to do.
 _SHUT_HEADER = "control-apis-are-shut-on-a-public-host-unless-the-server-has-an-api-key"
 
@@ -16,15 +16,15 @@ class Guards:
         self.api_key = api_key
         self._shuts_control = is_public and not api_key
         # Triton's HTTP port takes requests from the gateway alone, which checks the user's key.
-        self.door_headers = {_DOOR_HEADER: secrets.token_hex(16)}
+        self.gateway_headers = {_GATEWAY_HEADER: secrets.token_hex(16)}
         self._unknown = secrets.token_hex(16)
 
     def arguments(self) -> list[str]:
-        door, shut = (
-            f"{_DOOR_HEADER}={self.door_headers[_DOOR_HEADER]}",
+        gateway, shut = (
+            f"{_GATEWAY_HEADER}={self.gateway_headers[_GATEWAY_HEADER]}",
             f"{_SHUT_HEADER}={self._unknown}",
         )
-        http = [f"{_SERVING}:{door}", f"{_CONTROL}:{shut if self._shuts_control else door}"]
+        http = [f"{_SERVING}:{gateway}", f"{_CONTROL}:{shut if self._shuts_control else gateway}"]
         grpc = [f"{_CONTROL}:{shut}"] * self._shuts_control
         grpc += [f"{_SERVING},{_CONTROL}:authorization=Bearer {self.api_key}"] * bool(self.api_key)
         flags = {"--http-restricted-api": http, "--grpc-restricted-protocol": grpc}

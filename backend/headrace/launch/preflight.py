@@ -6,10 +6,9 @@ import sys
 from collections.abc import Callable
 
 from headrace.errors import ModelError, NotTunedError, about_the_draft_model
-from headrace.models.families import check_not_quantizing, read_architecture
-from headrace.models.sharding import shardable_architecture
+from headrace.models.families import check_not_quantizing, read_decoder
 from headrace.options import EngineOptions
-from headrace.source import Source
+from headrace.store.source import Source
 from headrace.text.tokenizer import Tokenizer
 
 
@@ -40,10 +39,8 @@ def checked_sources(options: EngineOptions) -> list[Source]:
 
 
 def _check(source: Source, ranks: int = 1) -> None:
-    if ranks > 1:
-        shardable_architecture(source.folder, ranks)
     try:
-        read_architecture(source.folder)
+        read_decoder(source.folder, ranks)
     except NotTunedError as reason:
         check_not_quantizing(source.options.quantization, reason)
         _survey(source)
@@ -51,7 +48,7 @@ def _check(source: Source, ranks: int = 1) -> None:
 
 def _survey(source: Source) -> None:
     """In another process, since torch would stay in this one's memory for as long as it serves."""
-    command = [sys.executable, "-m", "headrace.models.borrowed.survey", str(source.folder)]
+    command = [sys.executable, "-m", "headrace.models.fallback.survey", str(source.folder)]
     command.append(str(source.options.trust_remote_code))
     # Not in the user's folder, whose files would shadow our imports.
     done = subprocess.run(command, capture_output=True, text=True, cwd="/")

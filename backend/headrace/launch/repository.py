@@ -1,24 +1,28 @@
 """Writes a Triton model repository from the declared tensors and options."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from headrace import request_limits
 from headrace.errors import InvalidOptionError, brief
 from headrace.options import SourceOptions
-from headrace.triton_models import contract
-from headrace.triton_models.contract import TensorSpec
+from headrace.triton_models.contracts import tensors
+from headrace.triton_models.contracts.tensors import TensorSpec
 
 ENSEMBLE = "ensemble"
-_INPUTS = (*contract.PROMPT_INPUTS, *contract.GENERATION_INPUTS)
-_DECOUPLED = "model_transaction_policy { decoupled: true }"
+_INPUTS = (*tensors.PROMPT_INPUTS, *tensors.GENERATION_INPUTS)
+_Config = dict[str, Any]
+_DECOUPLED: _Config = {"model_transaction_policy": {"decoupled": True}}
 _OPTIONS_NOTE = """\
 # Options go here, or in HEADRACE_* variables, which these outrank. For example:
 #   parameters { key: "model" value { string_value: "openai-community/gpt2" } }
-#   parameters { key: "max_num_seqs" value { string_value: "32" } }"""
+#   parameters { key: "max_num_seqs" value { string_value: "32" } }
+"""
 
 
 class Names(NamedTuple):
@@ -53,52 +57,50 @@ def repository_files(
 
     `most_queued` bounds Triton's queues, on the terms that triton_models/waker.py gives.
     """
-    text_options = {contract.ENGINE_PARAMETER: names.engine}
+    text_options = {tensors.ENGINE_PARAMETER: names.engine}
     text_options |= {o.name: options[o.name] for o in SourceOptions.declared() if o.name in options}
-    tokenizer = [
-        _tensors("input", contract.TOKENIZER_INPUTS, optional=True),
-        _tensors("output", [contract.INPUT_IDS, contract.TOKENIZED]),
-        _one_instance("KIND_CPU"),
-        _batcher(most_queued),
-        _parameters(text_options),
-    ]
-    engine = [
-        _DECOUPLED,
-        _tensors("input", contract.ENGINE_INPUTS, optional=True),
-        _tensors("output", (*contract.TOKEN_OUTPUTS, contract.RELAY)),
-        "# One instance batches all requests, and places itself.\n" + _one_instance("KIND_MODEL"),
-        _parameters(options) or _OPTIONS_NOTE,
-    ]
-    others = [spec for each in contract.OTHER_CONTRACTS for spec in each.inside(each.outputs)]
-    detokenizer = [
-        _DECOUPLED,
-        _tensors("input", [contract.RELAY]),
-        _tensors("output", (*contract.OUTPUTS, *others)),
-        "# A second instance or a batcher would shuffle tokens and hide cancels.\n"
-        + _one_instance("KIND_CPU"),
-        _parameters(text_options),
-    ]
+    others = [spec for each in tensors.OTHER_CONTRACTS for spec in each.inside(each.outputs)]
     steps = {
-        contract.TOKENIZER_PARAMETER: names.tokenizer,
-        contract.ENGINE_PARAMETER: names.engine,
-        contract.DETOKENIZER_PARAMETER: names.detokenizer,
+        tensors.TOKENIZER_PARAMETER: names.tokenizer,
+        tensors.ENGINE_PARAMETER: names.engine,
+        tensors.DETOKENIZER_PARAMETER: names.detokenizer,
     }
-    unary = [
-        _tensors("input", _INPUTS, optional=True),
-        _tensors("output", contract.OUTPUTS),
-        _one_instance("KIND_CPU"),
-        _batcher(most_queued),
-        _parameters(steps),
-    ]
-    return {
-        **_python_model(names.tokenizer, "tokenizer", tokenizer),
-        **_python_model(names.engine, "engine", engine),
-        **_python_model(names.detokenizer, "detokenizer", detokenizer),
-        **_python_model(names.unary, "unary", unary),
-        **_ensemble_model(names.ensemble, request_limits.PROMPTS.most, _ensemble(names)),
-        **_ensemble_model(names.vllm, 0, _other_ensemble(names, contract.VLLM)),
-        **_ensemble_model(names.llmapi, 0, _other_ensemble(names, contract.LLMAPI)),
+    # Requests that have piled up come in together, which makes a flood cheaper to refuse.
+    bound = {"default_queue_policy": {"max_queue_size": most_queued}} if most_queued else {}
+    batched: _Config = {"dynamic_batching": {"preferred_batch_size": [64], **bound}}
+    python: dict[str, _Config] = {
+        "tokenizer": batched
+        | _tensors(tensors.TOKENIZER_INPUTS, [tensors.INPUT_IDS, tensors.TOKENIZED])
+        | _instance("KIND_CPU", text_options),
+        # It batches all requests, and places itself.
+        "engine": _DECOUPLED
+        | _tensors(tensors.ENGINE_INPUTS, (*tensors.TOKEN_OUTPUTS, tensors.RELAY))
+        | _instance("KIND_MODEL", options),
+        # A second instance or a batcher would shuffle tokens and hide cancels.
+        "detokenizer": _DECOUPLED
+        | _tensors([tensors.RELAY], (*tensors.OUTPUTS, *others), required=tensors.RELAY)
+        | _instance("KIND_CPU", text_options),
+        "unary": batched | _tensors(_INPUTS, tensors.OUTPUTS) | _instance("KIND_CPU", steps),
     }
+    ensembles = {
+        names.ensemble: _ensemble(names),
+        names.vllm: _other_ensemble(names, tensors.VLLM),
+        names.llmapi: _other_ensemble(names, tensors.LLMAPI),
+    }
+    files = {}
+    for module, config in python.items():
+        name, model = getattr(names, module), f"{module.capitalize()}Model"
+        note = _OPTIONS_NOTE * (module == "engine" and not options)
+        files[f"{name}/config.pbtxt"] = note + _text(backend="python", **config)
+        files[f"{name}/1/model.py"] = (
+            f"from headrace.triton_models.{module} import {model}\n\nTritonPythonModel = {model}\n"
+        )
+    for name, config in ensembles.items():
+        files[f"{name}/config.pbtxt"] = _text(platform="ensemble", **config)
+        files[f"{name}/1/.gitkeep"] = (
+            ""  # Triton wants a version folder, and git keeps no empty one
+        )
+    return files
 
 
 def write_repository(
@@ -109,59 +111,25 @@ def write_repository(
         (folder / name).write_text(content, encoding="utf-8")
 
 
-def _python_model(name: str, module: str, sections: list[str]) -> dict[str, str]:
-    model = f"{module.capitalize()}Model"
-    return {
-        f"{name}/config.pbtxt": _config('backend: "python"', request_limits.PROMPTS.most, sections),
-        f"{name}/1/model.py": (
-            f"from headrace.triton_models.{module} import {model}\n\nTritonPythonModel = {model}\n"
-        ),
-    }
+def _text(max_batch_size: int = request_limits.PROMPTS.most, **fields: Any) -> str:
+    config = ModelConfig(max_batch_size=max_batch_size, **fields)
+    return str(
+        text_format.MessageToString(config, as_utf8=True, use_short_repeated_primitives=True)
+    )
 
 
-def _ensemble_model(name: str, max_batch: int, sections: list[str]) -> dict[str, str]:
-    return {
-        f"{name}/config.pbtxt": _config('platform: "ensemble"', max_batch, sections),
-        # Triton wants a version folder, and git keeps no empty one.
-        f"{name}/1/.gitkeep": "",
-    }
+def _ensemble(names: Names) -> _Config:
+    maps = map(_same, (tensors.TOKENIZER_INPUTS, tensors.GENERATION_INPUTS, tensors.OUTPUTS))
+    return _tensors(_INPUTS, tensors.OUTPUTS) | _steps(names, *maps)
 
 
-def _config(kind: str, max_batch: int, sections: list[str]) -> str:
-    return "\n\n".join([f"{kind}\nmax_batch_size: {max_batch}", *sections]) + "\n"
-
-
-def _ensemble(names: Names) -> list[str]:
-    return [
-        _tensors("input", _INPUTS, optional=True),
-        _tensors("output", contract.OUTPUTS),
-        _steps(
-            names,
-            _same(contract.TOKENIZER_INPUTS),
-            _same(contract.GENERATION_INPUTS),
-            _same(contract.OUTPUTS),
-        ),
-    ]
-
-
-def _other_ensemble(names: Names, other: contract.Contract) -> list[str]:
+def _other_ensemble(names: Names, other: tensors.Contract) -> _Config:
     def renamed(specs: Iterable[TensorSpec]) -> dict[str, str]:
         return {other.prefix + spec.name: spec.name for spec in specs}
 
-    prompt = contract.PLAIN_PROMPT
-    return [
-        _tensors("input", other.inputs, optional=True, but=prompt),
-        _tensors("output", other.outputs),
-        _steps(names, _same([prompt]), renamed(other.inputs), renamed(other.outputs)),
-    ]
-
-
-def _batcher(most_queued: int) -> str:
-    bound = f" default_queue_policy {{ max_queue_size: {most_queued} }}" * bool(most_queued)
-    return (
-        "# Requests that have piled up come in together, which makes a flood cheaper to refuse.\n"
-        f"dynamic_batching {{ preferred_batch_size: [64]{bound} }}"
-    )
+    prompt = tensors.PLAIN_PROMPT
+    steps = _steps(names, _same([prompt]), renamed(other.inputs), renamed(other.outputs))
+    return _tensors(other.inputs, other.outputs, required=prompt) | steps | {"max_batch_size": 0}
 
 
 def _same(specs: Iterable[TensorSpec]) -> dict[str, str]:
@@ -170,45 +138,30 @@ def _same(specs: Iterable[TensorSpec]) -> dict[str, str]:
 
 def _steps(
     names: Names, prompt: dict[str, str], generation: dict[str, str], outputs: dict[str, str]
-) -> str:
+) -> _Config:
     """Each map goes from a step's name for a tensor to the ensemble's."""
-    relay = _same([contract.RELAY])
+    relay, ids = _same([tensors.RELAY]), {tensors.INPUT_IDS.name: tensors.TOKENIZED.name}
     steps = [
-        _step(names.tokenizer, prompt, _same([contract.TOKENIZED])),
-        _step(names.engine, {contract.INPUT_IDS.name: contract.TOKENIZED.name} | generation, relay),
-        _step(names.detokenizer, relay, outputs),
+        {"model_name": name, "model_version": -1, "input_map": taken, "output_map": given}
+        for name, taken, given in (
+            (names.tokenizer, prompt, _same([tensors.TOKENIZED])),
+            (names.engine, ids | generation, relay),
+            (names.detokenizer, relay, outputs),
+        )
     ]
-    return "ensemble_scheduling {\n" + "".join(steps) + "}"
-
-
-def _step(model: str, inputs: dict[str, str], outputs: dict[str, str]) -> str:
-    lines = [f'model_name: "{model}"', "model_version: -1"]
-    for side, names in (("input_map", inputs), ("output_map", outputs)):
-        lines += [f'{side} {{ key: "{key}" value: "{value}" }}' for key, value in names.items()]
-    return "  step {\n" + "".join(f"    {line}\n" for line in lines) + "  }\n"
+    return {"ensemble_scheduling": {"step": steps}}
 
 
 def _tensors(
-    side: str, specs: Iterable[TensorSpec], optional: bool = False, but: TensorSpec | None = None
-) -> str:
-    lines = [
-        f'  {{ name: "{spec.name}" data_type: TYPE_{spec.datatype} dims: {list(spec.dims)}'
-        + (" optional: true }" if optional and spec is not but else " }")
-        for spec in specs
-    ]
-    return f"{side} [\n" + ",\n".join(lines) + "\n]"
+    inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec], required: TensorSpec | None = None
+) -> _Config:
+    def tensor(spec: TensorSpec) -> _Config:
+        return {"name": spec.name, "data_type": f"TYPE_{spec.datatype}", "dims": spec.dims}
+
+    taken = [tensor(spec) | {"optional": spec is not required} for spec in inputs]
+    return {"input": taken, "output": list(map(tensor, outputs))}
 
 
-def _one_instance(kind: str) -> str:
-    return f"instance_group [{{ count: 1 kind: {kind} }}]"
-
-
-def _parameters(values: Mapping[str, str]) -> str:
-    return "\n".join(
-        f'parameters {{ key: "{name}" value {{ string_value: {_quoted(value)} }} }}'
-        for name, value in values.items()
-    )
-
-
-def _quoted(value: str) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _instance(kind: str, parameters: Mapping[str, str]) -> _Config:
+    values = {name: {"string_value": value} for name, value in parameters.items()}
+    return {"instance_group": [{"count": 1, "kind": kind}], "parameters": values}

@@ -1,25 +1,25 @@
 """A tritonserver process that serves one model, and leaves nothing behind."""
 
 import contextlib
-import http.client
 import logging
 import os
 import signal
 import subprocess
 import threading
 import time
+from http.client import HTTPException
 
-from headrace import allocator
 from headrace.errors import LaunchError
 from headrace.launch.addresses import Addresses
 from headrace.launch.exits import how_it_ended
 from headrace.launch.guards import Guards
+from headrace.launch.lifelines import SILENCE_SECONDS, Lifelines, ModelFailedError
 from headrace.launch.locate import TritonCommand
-from headrace.launch.pulses import SILENCE_SECONDS, ModelFailedError, Pulses
 from headrace.launch.repository import ENSEMBLE
 from headrace.launch.triton_log import TritonLog
-from headrace.load_board import PREFIX_VARIABLE, SHARED_MEMORY
-from headrace.triton_models.contract import METRICS_VARIABLE, Phase
+from headrace.system import allocator, local_http
+from headrace.system.load_board import PREFIX_VARIABLE, SHARED_MEMORY
+from headrace.triton_models.contracts.tensors import METRICS_VARIABLE, Phase
 from headrace_client import Client
 
 _log = logging.getLogger(__name__)
@@ -42,9 +42,7 @@ class Server:
         self._log, self._guards = log, guards
         self._is_serving = False
         self._memory_prefix = memory_prefix
-        self._pulses = Pulses(self._memory_prefix)
-        # On the metrics port, whose thread no flood of requests can keep busy.
-        self._probe = http.client.HTTPConnection(addresses.local("metrics"), timeout=1)
+        self._lifelines = Lifelines(self._memory_prefix)
         arguments = [
             *command.arguments,
             *addresses.triton_arguments(),
@@ -57,7 +55,7 @@ class Server:
         own = {PREFIX_VARIABLE: memory_prefix, METRICS_VARIABLE: addresses.local("metrics")}
         self._process = subprocess.Popen(
             arguments,
-            env=allocator.THRIFTY | command.environment | self._pulses.environment | own,
+            env=allocator.THRIFTY | command.environment | self._lifelines.environment | own,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -78,7 +76,7 @@ class Server:
             if self._process.poll() is not None:
                 raise self._failure("Triton could not start")
             time.sleep(_POLL_SECONDS)
-        self._pulses.connect()
+        self._lifelines.connect()
         self._log.starting, self._is_serving = False, True
 
     def check(self) -> None:
@@ -107,8 +105,7 @@ class Server:
                     self._process.wait(_STOP_SECONDS)
         finally:  # also after a second Ctrl-C
             self._kill_group()
-            self._pulses.close()
-            self._probe.close()
+            self._lifelines.close()
             for region in SHARED_MEMORY.glob(self._memory_prefix + "*"):
                 region.unlink(missing_ok=True)
 
@@ -128,7 +125,7 @@ class Server:
             raise self._failure(f"Triton {how_it_ended(status)}")
         try:
             self._check_that_it_answers()
-            return self._pulses.are_busy(phase)
+            return self._lifelines.are_busy(phase)
         except LaunchError as error:
             if isinstance(error, ModelFailedError):
                 time.sleep(_LAST_WORDS_SECONDS)
@@ -139,16 +136,15 @@ class Server:
             raise
 
     def _check_that_it_answers(self) -> None:
+        """On the metrics port, whose thread no flood of requests can keep busy."""
         # In short waits, so that a pause of the whole machine counts as only one.
         for _ in range(SILENCE_SECONDS):
             try:
-                self._probe.request("GET", "/")
-                self._probe.getresponse().read()
+                local_http.get(self.addresses.local("metrics"), "/", 1)
                 return
-            except (OSError, http.client.HTTPException) as error:
-                self._probe.close()
-                if not isinstance(error, TimeoutError):
-                    return  # if it is dying, its status will say more
+            except (OSError, HTTPException) as error:
+                if not isinstance(getattr(error, "reason", error), TimeoutError):
+                    return  # it has no such page; or it is dying, and its status will say more
         raise LaunchError(f"Triton has not answered for {SILENCE_SECONDS} s")
 
     def _kill_group(self) -> None:
@@ -164,19 +160,12 @@ class Server:
         return LaunchError(self._log.cause(what_happened))
 
     def _is_ready(self) -> bool:
-        connection = http.client.HTTPConnection(self.addresses.local("http"), timeout=2)
         try:
-            connection.request("GET", f"/v2/models/{ENSEMBLE}/ready")
-            ready = connection.getresponse().status == 200
-            # The metrics port opens last.
-            metrics = http.client.HTTPConnection(self.addresses.local("metrics"), timeout=2)
-            with contextlib.closing(metrics):
-                metrics.connect()
-        except (OSError, http.client.HTTPException):
+            local_http.get(self.addresses.local("http"), f"/v2/models/{ENSEMBLE}/ready", 2)
+            local_http.get(self.addresses.local("metrics"), "/metrics", 2)  # that port opens last
+        except (OSError, HTTPException):
             return False
-        finally:
-            connection.close()
-        return ready
+        return True
 
     def _read_log(self) -> None:
         assert self._process.stdout is not None

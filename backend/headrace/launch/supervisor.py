@@ -9,19 +9,19 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
-from headrace import resources
 from headrace.errors import LaunchError
 from headrace.launch.addresses import Addresses, is_public, reserved_port
-from headrace.launch.door import Door
+from headrace.launch.gateway_process import GatewayProcess
 from headrace.launch.guards import Guards
 from headrace.launch.locate import find_triton
 from headrace.launch.preflight import fetch_checked
 from headrace.launch.repository import write_repository
 from headrace.launch.server import Server
 from headrace.launch.triton_log import TritonLog
-from headrace.lifeline import BEAT_SECONDS
-from headrace.load_board import SHARED_MEMORY
 from headrace.options import EngineOptions, ServerOptions
+from headrace.system import resources
+from headrace.system.lifeline import BEAT_SECONDS
+from headrace.system.load_board import SHARED_MEMORY
 
 _PROVEN_SECONDS = 300
 _SPARE_PLACES = 128
@@ -34,13 +34,13 @@ class Supervisor:
         self, addresses: Addresses, options: ServerOptions, show: Callable[[str], None]
     ) -> None:
         self.addresses = addresses
-        self.guards = Guards(options.api_key, is_public(addresses.door[0]))
+        self.guards = Guards(options.api_key, is_public(addresses.gateway[0]))
         self.memory_prefix = f"headrace_{secrets.token_hex(8)}_"
         # The engine's, once its model has been fetched.
         self.parameters: dict[str, str] = {}
         self._options, self._show = options, show
         self._server: Server | None = None
-        self._door: Door | None = None
+        self._gateway: GatewayProcess | None = None
         self._cleanup = contextlib.ExitStack()
 
     def start(self) -> Server:
@@ -50,7 +50,7 @@ class Supervisor:
             command = find_triton(scratch)
             write_repository(scratch / "models", self.parameters, most_queued=self._most_queued())
         command.arguments.append(f"--model-repository={scratch / 'models'}")
-        if not self._door:
+        if not self._gateway:
             self._show(f"Starting {command.description}")
         log = TritonLog(self._show, self._options.verbose)
         self._server = Server(command, self.addresses, log, self.guards, self.memory_prefix)
@@ -58,14 +58,14 @@ class Supervisor:
         self._server.wait_until_ready()
         return self._server
 
-    def open_door(self, door: Door) -> None:
-        self._door = door
-        door.start()
+    def start_gateway(self, gateway: GatewayProcess) -> None:
+        self._gateway = gateway
+        gateway.start()
 
     def keep_serving(self) -> NoReturn:
         """Raises LaunchError, with the last cause, when restarts do not help."""
-        assert self._door is not None
-        restarts, most, door = 0, self._options.max_restarts, self._door
+        assert self._gateway is not None
+        restarts, most, gateway = 0, self._options.max_restarts, self._gateway
         while True:
             ready_at, failed = None, "Triton"
             try:
@@ -73,7 +73,7 @@ class Supervisor:
                 if restarts:
                     self._show("Ready again")
                 ready_at = time.monotonic()
-                while not (cause := door.failure()):
+                while not (cause := gateway.failure()):
                     server.check()
                     time.sleep(BEAT_SECONDS)
                 failed = "the gateway"
@@ -87,21 +87,21 @@ class Supervisor:
                 raise LaunchError(f"{cause}{tried}")
             restarts += 1
             self._show(f"Restarting {failed} ({restarts} of {most}), since {cause}")
-            if door.failure():
-                door.start()
+            if gateway.failure():
+                gateway.start()
 
     def drain(self, deadline: float) -> None:
-        if self._door:
-            self._door.drain(deadline=0)
+        if self._gateway:
+            self._gateway.drain(deadline=0)
         if self._server:
             self._server.drain(deadline)
-        if self._door:  # its clients may read more slowly than the engine wrote
-            self._door.drain(deadline)
+        if self._gateway:  # its clients may read more slowly than the engine wrote
+            self._gateway.drain(deadline)
 
     def stop(self) -> None:
         try:
-            if self._door:
-                self._door.stop()
+            if self._gateway:
+                self._gateway.stop()
         finally:
             self._stop_triton()
 

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable
 
-from headrace.triton_models.contract import LOG_PREFIX
+from headrace.triton_models.contracts.tensors import LOG_PREFIX
 
 _ENTRY = re.compile(r"(?P<level>[IWEF])\d{4} \S+ +\d+ \S+\] (?P<message>.*)")
 # Triton reports these as errors on every machine without a GPU.

@@ -1,1 +1,1 @@
-"""The one decoder, the families that map onto it, and checkpoint loading."""
+"""The one decoder, its blocks, and the families that compose them."""

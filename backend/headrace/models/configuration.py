@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.errors import HeadraceError, ModelError, brief, first_line
-from headrace.hub import read_json
+from headrace.store.hub import read_json
 
 
 @contextmanager

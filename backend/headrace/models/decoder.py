@@ -1,74 +1,109 @@
-"""The transformer, written once against the ops interface."""
+"""The transformer: an input block, layers of two blocks each, and a head block."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
 
-from torch import Tensor
-
-from headrace.models.architecture import Architecture
-from headrace.models.shape import Pool
-from headrace.ops.interface import Backend, Batch, KvCache, Matrix, Norm, Ops, Rows
+from headrace.errors import ModelError
+from headrace.models.blocks import Block, Embedding, LmHead
+from headrace.models.blocks.block import Context
+from headrace.models.rope import Rope
+from headrace.models.shape import Lengths, ModelShape
+from headrace.ops.interface import KvCache, Ops, Packed, Rows
+from headrace.weights.spec import Norm, WeightMap, Weights
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
+    """Each block reads the residual through a norm, and its result is added, perhaps normed too."""
+
     attention_norm: Norm
-    qkv: Matrix
-    query_norm: Norm | None = None
-    key_norm: Norm | None = None
-    attention_out: Matrix
+    attention: Block
     attention_out_norm: Norm | None = None
     mlp_norm: Norm
-    mlp_in: Matrix
-    mlp_out: Matrix
+    mlp: Block
     mlp_out_norm: Norm | None = None
+
+    @property
+    def weights(self) -> Weights:
+        norms = {
+            "attention_norm": self.attention_norm,
+            "attention_out_norm": self.attention_out_norm,
+            "mlp_norm": self.mlp_norm,
+            "mlp_out_norm": self.mlp_out_norm,
+        }
+        given = {name: norm for name, norm in norms.items() if norm}
+        return self.attention.weights | self.mlp.weights | given
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
-    architecture: Architecture
-    embedding: Matrix
-    position_embedding: Matrix | None = None
+    """What a family describes. It holds no tensor."""
+
+    embedding: Embedding
     layers: list[Layer]
     final_norm: Norm
-    head: Matrix
+    head: LmHead
+    # As in a WeightMap.
+    renames: dict[str, str] = field(default_factory=dict)
+    unused: str = "(?!)"
 
-    def compile(
-        self, backend: Backend, pools: Sequence[Pool], max_tokens: int, max_outputs: int
-    ) -> Callable[[Batch], Tensor]:
-        caches = self.caches(backend, pools)
-        return backend.compile(lambda ops: self.forward(ops, caches), max_tokens, max_outputs)
+    def forward(
+        self,
+        ops: Ops,
+        weights: Sequence[Mapping[str, Packed]],
+        caches: Sequence[KvCache],
+        max_model_len: int,
+    ) -> Rows:
+        """The head's output for the batch's outputs. `weights` follow the weight map's parts."""
 
-    def caches(self, backend: Backend, pools: Sequence[Pool]) -> list[KvCache]:
-        shape = self.architecture
-        return [backend.kv_cache(*pool, shape.kv_heads, shape.head_dim) for pool in pools]
+        @cache
+        def rotation(rope: Rope) -> Rows:
+            stretch = "stretch" if rope.ntk else None
+            return ops.rotation(rope.frequencies_for(max_model_len), rope.amplitude, stretch)
 
-    def forward(self, ops: Ops, caches: Sequence[KvCache]) -> Rows:
-        """Logits for the batch's outputs."""
-
-        def normed(x: Rows, norm: Norm | None) -> Rows:
+        def normed(x: Rows, norm: Packed | None) -> Rows:
             return x if norm is None else ops.add_norm(None, x, norm)
 
-        shape = self.architecture
-        ropes = {settings.rope for settings in shape.layers if settings.rope}
-        rotations = {rope: ops.rotation(rope.frequencies, bool(rope.ntk)) for rope in ropes}
-        residual = ops.embed(self.embedding, self.position_embedding, shape.embedding_scale)
-        update = None
-        for layer, settings, cache in zip(self.layers, shape.layers, caches, strict=True):
-            qkv = ops.linear(ops.add_norm(update, residual, layer.attention_norm), layer.qkv)
-            if layer.query_norm is not None:
-                ops.norm_heads(qkv, layer.query_norm, layer.key_norm, cache)
-            rotation, scale = None, settings.attention_scale
-            if settings.rope:
-                rotation, scale = rotations[settings.rope], scale * settings.rope.score_scale
-            ops.rotate_and_store(qkv, rotation, cache)
-            attended = ops.attention(qkv, rotation, cache, scale)
-            if layer is self.layers[-1]:
-                # The cache is complete, so only rows that someone will read go further.
-                attended, residual = ops.select_outputs(attended), ops.select_outputs(residual)
-            update = normed(ops.linear(attended, layer.attention_out), layer.attention_out_norm)
+        outer, unused_caches = Context(weights[0], None, rotation, lambda x: x), iter(caches)
+        residual, update = self.embedding.forward(ops, None, outer), None
+        for layer, own in zip(self.layers, weights[1:], strict=True):
+            kv_cache = next(unused_caches) if layer.attention.cache else None
+            select = ops.select_outputs if layer is self.layers[-1] else outer.select
+            context = Context(own, kv_cache, rotation, select)
 
-            hidden = ops.linear(ops.add_norm(update, residual, layer.mlp_norm), layer.mlp_in)
-            hidden = ops.activate(hidden, shape.activation, shape.gated_mlp)
-            update = normed(ops.linear(hidden, layer.mlp_out), layer.mlp_out_norm)
-        return ops.linear(ops.add_norm(update, residual, self.final_norm), self.head)
+            x = ops.add_norm(update, residual, own["attention_norm"])
+            update = normed(layer.attention.forward(ops, x, context), own.get("attention_out_norm"))
+            residual = select(residual)
+            x = ops.add_norm(update, residual, own["mlp_norm"])
+            update = normed(layer.mlp.forward(ops, x, context), own.get("mlp_out_norm"))
+        x = ops.add_norm(update, residual, outer.weights["final_norm"])
+        return self.head.forward(ops, x, outer)
+
+    @property
+    def weight_map(self) -> WeightMap:
+        outer = self.embedding.weights | self.head.weights | {"final_norm": self.final_norm}
+        return WeightMap(
+            [outer, *(each.weights for each in self.layers)], self.renames, self.unused
+        )
+
+    @property
+    def shape(self) -> ModelShape:
+        blocks = [block for layer in self.layers for block in (layer.attention, layer.mlp)]
+        ropes = [block.rope for block in blocks if block.rope]
+        ntks = {rope.ntk for rope in ropes if rope.ntk}
+        if len(ntks) > 1:
+            raise ModelError("the model's layers differ in their dynamic NTK; give them one factor")
+        obstacle = "has dynamic NTK" if ntks else None
+        lengths = max((rope.lengths for rope in ropes), default=Lengths(0, 0))
+        if learned := self.embedding.positions:
+            obstacle, lengths = "has learned positions", Lengths(learned[1], learned[1])
+        return ModelShape(
+            vocab_size=self.embedding.vocab_size,
+            caches=tuple(block.cache for block in blocks if block.cache),
+            key_work=tuple(block.key_work for block in blocks if block.cache),
+            token_work=sum(block.token_work for block in blocks),
+            lengths=lengths,
+            ntk=next(iter(ntks), None),
+            obstacle_to_rolling=obstacle,
+        )

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from headrace.cache_spec import CacheSpec
+from headrace.step import Columns
+
 
 class Lengths(NamedTuple):
     """Positions that a model is served with unless told otherwise, and the most that it can be."""
@@ -11,33 +14,26 @@ class Lengths(NamedTuple):
     most: int
 
 
-class Pool(NamedTuple):
-    """A layer's KV cache: whose block table it follows, and its size."""
-
-    group: int
-    blocks: int
-
-
 class DynamicNtk(NamedTuple):
     factor: float
     trained_length: int
-
-    def stretch(self, length: int) -> float:
-        """How much the slowest rotation is slowed for a request of this length."""
-        return 1 + self.factor * max(0, length / self.trained_length - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelShape:
     vocab_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    # For each layer, the newest tokens that a query sees; 0 is all.
-    windows: tuple[int, ...]
+    # For each layer that has a cache: that, and the multiply-adds for each key that a token sees.
+    caches: tuple[CacheSpec, ...]
+    key_work: tuple[int, ...]
     # Multiply-adds that a token takes in all layers, apart from attention.
     token_work: int
     lengths: Lengths
     ntk: DynamicNtk | None = None
     # What it has that keeps its context from rolling, if anything.
     obstacle_to_rolling: str | None = None
+
+    def columns_for(self, prompt_tokens: int) -> Columns:
+        if self.ntk is None:
+            return Columns()
+        beyond = max(0, prompt_tokens / self.ntk.trained_length - 1)
+        return Columns(stretch=1 + self.ntk.factor * beyond)

@@ -12,18 +12,18 @@ class Format(NamedTuple):
     name: str
     # Consecutive inputs of one output that share a scale.
     group: int
-    codes_a_byte: int
+    bits: int
     dtype: torch.dtype
 
     def shapes(self, outputs: int, inputs: int) -> tuple[tuple[int, int], tuple[int, int]]:
         """Those of the codes and of the scales. Rows are padded to whole groups."""
         groups = -(-inputs // self.group)
-        return (outputs, groups * self.group // self.codes_a_byte), (outputs, groups)
+        return (outputs, groups * self.group * self.bits // 8), (outputs, groups)
 
 
-INT8 = Format("int8", 64, 1, torch.int8)
+INT8 = Format("int8", 64, 8, torch.int8)
 # Two codes from -8 to 7 in a byte, each plus 8, the first in the low half.
-INT4 = Format("int4", 32, 2, torch.uint8)
+INT4 = Format("int4", 32, 4, torch.uint8)
 FORMATS = {each.name: each for each in (INT8, INT4)}
 
 
@@ -41,10 +41,3 @@ class Quantized(NamedTuple):
     codes: Tensor
     scales: Tensor
     inputs: int
-
-    def dequantized(self) -> Tensor:
-        codes = self.codes.float()
-        if self.format is INT4:
-            codes = torch.stack([codes % 16, codes // 16], -1).flatten(1) - 8
-        scales = self.scales.float().repeat_interleave(self.format.group, 1)
-        return (codes * scales)[:, : self.inputs]

@@ -9,16 +9,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from headrace.cache_spec import Pool
 from headrace.errors import EngineError, InvalidOptionError, ModelError, first_line
-from headrace.models.shape import Pool
-from headrace.models.sharding import Shard
-from headrace.ops.interface import Backend, Batch, CacheRoom
+from headrace.models.decoder import Decoder
+from headrace.ops.backend import Backend, Forward
+from headrace.ops.batch import Batch
+from headrace.ops.device import CacheRoom
 from headrace.options import EngineOptions
-from headrace.parallel.crew import Crew, listen
+from headrace.parallel.commands import Command, least_room, send_step
+from headrace.parallel.followers import Followers, listen
 from headrace.parallel.group import CONNECT, Group, c10d
-from headrace.parallel.orders import Order, least_room, send_step
-from headrace.parallel.sharded import ShardedDecoder
-from headrace.source import Source
+from headrace.parallel.sharded import ShardedModel
+from headrace.store.source import Source
+from headrace.weights.sharding import Shard
 
 _log = logging.getLogger(__name__)
 # The other ranks take these from rank 0. No code comes with a model that they run.
@@ -31,49 +34,65 @@ _STUCK_SECONDS = 120
 
 class Leader:
     def __init__(
-        self, shard: Shard, source: Source, options: EngineOptions, backend: Backend
+        self,
+        decoder: Decoder,
+        source: Source,
+        options: EngineOptions,
+        backend: Backend,
+        length: int,
     ) -> None:
+        shard = Shard(0, options.tensor_parallel_size)
         self._backend, self._ranks_a_host = backend, options.ranks_a_host
-        _check_gpus(backend.device, options.ranks_a_host)
+        _check_gpus(backend.device.torch_device, options.ranks_a_host)
         files = source.weights(verify=True)
-        self._crew = crew = Crew(options)
-        weakref.finalize(self, crew.end)
+        self._followers = followers = Followers(options)
+        weakref.finalize(self, followers.end)
         try:
             # torch's store would listen on every interface, unless it is handed a socket.
-            door = listen(crew.ip, 0)
-            port = door.getsockname()[1]
+            listener = listen(followers.ip, 0)
+            port = listener.getsockname()[1]
             store = c10d.TCPStore(
-                crew.ip, port, None, True, CONNECT, False, master_listen_fd=door.detach()
+                followers.ip, port, None, True, CONNECT, False, master_listen_fd=listener.detach()
             )
             shared = {name: getattr(options, name) for name in _SHARED} | {
                 "model": str(source.folder.absolute()),
                 "device": "cuda" if backend.queues_work else "cpu",
                 "dtype": str(backend.dtype).removeprefix("torch."),
                 "cpu_isa": options.cpu_isa,
+                "max_model_len": length,
             }
-            invitation = {"size": shard.size, "store_port": port, "options": shared}
-            crew.gather(invitation, first_gpu=backend.device.index or 0)
-            self._shard = ShardedDecoder.load(shard, options.quantization, files, backend)
-            for rank, report in enumerate(crew.reports(), 1):
-                if report["fingerprint"] != self._shard.fingerprint:
-                    raise ModelError(f"{crew.name_of(rank)} has another model; give it rank 0's")
-            crew.start_watch()
-            self._group = Group(
-                store, 0, shard.size, crew.ip, backend.device, partial(_check, crew)
+            invitation = {"size": shard.ranks, "store_port": port, "options": shared}
+            followers.gather(invitation, first_gpu=backend.device.torch_device.index or 0)
+            self._shard = ShardedModel.load(
+                decoder, files, options.quantization, backend, shard, length
             )
-            crew.on_failure = self._group.abort
+            for rank, report in enumerate(followers.reports(), 1):
+                if report["fingerprint"] != self._shard.fingerprint:
+                    raise ModelError(
+                        f"{followers.name_of(rank)} has another model; give it rank 0's"
+                    )
+            followers.start_watch()
+            self._group = Group(
+                store,
+                0,
+                shard.ranks,
+                followers.ip,
+                backend.device.torch_device,
+                partial(_check, followers),
+            )
+            followers.on_failure = self._group.abort
         except BaseException:
-            crew.end()
+            followers.end()
             raise
 
     def failure(self) -> str | None:
-        return self._crew.failure
+        return self._followers.failure
 
     def compile(
         self, backend: Backend, pools: Sequence[Pool], max_tokens: int, max_outputs: int
-    ) -> Callable[[Batch], Tensor]:
+    ) -> Forward:
         with self._together():
-            self._group.send([[Order.COMPILE, max_tokens, max_outputs], pools])
+            self._group.send([[Command.COMPILE, max_tokens, max_outputs], pools])
             forward = self._shard.compile(self._group, backend, pools, max_tokens, max_outputs)
 
         def logits(batch: Batch) -> Tensor:
@@ -83,36 +102,36 @@ class Leader:
 
         return logits
 
-    def cache_room(self, rehearse: Callable[[], object] | None = None) -> CacheRoom:
-        def rehearse_together() -> object:
-            built = rehearse and rehearse()
-            self._group.send([[Order.END_REHEARSAL]])
+    def cache_room(self, warm_up: Callable[[], object] | None = None) -> CacheRoom:
+        def warm_up_together() -> object:
+            built = warm_up and warm_up()
+            self._group.send([[Command.END_WARM_UP]])
             return built
 
         with self._together():
-            self._group.send([[Order.MEASURE, rehearse is not None]])
-            own = self._backend.cache_room(rehearse and rehearse_together)
+            self._group.send([[Command.MEASURE, warm_up is not None]])
+            own = self._backend.device.cache_room(warm_up and warm_up_together)
             return least_room(self._group, self._backend, own, self._ranks_a_host)
 
     @contextmanager
     def _together(self) -> Iterator[None]:
         """Ranks that have fallen out of step cannot be brought back, so any error ends them all."""
-        _check(self._crew)
+        _check(self._followers)
         try:
             yield
         except BaseException as error:
-            self._crew.ended.wait(_BLAME_SECONDS)
-            self._crew.end(f"rank 0 failed: {first_line(error)}")
+            self._followers.ended.wait(_BLAME_SECONDS)
+            self._followers.end(f"rank 0 failed: {first_line(error)}")
             if isinstance(error, Exception):
-                _check(self._crew)
+                _check(self._followers)
             raise
 
 
-def _check(crew: Crew, waited: float = 0) -> None:
+def _check(followers: Followers, waited: float = 0) -> None:
     if waited > _STUCK_SECONDS:
-        crew.end(f"a rank is alive, but has been stuck in a step for {_STUCK_SECONDS} s")
-    if crew.failure:
-        raise EngineError(crew.failure)
+        followers.end(f"a rank is alive, but has been stuck in a step for {_STUCK_SECONDS} s")
+    if followers.failure:
+        raise EngineError(followers.failure)
 
 
 def _check_gpus(device: torch.device, ranks: int) -> None:

@@ -1,8 +1,8 @@
 """One rank's shard of the unchanged decoder. Its ops are wrapped, so that partial results meet."""
 
 import hashlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -10,37 +10,42 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.models.architecture import Architecture
+from headrace.cache_spec import Pool
 from headrace.models.decoder import Decoder
-from headrace.models.loading import load_decoder
-from headrace.models.shape import Pool
-from headrace.models.sharding import Shard
-from headrace.models.weight_files import WeightFiles
-from headrace.ops.interface import Backend, Batch, Matrix, Ops, Rows
+from headrace.models.loader import load_weights
+from headrace.ops.backend import Backend, Forward
+from headrace.ops.batch import Batch
+from headrace.ops.interface import Ops, Packed, Rows
 from headrace.parallel.group import Group
+from headrace.weights.files import WeightFiles
+from headrace.weights.sharding import Shard
+from headrace.weights.spec import Cut, matrix_of
 
 
 class _Partial(NamedTuple):
-    """A matrix that has only this rank's inputs."""
+    """A weight that has only this rank's inputs, so that the ranks' products must be summed."""
 
-    matrix: Matrix
+    weight: Packed
 
 
 class _ShardedOps:
-    def __init__(self, ops: Ops, shard: Shard, group: Group) -> None:
-        self._ops, self._shard, self._group = ops, shard, group
+    def __init__(self, ops: Ops, first_word: int, group: Group) -> None:
+        self._ops, self._first_word, self._group = ops, first_word, group
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._ops, name)
+        """Any op that is given a partial weight has its result summed."""
 
-    def embed(self, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Rows:
-        once = positions if self._shard.rank == 0 else None
-        return self._summed(self._ops.embed(tokens, once, scale, self._shard.words.start))
+        def op(*arguments: Any) -> Any:
+            plain = [each.weight if isinstance(each, _Partial) else each for each in arguments]
+            result = getattr(self._ops, name)(*plain)
+            is_partial = any(isinstance(each, _Partial) for each in arguments)
+            return self._summed(result) if is_partial else result
 
-    def linear(self, x: Rows, matrix: Matrix) -> Rows:
-        if isinstance(matrix, _Partial):
-            return self._summed(self._ops.linear(x, matrix.matrix))
-        return self._ops.linear(x, matrix)
+        return op
+
+    def embed(self, tokens: Packed, positions: Packed | None, scale: float = 1.0) -> Rows:
+        once = positions if self._group.rank == 0 else None
+        return self._summed(self._ops.embed(tokens, once, scale, self._first_word))
 
     def _summed(self, x: Rows) -> Rows:
         self._ops.exchange(x, self._group.sum)
@@ -48,28 +53,30 @@ class _ShardedOps:
 
 
 @dataclass(frozen=True)
-class ShardedDecoder:
+class ShardedModel:
     decoder: Decoder
+    weights: list[dict[str, Packed]]
+    max_model_len: int
     shard: Shard
     # The same on ranks that have the same model.
     fingerprint: str
 
     @classmethod
     def load(
-        cls, shard: Shard, quantization: str, files: Sequence[Path], backend: Backend
-    ) -> "ShardedDecoder":
-        whole = shard.architecture
-        decoder = load_decoder(whole, quantization, files, backend, shard)
-        layers = [
-            replace(
-                each, attention_out=_Partial(each.attention_out), mlp_out=_Partial(each.mlp_out)
-            )
-            for each in decoder.layers
-        ]
-        own = replace(whole, kv_heads=shard.kv_heads)
-        return cls(
-            replace(decoder, architecture=own, layers=layers), shard, _fingerprint(whole, files)
-        )
+        cls,
+        decoder: Decoder,
+        files: Sequence[Path],
+        quantization: str,
+        backend: Backend,
+        shard: Shard,
+        max_model_len: int,
+    ) -> "ShardedModel":
+        weights = load_weights(decoder, files, quantization, backend, shard)
+        for part, packed in zip(decoder.weight_map.parts, weights, strict=True):
+            for name, weight in part.items():
+                if (matrix := matrix_of(weight)) and matrix.input_cut:
+                    packed[name] = _Partial(packed[name])
+        return cls(decoder, weights, max_model_len, shard, _fingerprint(decoder, files))
 
     def compile(
         self,
@@ -78,15 +85,19 @@ class ShardedDecoder:
         pools: Sequence[Pool],
         max_tokens: int,
         max_outputs: int,
-    ) -> Callable[[Batch], Tensor]:
+    ) -> Forward:
         """Every rank must call the function with the same batch. Rank 0 gets the logits."""
-        caches, shard = self.decoder.caches(backend, pools), self.shard
-        widths = [len(replace(shard, rank=rank).words) for rank in range(shard.size)]
-        forward = backend.compile(
-            lambda ops: self.decoder.forward(cast(Ops, _ShardedOps(ops, shard, group)), caches),
-            max_tokens,
-            max_outputs,
-        )
+        shape, (rank, ranks) = self.decoder.shape, self.shard
+        specs = [spec.on_one_of(ranks) for spec in shape.caches]
+        caches = list(map(backend.kv_cache, specs, pools))
+        words = [Cut(shape.vocab_size).share(each, ranks) for each in range(ranks)]
+        widths = list(map(len, words))
+
+        def record(ops: Ops) -> Rows:
+            sharded = cast(Ops, _ShardedOps(ops, words[rank].start, group))
+            return self.decoder.forward(sharded, self.weights, caches, self.max_model_len)
+
+        forward = backend.compile(record, max_tokens, max_outputs)
 
         def logits(batch: Batch) -> Tensor:
             own = forward(batch)
@@ -101,9 +112,9 @@ class ShardedDecoder:
         return logits
 
 
-def _fingerprint(architecture: Architecture, files: Sequence[Path]) -> str:
+def _fingerprint(decoder: Decoder, files: Sequence[Path]) -> str:
     """Of the start of every tensor, since a merged adapter changes only some."""
-    digest, stored = hashlib.sha256(repr(architecture).encode()), WeightFiles(files)
+    digest, stored = hashlib.sha256(repr(decoder).encode()), WeightFiles(files)
     for name in sorted(stored.homes):
         digest.update(repr(stored.tensor(name).flatten()[:256].tolist()).encode())
     return digest.hexdigest()

@@ -10,7 +10,7 @@ SINK_TOKENS = 4
 
 @dataclass(frozen=True)
 class CacheGroup:
-    """Layers with the same window. They share a block pool and a block table."""
+    """Layers with the same cache spec. They share a block pool and a block table."""
 
     # 0 keeps everything.
     window: int

@@ -1,12 +1,12 @@
 """Finds how much of a sequence is already in the cache, by the chained hashes of its blocks."""
 
 import hashlib
-import struct
+from array import array
 from collections.abc import Iterable
 
 from headrace.scheduling.holding import Holding
 from headrace.scheduling.sequence import Sequence
-from headrace.step import BLOCK_TOKENS
+from headrace.step import BLOCK_TOKENS, Columns
 
 
 def block_hash(sequence: Sequence, index: int) -> bytes | None:
@@ -17,15 +17,15 @@ def block_hash(sequence: Sequence, index: int) -> bytes | None:
     hashes = sequence.block_hashes
     while len(hashes) <= index:
         start = len(hashes) * BLOCK_TOKENS
-        parent = hashes[-1] if hashes else _root(sequence.cache_salt, sequence.stretch)
+        parent = hashes[-1] if hashes else _root(sequence.cache_salt, sequence.columns)
         tokens = sequence.tokens[start : start + BLOCK_TOKENS]
         # A collision would serve one user another's prompt, so the hash is a strong one.
         hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
     return hashes[index]
 
 
-def _root(salt: bytes, stretch: float) -> bytes:
-    return hashlib.sha256(struct.pack("d", stretch) + salt).digest()
+def _root(salt: bytes, columns: Columns) -> bytes:
+    return hashlib.sha256(array("d", columns).tobytes() + salt).digest()
 
 
 def cached_tokens(sequence: Sequence, holdings: list[Holding]) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from headrace.scheduling.holding import Holding
-from headrace.step import Arrival, NewBlock, SamplingSpec, StepPlan
+from headrace.step import Arrival, Columns, NewBlock, SamplingSpec, StepPlan
 
 
 @dataclass(eq=False, slots=True)
@@ -18,8 +18,7 @@ class Sequence:
     cache_salt: bytes | None = b""
     # Whether it may outgrow max_model_len, keeping only the sinks and its newest tokens.
     rolls: bool = False
-    # How much dynamic NTK slows its rotations. Fixed for its life, since its keys depend on it.
-    stretch: float = 1.0
+    columns: Columns = field(default_factory=Columns)
     # The positions whose logits have yet to score the prompt token after them.
     unscored: range = range(0)
     # The length at which it is sure to end, if there is one.
@@ -63,7 +62,7 @@ class Sequence:
     def arrival(self) -> Arrival:
         assert self.row is not None
         retentions = tuple(holding.retention for holding in self.holdings)
-        return Arrival(self.row, self.tokens[:], self.sampling, retentions, self.stretch)
+        return Arrival(self.row, self.tokens[:], self.sampling, retentions, self.columns)
 
     def take_new_blocks(self) -> list[NewBlock]:
         assert self.row is not None

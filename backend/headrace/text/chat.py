@@ -10,7 +10,6 @@ from typing import Any
 import tokenizers
 
 from headrace.errors import InvalidRequestError, about, bad_field, brief, first_line
-from headrace.sampling_params import checked_text
 from headrace.text.calls.learning import learn_spelling
 from headrace.text.conversation.messages import (
     Call,
@@ -23,6 +22,7 @@ from headrace.text.conversation.messages import (
 from headrace.text.conversation.probes import TOOL, adapted, find_abilities, find_renderer
 from headrace.text.conversation.skeleton import Skeleton
 from headrace.text.tokenizer import Tokenizer
+from headrace.validation import checked_text
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 

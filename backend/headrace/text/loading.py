@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from headrace import hub
 from headrace.errors import HeadraceError, ModelError, first_line
-from headrace.source import Source
+from headrace.store import hub
+from headrace.store.source import Source
 from headrace.text import pieces
 
 

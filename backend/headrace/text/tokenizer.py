@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from headrace.errors import InvalidOptionError
-from headrace.source import Source
+from headrace.store.source import Source
 from headrace.text.loading import has_tokenizer, load_pretrained
 
 _log = logging.getLogger(__name__)

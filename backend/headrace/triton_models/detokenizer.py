@@ -8,15 +8,15 @@ from headrace.text.calls.parser import CallParser
 from headrace.text.calls.syntax import Place, Syntax
 from headrace.text.stream import TextStream
 from headrace.text.tokenizer import Tokenizer
-from headrace.triton_models import outputs
-from headrace.triton_models.contract import ENGINE_PARAMETER, Arrays
-from headrace.triton_models.errands import Errands
-from headrace.triton_models.errors import as_error
-from headrace.triton_models.pulse import answer_launcher
-from headrace.triton_models.relay import Opening, Part, Relay
+from headrace.triton_models.contracts import outputs
+from headrace.triton_models.contracts.tensors import ENGINE_PARAMETER, Arrays
 from headrace.triton_models.shared_tokenizer import load_tokenizer
 from headrace.triton_models.startup import loading, other_model
-from headrace.triton_models.tensors import response, send
+from headrace.triton_models.transport.arrays import response, send
+from headrace.triton_models.transport.errors import as_error
+from headrace.triton_models.transport.lifeline import answer_launcher
+from headrace.triton_models.transport.relay import Delta, Opening, Relay
+from headrace.triton_models.transport.signals import EngineSignals
 
 # A live request sends heartbeats, so one this silent has ended without our hearing of it.
 _FORGET_SECONDS = 3600
@@ -32,12 +32,12 @@ class _Decoding:
         self._streams: dict[int, TextStream] = {}
         # For the vLLM contract: how each sequence stands when it has no new token.
         is_vllm = opening.contract == "vllm"
-        self._standing = [Part(index) for index in range(opening.sequences * is_vllm)]
+        self._standing = [Delta(index) for index in range(opening.sequences * is_vllm)]
         # For the LLM API's, which repeats it in every response.
         self._text_so_far = ""
         self._parsers: dict[int, CallParser] = {}
 
-    def arrays(self, parts: list[Part]) -> list[Arrays]:
+    def arrays(self, parts: list[Delta]) -> list[Arrays]:
         """One entry for each response."""
         opening, tokenizer = self._opening, self._tokenizer
         texts = {part.index: self._text(part) for part in parts}
@@ -52,7 +52,7 @@ class _Decoding:
             for group in outputs.grouped(opening, parts)
         ]
 
-    def _text(self, part: Part) -> str:
+    def _text(self, part: Delta) -> str:
         """For an answer that is read for tool calls, the JSON of what was found in it."""
         echo = "" if part.index in self._streams else self._begin(part.index)
         stream, is_last = self._streams[part.index], bool(part.finish_reason)
@@ -77,11 +77,11 @@ class _Decoding:
         )
         return opening.echo
 
-    def _with_all_others(self, parts: list[Part]) -> list[Part]:
+    def _with_all_others(self, parts: list[Delta]) -> list[Delta]:
         every = self._standing[:]
         for part in parts:
             every[part.index] = part
-            self._standing[part.index] = Part(
+            self._standing[part.index] = Delta(
                 part.index,
                 cumulative_logprob=part.cumulative_logprob,
                 finish_reason=part.finish_reason,
@@ -93,7 +93,7 @@ class DetokenizerModel:
     def initialize(self, args: dict[str, str]) -> None:
         answer_launcher(args["model_name"])
         with loading(args) as parameters:
-            self._errands = Errands(other_model(args, parameters, ENGINE_PARAMETER))
+            self._signals = EngineSignals(other_model(args, parameters, ENGINE_PARAMETER))
             self._tokenizer = load_tokenizer(args, parameters)
         # By the engine's key, longest silent first.
         self._decodings: OrderedDict[str, _Decoding] = OrderedDict()
@@ -107,7 +107,7 @@ class DetokenizerModel:
                 message = "relay must come from the engine; send requests to the ensemble"
                 relay = Relay("", error=("INVALID_ARGUMENT", message), last=True)
             if relay.receipt:
-                self._errands.confirm(relay.receipt)
+                self._signals.confirm(relay.receipt)
             if request.is_cancelled():
                 relay = self._abandon(relay, Relay(relay.key, last=True))
             try:
@@ -121,12 +121,12 @@ class DetokenizerModel:
             send(request.get_response_sender(), responses, relay.error, closes=True)
 
     def finalize(self) -> None:
-        self._errands.close()
+        self._signals.close()
 
     def _abandon(self, relay: Relay, instead: Relay) -> Relay:
         """Stops the engine's work on every prompt of a request, unless that is over."""
         if relay.call:
-            self._errands.cancel(relay.call)
+            self._signals.cancel(relay.call)
         return instead
 
     def _decode(self, relay: Relay) -> list[Arrays]:

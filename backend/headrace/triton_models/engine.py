@@ -3,36 +3,36 @@
 from dataclasses import replace
 from typing import Any
 
-from headrace import allocator
-from headrace.engine.assembly import assemble
 from headrace.engine.core import Engine
-from headrace.engine.intake import Intake
+from headrace.engine.input_processor import InputProcessor
 from headrace.engine.loop import EngineLoop
 from headrace.engine.request import Event, Request
+from headrace.engine.startup.engine import build_engine
 from headrace.engine.stats import Latencies, Stats
 from headrace.errors import SHUTTING_DOWN
-from headrace.load_board import BoardWriter, board_path
 from headrace.options import EngineOptions
-from headrace.triton_models.call import Call, OpenCalls
-from headrace.triton_models.contract import CANCEL_KEY, ENGINE_INPUTS, RECEIPT, Phase
-from headrace.triton_models.errors import as_error
+from headrace.system import allocator
+from headrace.system.load_board import BoardWriter, board_path
+from headrace.triton_models.contracts.parameters import RequestParameters
+from headrace.triton_models.contracts.tensors import CANCEL_KEY, ENGINE_INPUTS, RECEIPT, Phase
 from headrace.triton_models.metrics import Metrics
-from headrace.triton_models.outbox import Outbox
-from headrace.triton_models.parameters import Parameters
-from headrace.triton_models.pulse import Pulse, answer_launcher
-from headrace.triton_models.reception import Reception
+from headrace.triton_models.request_handler import RequestHandler
 from headrace.triton_models.startup import loading
-from headrace.triton_models.tensors import read_rows
+from headrace.triton_models.transport.arrays import read_rows
+from headrace.triton_models.transport.call import OpenCalls, TritonCall
+from headrace.triton_models.transport.errors import as_error
+from headrace.triton_models.transport.lifeline import ModelStatus, answer_launcher
+from headrace.triton_models.transport.outbox import Outbox
 
 
 class EngineModel:
     def initialize(self, args: dict[str, str]) -> None:
-        answer_launcher(args["model_name"], self._pulse)
+        answer_launcher(args["model_name"], self._status)
         allocator.stop_being_thrifty()
         with loading(args) as parameters:
             options = EngineOptions.from_parameters(parameters)
-            intake, engine = self.assemble(*_placed(options, args))
-            intake.warm_up()
+            input_processor, engine = self.build_engine(*_placed(options, args))
+            input_processor.warm_up()
         self._is_draining = False
         board, version = board_path(args["model_name"]), args["model_version"]
         self._calls, self._board = OpenCalls(), BoardWriter(board)
@@ -47,14 +47,16 @@ class EngineModel:
         )
         self._loop = EngineLoop(engine, self._report, options.max_queued_requests, self._board.post)
         self._metrics.count_refused = self._count_refused
-        self._reception = Reception(options, intake, self._loop, self._outbox)
+        self._handler = RequestHandler(options, input_processor, self._loop, self._outbox)
 
-    def assemble(self, options: EngineOptions, gpu: int | None) -> tuple[Intake, Engine]:
-        return assemble(options, gpu)
+    def build_engine(
+        self, options: EngineOptions, gpu: int | None
+    ) -> tuple[InputProcessor, Engine]:
+        return build_engine(options, gpu)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            call = Call(request, self._cancel, self._calls)
+            call = TritonCall(request, self._cancel, self._calls)
             try:
                 self._accept(request, call)
             except Exception as error:  # raised from here, it would leave the request open
@@ -69,12 +71,12 @@ class EngineModel:
 
     def finalize(self) -> None:
         self._loop.close()
-        self._reception.close()
+        self._handler.close()
         self._outbox.close()
         self._metrics.close()
         self._board.close()
 
-    def _accept(self, request: Any, call: Call) -> None:
+    def _accept(self, request: Any, call: TritonCall) -> None:
         rows = read_rows(request, ENGINE_INPUTS)
         if CANCEL_KEY.name in rows[0]:
             self._calls.cancel(rows[0][CANCEL_KEY.name].split())
@@ -84,7 +86,7 @@ class EngineModel:
             self._outbox.confirm(rows[0][RECEIPT.name])
             call.close()
             return
-        parameters = Parameters.of(request)
+        parameters = RequestParameters.of(request)
         if not parameters.is_signal:
             self._board.post(arrivals=self._board.load.arrivals + 1)
         self._calls.cancel(parameters.cancelled_tickets, remember=True)
@@ -92,7 +94,7 @@ class EngineModel:
             call.close(("UNAVAILABLE", reason) if reason else None)
         else:
             self._calls.add(call, parameters.ticket)
-            self._reception.receive(call, rows, parameters)
+            self._handler.receive(call, rows, parameters)
 
     def _count_refused(self) -> int:
         return self._loop.admission.refused + self._board.refused_elsewhere()
@@ -103,11 +105,13 @@ class EngineModel:
     def _failure(self) -> str | None:
         return self._loop.failure or self._outbox.failure
 
-    def _pulse(self, phase: Phase) -> Pulse:
+    def _status(self, phase: Phase) -> ModelStatus:
         self._is_draining = phase != "serving"
         if phase == "ending":
             self._loop.stop()
-        return Pulse(bool(self._loop.admission.open or self._outbox.unfinished), self._failure())
+        return ModelStatus(
+            bool(self._loop.admission.open or self._outbox.unfinished), self._failure()
+        )
 
     def _cancel(self, request: Request) -> None:
         self._loop.cancel(request)

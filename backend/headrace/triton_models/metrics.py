@@ -18,7 +18,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from headrace.engine.stats import Latencies, Stats
-from headrace.triton_models.metric_names import COUNTERS, GAUGES, HISTOGRAMS
+from headrace.triton_models.contracts.metric_names import COUNTERS, GAUGES, HISTOGRAMS
 
 _PUBLISH_SECONDS = 0.1
 _LOCK_FLAGS = os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from headrace.options import SourceOptions
-from headrace.source import Source
+from headrace.store.source import Source
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.torchless import keep_torch_out
-from headrace.triton_models.contract import ENGINE_PARAMETER
+from headrace.triton_models.contracts.tensors import ENGINE_PARAMETER
 
 
 def load_tokenizer(args: dict[str, str], parameters: dict[str, str]) -> Tokenizer:

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import triton_python_backend_utils as pb_utils
 
 from headrace.errors import HeadraceError, InvalidOptionError
-from headrace.logs import SafeFormatter
-from headrace.triton_models.contract import LOG_PREFIX
+from headrace.system.logs import SafeFormatter
+from headrace.triton_models.contracts.tensors import LOG_PREFIX
 
 _log = logging.getLogger("headrace")
 

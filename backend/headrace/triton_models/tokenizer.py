@@ -9,9 +9,10 @@ import triton_python_backend_utils as pb_utils
 
 from headrace import request_limits
 from headrace.errors import SHUTTING_DOWN, InvalidRequestError, bad_field
-from headrace.load_board import BoardReader, board_path
+from headrace.system.load_board import BoardReader, board_path
 from headrace.text.chat import ChatTemplate
-from headrace.triton_models.contract import (
+from headrace.triton_models.contracts.parameters import RequestParameters
+from headrace.triton_models.contracts.tensors import (
     ENGINE_PARAMETER,
     INPUT_IDS,
     PADDING,
@@ -20,16 +21,15 @@ from headrace.triton_models.contract import (
     TOKENIZER_INPUTS,
     Phase,
 )
-from headrace.triton_models.errors import as_error, error_response
-from headrace.triton_models.lanes import Lanes
-from headrace.triton_models.parameters import Parameters
-from headrace.triton_models.pulse import Pulse, answer_launcher
 from headrace.triton_models.shared_tokenizer import load_tokenizer
 from headrace.triton_models.startup import loading
-from headrace.triton_models.tensors import FINAL, Row, about_prompt, read_rows, text_size
-from headrace.triton_models.tickets import CancelledTickets
-from headrace.triton_models.turnstile import Turnstile
-from headrace.triton_models.waker import Waker
+from headrace.triton_models.transport.arrays import FINAL, Row, about_prompt, read_rows, text_size
+from headrace.triton_models.transport.early_admission import EarlyAdmission
+from headrace.triton_models.transport.errors import as_error, error_response
+from headrace.triton_models.transport.lanes import Lanes
+from headrace.triton_models.transport.lifeline import ModelStatus, answer_launcher
+from headrace.triton_models.transport.tickets import CancelledTickets
+from headrace.triton_models.transport.waker import Waker
 
 # A tokenizer reads this in a few milliseconds, which is not worth a thread.
 _SHORT_BYTES = 2**14
@@ -43,37 +43,37 @@ class TokenizerModel:
         self._lanes = Lanes([_HUGE_BYTES], 1, "long prompts wait for its tokenizer")
         self._cancelled = CancelledTickets()
         self._is_draining = False
-        answer_launcher(args["model_name"], self._pulse)
+        answer_launcher(args["model_name"], self._status)
         with loading(args) as parameters:
             self._tokenizer = load_tokenizer(args, parameters)
         board = BoardReader(board_path(parameters.get(ENGINE_PARAMETER, "")), "tokenizer")
-        self._turnstile = Turnstile(board)
+        self._admission = EarlyAdmission(board)
         self._waker = Waker(args["model_name"], INPUT_IDS.name)
         self._template = ChatTemplate(self._tokenizer)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         with self._waker.working():
-            self._turnstile.look()
+            self._admission.look()
             responses = [self._take(request) for request in requests]
-            self._waker.is_refusing = self._turnstile.report()
+            self._waker.is_refusing = self._admission.report()
         return responses
 
     def finalize(self) -> None:
         self._waker.close()
         self._lanes.close()
 
-    def _pulse(self, phase: Phase) -> Pulse:
+    def _status(self, phase: Phase) -> ModelStatus:
         self._is_draining = phase != "serving"
-        return Pulse(self._lanes.is_busy)
+        return ModelStatus(self._lanes.is_busy)
 
     def _take(self, request: Any) -> Any:
         """The response, or None if it will be sent later."""
         try:
-            parameters = Parameters.of(request)
+            parameters = RequestParameters.of(request)
             self._cancelled.add(parameters.cancelled_tickets)
             is_step = list(request.requested_output_names()) == [TOKENIZED.name]
             is_counted = is_step and not parameters.is_signal
-            if is_counted and (refusal := self._turnstile.refusal()):
+            if is_counted and (refusal := self._admission.refusal()):
                 return error_response(as_error(refusal))
             respond = partial(self._respond, (TOKENIZED if is_step else INPUT_IDS).name, is_counted)
             rows, size = read_rows(request, TOKENIZER_INPUTS), 0
@@ -96,7 +96,7 @@ class TokenizerModel:
         return None
 
     def _answer_in_lane(
-        self, sender: Any, respond: Callable[[], Any], parameters: Parameters
+        self, sender: Any, respond: Callable[[], Any], parameters: RequestParameters
     ) -> None:
         if parameters.ticket in self._cancelled or sender.is_cancelled():
             response = error_response(("CANCELLED", "the request was cancelled"))
@@ -118,7 +118,7 @@ class TokenizerModel:
             for index, prompt in enumerate(prompts):
                 batch[index, : len(prompt)] = prompt
             if is_counted:
-                self._turnstile.note_pass()
+                self._admission.note_pass()
             return pb_utils.InferenceResponse([pb_utils.Tensor(output, batch)])
         except Exception as error:
             return error_response(as_error(error))

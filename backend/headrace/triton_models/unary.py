@@ -11,29 +11,29 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import InvalidRequestError, bad_field
-from headrace.load_board import BoardReader, board_path
-from headrace.triton_models import contract
-from headrace.triton_models.asking import arrays_of, ask, ask_to_cancel
-from headrace.triton_models.contract import ACKNOWLEDGE, INPUT_IDS, PADDING, RELAY, Arrays
-from headrace.triton_models.errors import Failure, as_error
-from headrace.triton_models.parameters import Parameters
-from headrace.triton_models.pulse import Pulse, answer_launcher
-from headrace.triton_models.relay import Relay
+from headrace.system.load_board import BoardReader, board_path
+from headrace.triton_models.contracts import tensors
+from headrace.triton_models.contracts.parameters import RequestParameters
+from headrace.triton_models.contracts.tensors import ACKNOWLEDGE, INPUT_IDS, PADDING, RELAY, Arrays
 from headrace.triton_models.startup import loading, other_model
-from headrace.triton_models.tensors import response, send
-from headrace.triton_models.waker import Waker
+from headrace.triton_models.transport.arrays import response, send
+from headrace.triton_models.transport.asking import arrays_of, ask, ask_to_cancel
+from headrace.triton_models.transport.errors import Failure, as_error
+from headrace.triton_models.transport.lifeline import ModelStatus, answer_launcher
+from headrace.triton_models.transport.relay import Relay
+from headrace.triton_models.transport.waker import Waker
 
 
 class UnaryModel:
     def initialize(self, args: dict[str, str]) -> None:
         self._calls: set[threading.Thread] = set()
-        answer_launcher(args["model_name"], lambda _: Pulse(bool(self._calls)))
+        answer_launcher(args["model_name"], lambda _: ModelStatus(bool(self._calls)))
         with loading(args) as parameters:
-            self._tokenizer = other_model(args, parameters, contract.TOKENIZER_PARAMETER)
-            self._engine = other_model(args, parameters, contract.ENGINE_PARAMETER)
-            self._detokenizer = other_model(args, parameters, contract.DETOKENIZER_PARAMETER)
+            self._tokenizer = other_model(args, parameters, tensors.TOKENIZER_PARAMETER)
+            self._engine = other_model(args, parameters, tensors.ENGINE_PARAMETER)
+            self._detokenizer = other_model(args, parameters, tensors.DETOKENIZER_PARAMETER)
         self._board = BoardReader(board_path(self._engine), "unary")
-        self._waker = Waker(args["model_name"], contract.TEXT_OUTPUT.name)
+        self._waker = Waker(args["model_name"], tensors.TEXT_OUTPUT.name)
 
     def execute(self, requests: list[Any]) -> None:
         with self._waker.working():
@@ -46,7 +46,7 @@ class UnaryModel:
     def _take(self, request: Any) -> None:
         sender = request.get_response_sender()
         try:
-            parameters = Parameters.of(request)
+            parameters = RequestParameters.of(request)
             if parameters.is_signal:
                 send(sender, [response({}, ())], None, closes=True)
                 return
@@ -60,12 +60,12 @@ class UnaryModel:
             send(sender, [], as_error(error), closes=True)
 
     def _answer(
-        self, sender: Any, inputs: Arrays, wanted: list[str], parameters: Parameters
+        self, sender: Any, inputs: Arrays, wanted: list[str], parameters: RequestParameters
     ) -> None:
         try:
             if np.any(inputs.get("stream", False)) or parameters.given.get("streaming"):
                 raise bad_field("stream", True, "false, since this model gives one response")
-            passed_on = parameters.given | {contract.TICKET: parameters.ticket}
+            passed_on = parameters.given | {tensors.TICKET: parameters.ticket}
             tokenized = self._tokenized(inputs, passed_on)
             relays = self._generate(sender, tokenized, parameters.timeout, passed_on)
             outputs = list({*wanted, "sequence_index"})
@@ -77,11 +77,11 @@ class UnaryModel:
             self._calls.remove(threading.current_thread())
 
     def _tokenized(self, inputs: Arrays, parameters: dict[str, Any]) -> Arrays:
-        prompt = _pick(inputs, contract.TOKENIZER_INPUTS)
+        prompt = _pick(inputs, tensors.TOKENIZER_INPUTS)
         if not prompt:
             raise InvalidRequestError("the request has no prompt; send text_input or messages")
         token_ids = _only(ask(self._tokenizer, prompt, [INPUT_IDS.name], None, parameters))
-        return _pick(inputs, contract.GENERATION_INPUTS) | token_ids
+        return _pick(inputs, tensors.GENERATION_INPUTS) | token_ids
 
     def _generate(
         self, sender: Any, inputs: Arrays, timeout: float | None, parameters: dict[str, Any]
@@ -106,7 +106,7 @@ def _only(answers: Iterator[Arrays]) -> Arrays:
     return next(iter(list(answers)), {})
 
 
-def _pick(inputs: Arrays, specs: Sequence[contract.TensorSpec]) -> Arrays:
+def _pick(inputs: Arrays, specs: Sequence[tensors.TensorSpec]) -> Arrays:
     return {spec.name: inputs[spec.name] for spec in specs if spec.name in inputs}
 
 

@@ -1,5 +1,6 @@
 """What to send: made-up prompts, or those of a user's file."""
 
+import io
 import json
 import random
 import re
@@ -41,26 +42,22 @@ def synthetic(tokens: int, rng: random.Random) -> Iterator[Prompt]:
 def read_prompts(file: Path) -> list[Prompt]:
     """From JSON Lines, a JSON list such as ShareGPT's, or text with a prompt on each line."""
     try:
-        text = re.sub(r"\r\n?", "\n", _decoded(file.read_bytes()))
+        data = file.read_bytes()
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
         if _is_json(file, text):
             prompts = [each for place, record in _records(text) if (each := _prompt(place, record))]
         else:
             prompts = [Prompt(line) for line in text.split("\n") if _NOT_BLANK.search(line)]
     except OSError as error:
         raise ClientError(f"cannot read {file}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ClientError(f"in {file}, line {line} is not UTF-8; save the file as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise ClientError(f"in {file}, {error}") from None
     if not prompts:
         raise ClientError(f"{file} holds no prompts")
     return prompts
-
-
-def _decoded(data: bytes) -> str:
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from None
 
 
 def _is_json(file: Path, text: str) -> bool:
@@ -70,19 +67,18 @@ def _is_json(file: Path, text: str) -> bool:
 
 def _records(text: str) -> Iterator[tuple[str, Any]]:
     """Each with words that say where it is."""
-    decoder, end, counted, line = json.JSONDecoder(), 0, 0, 1
-    while found := _NOT_BLANK.search(text, end):
-        line, counted = line + text.count("\n", counted, found.start()), found.start()
+    is_list = text.lstrip().startswith("[")
+    for number, line in [(1, text)] if is_list else enumerate(text.split("\n"), 1):
         try:
-            value, end = decoder.raw_decode(text, found.start())
+            value = json.loads(line.lstrip("\ufeff")) if _NOT_BLANK.search(line) else []
         except json.JSONDecodeError as error:
-            # The fault of a line that was cut short shows only on the next.
-            at = error.lineno if found[0] == "[" else line
-            raise ValueError(f"line {at} is not valid JSON: {error.msg}") from None
+            raise ValueError(
+                f"line {number + error.lineno - 1} is not valid JSON: {error.msg}"
+            ) from None
         if isinstance(value, list):
-            yield from ((f"entry {number}", each) for number, each in enumerate(value, 1))
+            yield from ((f"entry {place}", each) for place, each in enumerate(value, 1))
         else:
-            yield f"line {line}", value
+            yield f"line {number}", value
 
 
 def _prompt(place: str, record: Any) -> Prompt | None:

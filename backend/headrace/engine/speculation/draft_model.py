@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import compress
 
-from headrace.engine.machinery import Machinery
 from headrace.engine.speculation.drafter import Guess
+from headrace.engine.startup.model import LoadedModel
 from headrace.execution.draws import Draws
 from headrace.models.shape import ModelShape
 from headrace.scheduling.costs import StepCosts, Work
@@ -26,7 +26,7 @@ class _Shadow:
 
 class ModelDrafter:
     def __init__(
-        self, parts: Machinery, target: ModelShape, costs: StepCosts, seconds: float
+        self, parts: LoadedModel, target: ModelShape, costs: StepCosts, seconds: float
     ) -> None:
         """A pass gets about so many `seconds`, going by the target's `costs` and its size."""
         self._costs = costs

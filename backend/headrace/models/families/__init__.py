@@ -1,33 +1,60 @@
-"""One small file for each `model_type`, each mapping its configuration onto the decoder."""
+"""One small file for each `model_type`, which composes the model from blocks."""
 
-from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
-from typing import Any
 
-from headrace import manifest
 from headrace.errors import InvalidOptionError, ModelError, NotTunedError, brief
-from headrace.hub import read_json
-from headrace.models.architecture import Architecture
 from headrace.models.configuration import load_config, understanding
-from headrace.models.families import gemma3, gpt2, internlm2, llama, mistral, qwen2, qwen3
-from headrace.models.fused import fused
+from headrace.models.decoder import Decoder
+from headrace.store.hub import read_json
+from headrace.weights.sharding import check_ranks
 
-_FAMILIES: dict[str, Callable[[Any], Architecture]] = {
-    "gemma3": gemma3.describe_text_part,
-    "gemma3_text": gemma3.describe,
-    "gpt2": gpt2.describe,
-    "internlm2": internlm2.describe,
-    "llama": llama.describe,
-    "mistral": mistral.describe,
-    "qwen2": qwen2.describe,
-    "qwen3": qwen3.describe,
+# By `model_type`, the file and its function. A file whose configuration transformers does not know
+# also has `read_config`.
+FAMILIES = {
+    "gemma3": "gemma3.describe_text_part",
+    "gemma3_text": "gemma3.describe",
+    "gpt2": "gpt2.describe",
+    "granite": "granite.describe",
+    "granitemoe": "granite_moe.describe",
+    "internlm2": "internlm2.describe",
+    "llama": "llama.describe",
+    "mistral": "mistral.describe",
+    "mixtral": "mixtral.describe",
+    "phi3": "phi3.describe",
+    "qwen2": "qwen2.describe",
+    "qwen2_moe": "qwen2_moe.describe",
+    "qwen3": "qwen3.describe",
+    "qwen3_moe": "qwen3_moe.describe",
+    "smollm3": "smollm3.describe",
 }
-# For those that transformers does not know.
-_CONFIG_READERS = {"internlm2": internlm2.read_config}
 
 
-def read_architecture(folder: Path) -> Architecture:
+def read_decoder(folder: Path, ranks: int = 1) -> Decoder:
     """Reads config.json alone. Raises NotTunedError if the model is not one for the decoder."""
+    try:
+        decoder = _described(folder)
+    except NotTunedError as reason:
+        if ranks > 1:
+            raise _refusal("tensor_parallel_size", ranks, reason) from None
+        raise
+    check_ranks(decoder.weight_map, ranks)
+    return decoder
+
+
+def check_not_quantizing(quantization: str, reason: NotTunedError) -> None:
+    if quantization != "none":
+        raise _refusal("quantization", quantization, reason)
+
+
+def _refusal(option: str, value: object, reason: NotTunedError) -> InvalidOptionError:
+    return InvalidOptionError(
+        f"{option} is {value!r}, which needs the tuned decoder, and the model does not run on that"
+        f" since {reason}; leave the option out"
+    )
+
+
+def _described(folder: Path) -> Decoder:
     raw = read_json(folder / "config.json")
     if quantization := raw.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
@@ -38,19 +65,11 @@ def read_architecture(folder: Path) -> Architecture:
     model_type = raw.get("model_type")
     if not isinstance(model_type, str):
         raise ModelError(f"the model_type in {folder / 'config.json'} is {brief(model_type)}")
-    if model_type not in _FAMILIES:
+    if model_type not in FAMILIES:
         raise NotTunedError(f"its type is {brief(model_type)}")
-    if manifest.keeps_source_names(folder):
-        raise NotTunedError("it was exported that way")
+    file, function = FAMILIES[model_type].split(".")
+    family = import_module(f"{__name__}.{file}")
     with understanding(folder):
-        reader = _CONFIG_READERS.get(model_type)
-        architecture = _FAMILIES[model_type](reader(raw) if reader else load_config(folder))
-    return fused(architecture) if manifest.is_export(folder) else architecture
-
-
-def check_not_quantizing(quantization: str, reason: NotTunedError) -> None:
-    if quantization != "none":
-        raise InvalidOptionError(
-            f"quantization is {quantization!r}, which needs the tuned decoder, and the model does"
-            f" not run on that since {reason}; leave the option out"
-        )
+        config = family.read_config(raw) if hasattr(family, "read_config") else load_config(folder)
+        decoder: Decoder = getattr(family, function)(config)
+    return decoder

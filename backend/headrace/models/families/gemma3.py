@@ -1,38 +1,53 @@
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from headrace.errors import NotTunedError
-from headrace.models.architecture import Architecture, LayerSource, NormSource
+from headrace.models.blocks import Attention, activation_named
+from headrace.models.decoder import Decoder
 from headrace.models.families import llama, qwen3
+from headrace.models.rope import read_rope
+from headrace.weights.spec import Norm
 
 _NOT_TUNED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 
 
-def describe(config: Any) -> Architecture:
+def describe(config: Any) -> Decoder:
     for name in _NOT_TUNED:
         if getattr(config, name, None):
             raise NotTunedError(f"it sets {name}")
-    width = config.hidden_size
-
-    def layer(index: int, kind: str) -> LayerSource:
-        name = f"model.layers.{index}"
-        return replace(
-            qwen3.layer(config, index, config.rope_parameters[kind]),
-            attention_out_norm=NormSource(f"{name}.post_attention_layernorm", width),
-            mlp_norm=NormSource(f"{name}.pre_feedforward_layernorm", width),
-            mlp_out_norm=NormSource(f"{name}.post_feedforward_layernorm", width),
-            attention_scale=config.query_pre_attn_scalar**-0.5,
+    mlp = partial(llama.mlp, activation=activation_named(config.hidden_activation))
+    model = llama.compose(config, attention, mlp, norm)
+    layers = [
+        replace(
+            layer,
+            attention_out_norm=norm(config, f"model.layers.{index}.post_attention_layernorm"),
+            mlp_norm=norm(config, f"model.layers.{index}.pre_feedforward_layernorm"),
+            mlp_out_norm=norm(config, f"model.layers.{index}.post_feedforward_layernorm"),
         )
+        for index, layer in enumerate(model.layers)
+    ]
+    embedding = replace(model.embedding, scale=config.hidden_size**0.5)
+    return replace(model, embedding=embedding, layers=layers)
 
-    layers = [layer(index, kind) for index, kind in enumerate(config.layer_types)]
-    model = llama.around(config, layers, config.hidden_activation)
-    return replace(model, embedding_scale=width**0.5, norm_offset=1.0)
 
-
-def describe_text_part(config: Any) -> Architecture:
+def describe_text_part(config: Any) -> Decoder:
     """From 4B up, Gemma 3 is published with a vision tower, which text does not need."""
     return replace(
         describe(config.text_config),
-        renamed_prefixes={"language_model.": "", "model.language_model.": "model."},
+        renames={r"^language_model\.": "", r"^model\.language_model\.": "model."},
         unused=r"vision_tower\.|multi_modal_projector\.",
     )
+
+
+def norm(config: Any, module: str) -> Norm:
+    return replace(llama.norm(config, module), offset=1.0)
+
+
+def attention(config: Any, index: int) -> Attention:
+    window, settings = llama.window_of(config, index), config.rope_parameters
+    rope = read_rope(
+        settings[config.layer_types[index]], config.head_dim, config.max_position_embeddings
+    )
+    scale = config.query_pre_attn_scalar**-0.5
+    return qwen3.attention(config, index, norm_offset=1.0, rope=rope, scale=scale, window=window)

@@ -1,49 +1,51 @@
 from typing import Any
 
-from headrace.models.architecture import (
-    Architecture,
-    LayerSource,
-    MatrixSource,
-    NormSource,
-    activation_named,
-)
+from headrace.models.blocks import Attention, Embedding, LmHead, Mlp, activation_named
+from headrace.models.decoder import Decoder, Layer
+from headrace.weights.spec import Norm
 
 
-def describe(config: Any) -> Architecture:
-    width, hidden = config.n_embd, config.n_inner or 4 * config.n_embd
-    head_dim = width // config.n_head
+def describe(config: Any) -> Decoder:
+    width, head_dim = config.n_embd, config.n_embd // config.n_head
 
-    def layer(index: int) -> LayerSource:
+    def norm(module: str) -> Norm:
+        return Norm(module, width, config.layer_norm_epsilon, centered=True)
+
+    def layer(index: int) -> Layer:
         name = f"transformer.h.{index}"
-
-        def matrix(module: str, inputs: int, outputs: int) -> MatrixSource:
-            return MatrixSource({f"{name}.{module}": outputs}, inputs, bias=True, transposed=True)
-
         scale = head_dim**-0.5 if config.scale_attn_weights else 1.0
-        return LayerSource(
-            attention_norm=NormSource(f"{name}.ln_1", width),
-            qkv=matrix("attn.c_attn", width, 3 * width),
-            attention_out=matrix("attn.c_proj", width, width),
-            attention_scale=scale / (index + 1 if config.scale_attn_by_inverse_layer_idx else 1),
-            mlp_norm=NormSource(f"{name}.ln_2", width),
-            mlp_in=matrix("mlp.c_fc", width, hidden),
-            mlp_out=matrix("mlp.c_proj", hidden, width),
+        attention = Attention(
+            width=width,
+            heads=config.n_head,
+            kv_heads=config.n_head,
+            head_dim=head_dim,
+            qkv_modules=(f"{name}.attn.c_attn",),
+            out_module=f"{name}.attn.c_proj",
+            qkv_bias=True,
+            out_bias=True,
+            transposed=True,
+            scale=scale / (index + 1 if config.scale_attn_by_inverse_layer_idx else 1),
         )
+        mlp = Mlp(
+            width=width,
+            hidden=config.n_inner or 4 * width,
+            in_modules=(f"{name}.mlp.c_fc",),
+            out_module=f"{name}.mlp.c_proj",
+            activation=activation_named(config.activation_function),
+            gated=False,
+            bias=True,
+            transposed=True,
+        )
+        first, second = norm(f"{name}.ln_1"), norm(f"{name}.ln_2")
+        return Layer(attention_norm=first, attention=attention, mlp_norm=second, mlp=mlp)
 
-    return Architecture(
-        vocab_size=config.vocab_size,
-        kv_heads=config.n_head,
-        head_dim=head_dim,
-        activation=activation_named(config.activation_function),
-        gated_mlp=False,
-        norm_eps=config.layer_norm_epsilon,
-        layer_norm=True,
-        renamed_prefixes={"": "transformer."},
-        unused=r"\.attn\.(masked_)?bias$",
-        embedding=MatrixSource({"transformer.wte": config.vocab_size}, width),
-        position_embedding=MatrixSource({"transformer.wpe": config.n_positions}, width),
+    size = {"vocab_size": config.vocab_size, "width": width}
+    positions = ("transformer.wpe", config.n_positions)
+    return Decoder(
+        embedding=Embedding(module="transformer.wte", positions=positions, **size),
         layers=[layer(index) for index in range(config.n_layer)],
-        final_norm=NormSource("transformer.ln_f", width),
-        head=MatrixSource({"lm_head": config.vocab_size}, width),
-        tied=config.tie_word_embeddings,
+        final_norm=norm("transformer.ln_f"),
+        head=LmHead(module="lm_head", tied=config.tie_word_embeddings, **size),
+        renames={"^": "transformer."},
+        unused=r"\.attn\.(masked_)?bias$",
     )

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from headrace.models.architecture import Architecture, LayerSource, MatrixSource, NormSource
+from headrace.models.decoder import Decoder, Layer
 from headrace.models.families import llama
 
 
@@ -15,28 +15,25 @@ def read_config(raw: dict[str, Any]) -> Any:
     )
 
 
-def describe(config: Any) -> Architecture:
-    width, hidden, vocab_size = config.hidden_size, config.intermediate_size, config.vocab_size
-
-    def layer(index: int) -> LayerSource:
-        name = f"model.layers.{index}"
-        plain = llama.layer(config, index, config.rope_parameters, config.attention_bias)
-        gate_and_up = {f"{name}.feed_forward.w1": hidden, f"{name}.feed_forward.w3": hidden}
-        return replace(
-            plain,
-            attention_norm=NormSource(f"{name}.attention_norm", width),
-            qkv=replace(
-                plain.qkv, modules={f"{name}.attention.wqkv": plain.qkv.outputs}, by_kv_head=True
-            ),
-            attention_out=replace(plain.attention_out, modules={f"{name}.attention.wo": width}),
-            mlp_norm=NormSource(f"{name}.ffn_norm", width),
-            mlp_in=MatrixSource(gate_and_up, width),
-            mlp_out=MatrixSource({f"{name}.feed_forward.w2": width}, hidden),
-        )
-
-    layers = [layer(index) for index in range(config.num_hidden_layers)]
+def describe(config: Any) -> Decoder:
+    model = llama.describe(config)
     return replace(
-        llama.around(config, layers, config.hidden_act),
-        embedding=MatrixSource({"model.tok_embeddings": vocab_size}, width),
-        head=MatrixSource({"output": vocab_size}, width),
+        model,
+        embedding=replace(model.embedding, module="model.tok_embeddings"),
+        layers=[_layer(config, index) for index in range(config.num_hidden_layers)],
+        head=replace(model.head, module="output"),
+    )
+
+
+def _layer(config: Any, index: int) -> Layer:
+    name = f"model.layers.{index}"
+    gate, down, up = (f"{name}.feed_forward.w{number}" for number in (1, 2, 3))
+    modules = {"qkv_modules": (f"{name}.attention.wqkv",), "out_module": f"{name}.attention.wo"}
+    return Layer(
+        attention_norm=llama.norm(config, f"{name}.attention_norm"),
+        attention=llama.attention(
+            config, index, config.attention_bias, interleaved=True, **modules
+        ),
+        mlp_norm=llama.norm(config, f"{name}.ffn_norm"),
+        mlp=llama.mlp(config, index, in_modules=(gate, up), out_module=down),
     )

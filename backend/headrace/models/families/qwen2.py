@@ -1,16 +1,13 @@
-from dataclasses import replace
 from typing import Any
 
-from headrace.models.architecture import Architecture, LayerSource
+from headrace.models.blocks import Attention
+from headrace.models.decoder import Decoder
 from headrace.models.families import llama
 
 
-def describe(config: Any) -> Architecture:
-    def layer(index: int, kind: str) -> LayerSource:
-        plain = llama.layer(config, index, config.rope_parameters)
-        return replace(
-            plain, qkv=replace(plain.qkv, bias=True), window=llama.window_of(config, kind)
-        )
+def describe(config: Any) -> Decoder:
+    return llama.compose(config, attention)
 
-    layers = [layer(index, kind) for index, kind in enumerate(config.layer_types)]
-    return llama.around(config, layers, config.hidden_act)
+
+def attention(config: Any, index: int, bias: bool = True) -> Attention:
+    return llama.attention(config, index, qkv_bias=bias, window=llama.window_of(config, index))

@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -7,23 +8,23 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from headrace.cache_spec import CacheSpec, Pool
 from headrace.errors import InvalidOptionError
-from headrace.ops.host import HostBackend
-from headrace.ops.interface import (
-    Activation,
-    Batch,
-    Draw,
-    KvCache,
-    Matrix,
-    Norm,
-    Ops,
-    Rows,
-)
+from headrace.ops.backend import Backend, Forward
+from headrace.ops.batch import Batch, EagerBatch
+from headrace.ops.device import HostDevice
+from headrace.ops.interface import Activation, KvCache, Ops, Packed, Routing, Rows
 from headrace.ops.quantized import Format, Quantized
-from headrace.step import BLOCK_TOKENS
+from headrace.ops.sampling import Edits, TopLogprobs
+from headrace.step import BLOCK_TOKENS, Columns
 
 _native: Any = import_module("headrace.ops.cpu._native")
 assert _native.BLOCK_TOKENS == BLOCK_TOKENS
+# bfloat16, packed to be multiplied as it is and not widened.
+_PAIRS = "bfloat16_pairs"
+# For each byte of a mask, the most that its eight logits may be. Testing bits is far slower.
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
 
 
 def instruction_sets() -> list[str]:
@@ -35,9 +36,8 @@ def _raw(matrix: Tensor) -> Any:
     return matrix.reshape(-1).view(torch.uint8).view(len(matrix), -1).numpy()
 
 
-def _floats(weight: Tensor) -> tuple[Any, Any, int]:
-    kind = _native.WeightType[str(weight.dtype).removeprefix("torch.")]
-    return _raw(weight), kind, weight.shape[1]
+def _floats(weight: Tensor) -> tuple[Any, str, int]:
+    return _raw(weight), str(weight.dtype).removeprefix("torch."), weight.shape[1]
 
 
 class RecordingOps(Ops):
@@ -49,33 +49,44 @@ class RecordingOps(Ops):
 
     def embed(
         self,
-        tokens: Matrix,
-        positions: Matrix | None,
+        tokens: Packed,
+        positions: Packed | None,
         scale: float = 1.0,
         first_id: int | None = None,
     ) -> Rows:
         return self._program.embed(tokens, positions, scale, first_id)
 
-    def linear(self, x: Rows, matrix: Matrix) -> Rows:
+    def linear(self, x: Rows, matrix: Packed) -> Rows:
         return self._program.linear(x, matrix)
 
-    def add_norm(self, update: Rows | None, residual: Rows, norm: Norm) -> Rows:
+    def add_norm(self, update: Rows | None, residual: Rows, norm: Packed) -> Rows:
         return self._program.add_norm(update, residual, norm)
 
     def activate(self, x: Rows, kind: Activation, gated: bool) -> Rows:
         return self._program.activate(x, _native.Activation[kind], gated)
 
-    def norm_heads(self, qkv: Rows, queries: Norm, keys: Norm, cache: KvCache) -> None:
+    def norm_heads(self, qkv: Rows, queries: Packed, keys: Packed, cache: KvCache) -> None:
         self._program.norm_heads(qkv, queries, keys, cache)
 
-    def rotation(self, frequencies: Sequence[float], stretches: bool = False) -> Rows:
-        return self._program.rotation(frequencies, stretches)
+    def rotation(
+        self, frequencies: Sequence[float], amplitude: float = 1.0, stretch: str | None = None
+    ) -> Rows:
+        column = Columns._fields.index(stretch) if stretch else None
+        return self._program.rotation(frequencies, amplitude, column)
 
     def rotate_and_store(self, qkv: Rows, rotation: Rows | None, cache: KvCache) -> None:
         self._program.rotate_and_store(qkv, rotation, cache)
 
     def attention(self, qkv: Rows, rotation: Rows | None, cache: KvCache, scale: float) -> Rows:
         return self._program.attention(qkv, rotation, cache, scale)
+
+    def mix_experts(
+        self, x: Rows, logits: Rows, up: Packed, down: Packed, routing: Routing, kind: Activation
+    ) -> Rows:
+        return self._program.mix_experts(x, logits, up, down, *routing, _native.Activation[kind])
+
+    def add_gated(self, total: Rows, x: Rows, gate: Rows | None) -> None:
+        self._program.add_gated(total, x, gate)
 
     def select_outputs(self, x: Rows) -> Rows:
         return self._program.select_outputs(x)
@@ -89,7 +100,11 @@ class RecordingOps(Ops):
         change(torch.from_numpy(array[:rows]))
 
 
-class CpuBackend(HostBackend):
+class CpuBackend(Backend):
+    """It uses numpy, since torch would wake threads that compete with the kernels'."""
+
+    device = HostDevice()
+
     def __init__(self, threads: int, instruction_set: str = "auto", dtype: str = "auto") -> None:
         available = instruction_sets()
         if instruction_set == "auto":
@@ -101,7 +116,7 @@ class CpuBackend(HostBackend):
             )
         self._processor = _native.Processor(instruction_set, threads)
         self.threads = threads
-        self.multiplies_bfloat16 = dtype == "bfloat16" and self._processor.multiplies_bfloat16()
+        self.multiplies_bfloat16 = dtype == "bfloat16" and self._processor.has_format(_PAIRS)
         self.description = f"{threads} {instruction_set} thread{'s' * (threads > 1)}"
         if dtype == "bfloat16":
             kind = "bfloat16" if self.multiplies_bfloat16 else "float32, for lack of AVX512-BF16"
@@ -110,36 +125,33 @@ class CpuBackend(HostBackend):
     def progress(self) -> int:
         return int(self._processor.ops_begun())
 
-    def pack_matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Matrix:
+    def pack_matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Packed:
         shift = None if bias is None else bias.float().numpy()
         if isinstance(weight, Tensor):
             raw, kind, inputs = _floats(weight)
             if self.multiplies_bfloat16 and weight.dtype == torch.bfloat16:
-                kind = _native.WeightType.bfloat16_pairs
+                kind = _PAIRS
             return self._processor.pack(raw, kind, inputs, None, shift)
-        kind, scales = _native.WeightType[weight.format.name], _raw(weight.scales)
+        kind, scales = weight.format.name, _raw(weight.scales)
         return self._processor.pack(_raw(weight.codes), kind, weight.inputs, scales, shift)
 
     def quantize(self, weight: Tensor, to: Format) -> Quantized:
         codes_shape, scales_shape = to.shapes(*weight.shape)
         codes = torch.empty(codes_shape, dtype=to.dtype)
         scales = torch.empty(scales_shape, dtype=torch.bfloat16)
-        kind = _native.WeightType[to.name]
-        self._processor.quantize(*_floats(weight), kind, _raw(codes), _raw(scales))
+        self._processor.quantize(*_floats(weight), to.name, _raw(codes), _raw(scales))
         return Quantized(to, codes, scales, weight.shape[1])
 
-    def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Norm:
+    def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Packed:
         return _native.Norm(weight.tolist(), [] if bias is None else bias.tolist(), eps, centered)
 
-    def kv_block_bytes(self, heads: int, head_dim: int) -> int:
-        return int(_native.KvCache.block_bytes(heads, head_dim))
+    def block_bytes(self, spec: CacheSpec) -> int:
+        return int(_native.KvCache.block_bytes(spec.heads, spec.head_dim))
 
-    def kv_cache(self, group: int, blocks: int, heads: int, head_dim: int) -> KvCache:
-        return _native.KvCache(group, blocks, heads, head_dim)
+    def kv_cache(self, spec: CacheSpec, pool: Pool) -> KvCache:
+        return _native.KvCache(*pool, spec.heads, spec.head_dim)
 
-    def compile(
-        self, forward: Callable[[Ops], Rows], max_tokens: int, max_outputs: int
-    ) -> Callable[[Batch], Tensor]:
+    def compile(self, forward: Callable[[Ops], Rows], max_tokens: int, max_outputs: int) -> Forward:
         program = _native.Program(self._processor, max_tokens, max_outputs)
         ops = RecordingOps(program)
         result = program.array(forward(ops))
@@ -152,7 +164,15 @@ class CpuBackend(HostBackend):
 
         return replay
 
-    def attend(self, batch: Batch, qkv: Tensor, cache: KvCache, scale: float) -> Tensor:
+    def eager(self) -> Callable[[Batch], EagerBatch]:
+        def prepared(batch: Batch) -> EagerBatch:
+            positions = torch.cat([torch.arange(s.start, s.start + s.length) for s in batch.spans])
+            ids, outputs = torch.tensor(batch.token_ids), torch.tensor(batch.outputs).long()
+            return EagerBatch(ids, positions, outputs, partial(self._attend, batch))
+
+        return prepared
+
+    def _attend(self, batch: Batch, qkv: Tensor, cache: KvCache, scale: float) -> Tensor:
         program = _native.Program(self._processor, len(qkv), 1)
         rows = program.buffer(qkv.shape[1])
         program.array(rows)[:] = qkv.numpy()
@@ -162,10 +182,30 @@ class CpuBackend(HostBackend):
         return torch.from_numpy(attended.copy())
 
     def sample(self, logits: Tensor, draws: npt.ArrayLike) -> Tensor:
-        token_ids = self._processor.sample(logits.numpy(), Draw.each_in(draws))
+        rows = np.asarray(draws, np.float64).tolist()
+        rows = [(temperature, int(top_k), *rest) for temperature, top_k, *rest in rows]
+        token_ids = self._processor.sample(logits.numpy(), rows)
         return torch.from_numpy(np.array(token_ids, np.int64))  # far quicker than torch.tensor
 
     def log_softmax(self, logits: Tensor, rows: Sequence[int]) -> Tensor:
         result = torch.empty(len(rows), logits.shape[1], dtype=torch.float32)
         self._processor.log_softmax(logits.numpy(), rows, result.numpy())
         return result
+
+    def edit(self, logits: Tensor, edits: Edits) -> None:
+        rows, vocab_size = logits.numpy(), logits.shape[1]
+        with np.errstate(all="ignore"):  # the sampler reports a row that is no longer finite
+            edits.apply_entries(rows, lambda array: array, np.where)
+        for row, mask in zip(edits.masks, edits.packed_masks(vocab_size), strict=True):
+            np.minimum(rows[row], _CEILINGS.take(mask, 0).ravel()[:vocab_size], out=rows[row])
+
+    def rank(
+        self, logprobs: Tensor, token_ids: Tensor, counts: Sequence[int]
+    ) -> Callable[[], list[TopLogprobs]]:
+        ranked = []
+        for tensor, token_id, count in zip(logprobs, token_ids.tolist(), counts, strict=True):
+            row = tensor.numpy()
+            top = tensor.topk(min(count, len(row))).indices.tolist() if count else []
+            rank = int((row > row[token_id]).sum()) + 1
+            ranked.append(TopLogprobs(float(row[token_id]), rank, top, row[top].tolist()))
+        return lambda: ranked

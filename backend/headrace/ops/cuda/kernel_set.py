@@ -1,4 +1,4 @@
-"""Hands out a kernel only once it has agreed with its twin, on this device and in this shape."""
+"""Hands out a kernel only once it has agreed with torch, on this device and in this shape."""
 
 import logging
 from collections.abc import Hashable
@@ -7,8 +7,8 @@ from importlib import import_module
 import torch
 
 from headrace.errors import first_line
-from headrace.ops.cuda import plain
-from headrace.ops.cuda.card import StandIn
+from headrace.ops.cuda import fallback
+from headrace.ops.cuda.device import Gpu
 from headrace.ops.cuda.trials import Kernel, Trials
 
 _log = logging.getLogger(__name__)
@@ -16,10 +16,10 @@ _TOLERANCES = {torch.float32: 2e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}
 
 
 class KernelSet:
-    """A model asks for all that it needs in the step that is rehearsed at start-up."""
+    """A model asks for all that it needs in the warm-up step at start-up."""
 
-    def __init__(self, card: StandIn, dtype: torch.dtype) -> None:
-        self._trials, self._tolerance = Trials(card, dtype), _TOLERANCES[dtype]
+    def __init__(self, device: Gpu, dtype: torch.dtype) -> None:
+        self._trials, self._tolerance = Trials(device, dtype), _TOLERANCES[dtype]
         self._chosen: dict[Hashable, Kernel] = {}
         # Why each kernel that failed did so.
         self.failures: dict[str, str] = {}
@@ -31,9 +31,9 @@ class KernelSet:
         return self._chosen[name, shape]
 
     def _choose(self, name: str, shape: tuple[Hashable, ...]) -> Kernel:
-        twin: Kernel = getattr(plain, name)
+        in_torch: Kernel = getattr(fallback, name)
         trial = getattr(self._trials, name)
-        expected = trial(twin, *shape)
+        expected = trial(in_torch, *shape)
         try:
             kernel: Kernel = getattr(import_module(f"headrace.ops.cuda.kernels.{name}"), name)
             for result, right in zip(trial(kernel, *shape), expected, strict=True):
@@ -53,5 +53,5 @@ class KernelSet:
                 self.failures[name],
                 "" if name == "sample" else ", with no CUDA graphs",
             )
-            return twin
+            return in_torch
         return kernel

@@ -36,3 +36,7 @@ class Cache(NamedTuple):
         """Views of the queries, the keys and the values, each [token, head, dimension]."""
         heads = qkv.unflatten(1, (-1, self.head_dim))
         return tuple(heads.split([heads.shape[1] - 2 * self.heads, self.heads, self.heads], 1))
+
+
+def rotated_pairs(rotation: Tensor | None) -> int:
+    return 0 if rotation is None else rotation.shape[2]

@@ -1,4 +1,4 @@
-"""The model's ops on one feed. Each only queues work, so a graph can record them all."""
+"""The model's ops on one metadata. Each only queues work, so a graph can record them all."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.ops.cuda import plain
-from headrace.ops.cuda.card import StandIn
-from headrace.ops.cuda.feed import LOG_STRETCH, POSITION, SINK_SHIFT, Feed
+from headrace.ops.cuda import fallback
+from headrace.ops.cuda.device import Gpu
 from headrace.ops.cuda.kernel_set import KernelSet
-from headrace.ops.cuda.operands import Cache, Matrix, Norm
-from headrace.ops.interface import Activation, Ops
+from headrace.ops.cuda.metadata import POSITION, ROW, SINK_SHIFT, AttentionMetadata
+from headrace.ops.cuda.operands import Cache, Matrix, Norm, rotated_pairs
+from headrace.ops.interface import Activation, Ops, Routing
 
 
 class CudaOps(Ops):
-    def __init__(self, feed: Feed, kernels: KernelSet) -> None:
-        self._feed, self._kernel = feed, kernels.get
+    def __init__(self, metadata: AttentionMetadata, kernels: KernelSet) -> None:
+        self._metadata, self._kernel = metadata, kernels.get
 
     def embed(
         self,
@@ -29,15 +29,15 @@ class CudaOps(Ops):
         first_id: int | None = None,
     ) -> Tensor:
         if first_id is None:
-            rows = functional.embedding(self._feed.token_ids(), tokens.weight)
+            rows = functional.embedding(self._metadata.token_ids(), tokens.weight)
         else:
-            ids = self._feed.token_ids() - first_id
+            ids = self._metadata.token_ids() - first_id
             own = ids.clamp(0, len(tokens.weight) - 1)
             rows = functional.embedding(own, tokens.weight).where((own == ids)[:, None], 0)
         if scale != 1:
             rows *= scale
         if positions is not None:
-            rows += functional.embedding(self._feed.tokens[:, POSITION], positions.weight)
+            rows += functional.embedding(self._metadata.tokens[:, POSITION], positions.weight)
         return rows
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -56,26 +56,55 @@ class CudaOps(Ops):
         out: Tensor = self._kernel("activate", x.shape[1], kind, gated)(x, kind, gated)
         return out
 
-    def rotation(self, frequencies: Sequence[float], stretches: bool = False) -> Tensor:
-        tokens = self._feed.tokens
-        speeds, powers = _on_card(self._feed.mirror.card, tuple(frequencies))
-        if stretches:
-            speeds = speeds * (-powers * tokens.view(torch.float64)[:, LOG_STRETCH, None]).exp()
+    def rotation(
+        self, frequencies: Sequence[float], amplitude: float = 1.0, stretch: str | None = None
+    ) -> Tensor:
+        tokens = self._metadata.tokens
+        speeds, powers = _on_device(self._metadata.state.device, tuple(frequencies))
+        if stretch:
+            speeds = speeds / self._metadata.column(stretch) ** powers
         places = torch.stack([tokens[:, POSITION], tokens[:, SINK_SHIFT]], 1)
         angles = places[:, :, None] * speeds[..., None, :] % math.tau
-        return plain.cosines_and_sines(angles.float())
+        rotation = fallback.cosines_and_sines(angles.float())
+        if amplitude != 1:
+            rotation[:, :2] *= amplitude
+        return rotation
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor | None, cache: Cache) -> None:
-        shape = qkv.shape[1], cache.heads, cache.head_dim, rotation is not None
-        self._kernel("rotate_and_store", *shape)(self._feed, qkv, rotation, cache)
+        kernel = self._kernel("rotate_and_store", *_heads(qkv, rotation, cache))
+        kernel(self._metadata, qkv, rotation, cache)
 
     def attention(self, qkv: Tensor, rotation: Tensor | None, cache: Cache, scale: float) -> Tensor:
-        shape = qkv.shape[1], cache.heads, cache.head_dim, rotation is not None
-        out: Tensor = self._kernel("attention", *shape)(self._feed, qkv, rotation, cache, scale)
+        kernel = self._kernel("attention", *_heads(qkv, rotation, cache))
+        out: Tensor = kernel(self._metadata, qkv, rotation, cache, scale)
         return out
 
+    def mix_experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        up: Tensor,
+        down: Tensor,
+        routing: Routing,
+        kind: Activation,
+    ) -> Tensor:
+        shares, chosen = logits.float().softmax(-1).topk(routing.top_k)
+        if routing.renormalizes:
+            shares /= shares.sum(-1, keepdim=True)
+        # Padding goes past the last expert, so that nothing is read for it.
+        chosen = chosen.masked_fill(self._metadata.tokens[: len(x), ROW, None] < 0, len(up))
+        experts, order = chosen.flatten().sort()
+        bounds = torch.searchsorted(experts, torch.arange(len(up) + 1, device=x.device))
+        hidden = self._kernel("grouped_linear", *up.shape)(x, up, order, bounds, routing.top_k)
+        hidden = self.activate(hidden, kind, gated=True)
+        answers = self._kernel("grouped_linear", *down.shape)(hidden, down, order, bounds, 1)
+        return torch.bmm(shares.to(x.dtype)[:, None], answers.unflatten(0, chosen.shape))[:, 0]
+
+    def add_gated(self, total: Tensor, x: Tensor, gate: Tensor | None) -> None:
+        total += x if gate is None else x * gate.sigmoid()
+
     def select_outputs(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self._feed.outputs)
+        return x.index_select(0, self._metadata.outputs)
 
     def exchange(self, x: Tensor, change: Callable[[Tensor], None]) -> None:
         change(x)
@@ -85,7 +114,11 @@ class CudaOps(Ops):
         self._kernel("norm", *shape)(update, x, norm, out.view(x.shape))
 
 
+def _heads(qkv: Tensor, rotation: Tensor | None, cache: Cache) -> tuple[int, ...]:
+    return qkv.shape[1], cache.heads, cache.head_dim, rotated_pairs(rotation)
+
+
 @cache
-def _on_card(card: StandIn, frequencies: tuple[float, ...]) -> Tensor:
+def _on_device(device: Gpu, frequencies: tuple[float, ...]) -> Tensor:
     """Kept for good, since graphs hold its address."""
-    return card.upload(np.array([frequencies, np.linspace(0, 1, len(frequencies))]))
+    return device.upload(np.array([frequencies, np.linspace(0, 1, len(frequencies))]))

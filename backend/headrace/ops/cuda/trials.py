@@ -1,4 +1,4 @@
-"""Small random cases on which a kernel must agree with its twin, in the shape that a model uses."""
+"""Small random cases on which a kernel must agree with torch, in the shape that a model uses."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.ops.cuda import plain
-from headrace.ops.cuda.card import StandIn
-from headrace.ops.cuda.feed import Feed, Mirror
+from headrace.ops.batch import Batch, Span
+from headrace.ops.cuda import fallback
+from headrace.ops.cuda.device import Gpu
+from headrace.ops.cuda.metadata import AttentionMetadata, DeviceState
 from headrace.ops.cuda.operands import Cache, Norm
-from headrace.ops.interface import Activation, Batch, Draw, Span
+from headrace.ops.interface import Activation
+from headrace.ops.sampling import Draw
 from headrace.step import BLOCK_TOKENS, Retention, blocks_for, table_entry
 
 Kernel = Callable[..., Any]
@@ -44,8 +46,8 @@ def _first_block(span: Span) -> int:
 class Trials:
     """Each method runs the kernel that it is given, and returns all that the kernel wrote."""
 
-    def __init__(self, card: StandIn, dtype: torch.dtype) -> None:
-        self._card, self._dtype = card, dtype
+    def __init__(self, device: Gpu, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
 
     def norm(
         self, kernel: Kernel, parts: int, width: int, adds: bool, shifts: bool, centered: bool
@@ -61,34 +63,47 @@ class Trials:
         return [kernel(self._random(3, width), kind, gated)]
 
     def rotate_and_store(self, kernel: Kernel, *shape: int) -> Sequence[Tensor]:
-        feed, qkv, rotation, cache = self._attention_inputs(*shape)
-        kernel(feed, qkv, rotation, cache)
+        metadata, qkv, rotation, cache = self._attention_inputs(*shape)
+        kernel(metadata, qkv, rotation, cache)
         return cache.split(qkv)[0], cache.keys, cache.values
 
     def attention(self, kernel: Kernel, *shape: int) -> Sequence[Tensor]:
-        feed, qkv, rotation, cache = self._attention_inputs(*shape)
+        metadata, qkv, rotation, cache = self._attention_inputs(*shape)
         # Sharp, so that a wrong key shows.
-        return [kernel(feed, qkv, rotation, cache, 3 * cache.head_dim**-0.5)]
+        return [kernel(metadata, qkv, rotation, cache, 3 * cache.head_dim**-0.5)]
+
+    def grouped_linear(
+        self, kernel: Kernel, experts: int, outputs: int, inputs: int
+    ) -> Sequence[Tensor]:
+        """With few rows and with many, which have different tiles."""
+        results, weight = [], self._random(outputs + experts, inputs) * inputs**-0.5
+        # Each starts a row further on, so that they differ and take no more memory than one.
+        weights = weight.unfold(0, outputs, 1).transpose(1, 2)[:experts]
+        for rows in (2, 17 * experts):
+            chosen, order = (torch.arange(rows, device=weights.device) ** 2 % experts).sort()
+            bounds = torch.searchsorted(chosen, torch.arange(experts + 1, device=weights.device))
+            results.append(kernel(self._random(rows, inputs), weights, order, bounds, 1))
+        return results
 
     def sample(self, kernel: Kernel, width: int) -> Sequence[Tensor]:
         draws = [Draw(), Draw(0.7, 9, 1, 0, 0.6), Draw(0.1, 0, 0.9, 0.1, 0.3), Draw(1, 0, 1, 0, 0)]
         logits = 3 * self._random(len(draws) + 1, width).float()
         logits[-1, -1] = torch.nan
-        return [kernel(logits, self._card.upload(np.array([*draws, Draw()], np.float64)))]
+        return [kernel(logits, self._device.upload(np.array([*draws, Draw()], np.float64)))]
 
     def _attention_inputs(
-        self, width: int, kv_heads: int, head_dim: int, rotates: int
-    ) -> tuple[Feed, Tensor, Tensor | None, Cache]:
+        self, width: int, kv_heads: int, head_dim: int, pairs: int
+    ) -> tuple[AttentionMetadata, Tensor, Tensor | None, Cache]:
         # Deep enough that a prompt's tile is split, which the interpreter would take minutes over.
-        batch = _batch(depth=131 if self._card.device.type == "cpu" else 4500)
+        batch = _batch(depth=131 if self._device.torch_device.type == "cpu" else 4500)
         blocks, tokens = int(batch.block_tables.max()) + 1, len(batch.token_ids)
         cache = Cache(0, *self._random(2, blocks, kv_heads, BLOCK_TOKENS, head_dim))
-        angles = self._random(tokens, 2, head_dim // 2).float()
-        rotation = plain.cosines_and_sines(angles) if rotates else None
-        feed = Feed(Mirror(self._card, batch), batch)
-        return feed, self._random(tokens, width), rotation, cache
+        angles = self._random(tokens, 2, pairs).float()
+        rotation = fallback.cosines_and_sines(angles) if pairs else None
+        metadata = AttentionMetadata(DeviceState(self._device, batch), batch)
+        return metadata, self._random(tokens, width), rotation, cache
 
     def _random(self, *shape: int) -> Tensor:
-        device = self._card.device
+        device = self._device.torch_device
         generator = torch.Generator(device).manual_seed(len(shape) + shape[0])
         return torch.randn(shape, generator=generator, device=device).to(self._dtype)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher, regex_to_lark
 
 from headrace.errors import brief
-from headrace.sampling_params import json_depth
 from headrace.text.calls.choice import Function, ToolChoice
 from headrace.text.calls.formats import BLANK, CallFormat, Keyed, escaped, joined, pattern
 from headrace.text.calls.schemas import Parameters
 from headrace.text.calls.string_formats import PATTERNS
 from headrace.text.json_schemas import WHITESPACE, Json, adapted, with_subschemas
+from headrace.validation import json_depth
 
 _ANYTHING = "(?s:.*)"
 # llguidance keeps which keys it has seen in 64 bits.

@@ -7,7 +7,7 @@ from typing import Any
 
 from headrace import request_limits
 from headrace.errors import InvalidRequestError, bad_field, brief
-from headrace.sampling_params import checked_text
+from headrace.validation import checked_text
 
 Json = dict[str, Any]
 _MESSAGES = '[{"role": "user", "content": "Hello"}]'

@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.ops.cuda import feed as token_columns
+from headrace.ops.cuda import metadata as token_columns
 from headrace.ops.cuda import tiling
-from headrace.ops.cuda.feed import Feed
 from headrace.ops.cuda.kernels.merge import merge
 from headrace.ops.cuda.kernels.paging import BLOCK, POSITION, ROW, TABLE_ARGUMENTS, table_entry
-from headrace.ops.cuda.operands import Cache
+from headrace.ops.cuda.metadata import AttentionMetadata
+from headrace.ops.cuda.operands import Cache, rotated_pairs
 
 _WINDOW, _SINKS = tl.constexpr(token_columns.WINDOW), tl.constexpr(token_columns.SINKS)
 _FIRST_TOKEN, _TOKENS = tl.constexpr(tiling.FIRST_TOKEN), tl.constexpr(tiling.TOKENS)
@@ -23,24 +23,25 @@ _NO_PEAK = tl.constexpr(-1e30)
 
 
 def attention(
-    feed: Feed, qkv: Tensor, rotation: Tensor | None, cache: Cache, scale: float
+    metadata: AttentionMetadata, qkv: Tensor, rotation: Tensor | None, cache: Cache, scale: float
 ) -> Tensor:
-    card, tables = feed.mirror.card, feed.mirror.block_tables
+    device, tables = metadata.state.device, metadata.state.block_tables
     kv_heads, head_dim, dims = cache.heads, cache.head_dim, tiling.padded(cache.head_dim)
     sharers = qkv.shape[1] // (kv_heads * head_dim) - 2
     out = qkv.new_empty(len(qkv), kv_heads * sharers * head_dim)
     for tile in tiling.tiles_for(
-        sharers, kv_heads, head_dim, qkv.itemsize, card.capability, card.multiprocessors
+        sharers, kv_heads, head_dim, qkv.itemsize, device.capability, device.multiprocessors
     ):
-        if not (work := feed.work(tile)):
+        if not (work := metadata.work(tile)):
             continue
         split_pieces = min(len(work.pieces), 2 * tile.enough_pieces) if work.merges else 1
         shares = qkv.new_empty((split_pieces, kv_heads, tile.rows, dims), dtype=torch.float32)
         weights = shares.new_empty(shares.shape[:3])
         _attention[len(work.pieces), kv_heads](
             *(qkv, rotation, cache.keys, cache.values, out, shares, weights, work.pieces),
-            *(feed.tokens, feed.tokens.shape[1], tables, cache.group, *tables.shape[1:]),
+            *(metadata.tokens, metadata.tokens.shape[1], tables, cache.group, *tables.shape[1:]),
             *(scale * math.log2(math.e), kv_heads, sharers, head_dim, dims, tile.rows, tile.keys),
+            HALF=rotated_pairs(rotation),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
@@ -72,6 +73,7 @@ def _attention(
     DIMS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    HALF: tl.constexpr,
 ) -> None:
     """`sharers` is the query heads of a KV head, and `scale` is for powers of two."""
     piece, kv_head = pieces + tl.program_id(0) * _PIECE_FIELDS, tl.program_id(1)
@@ -136,7 +138,8 @@ def _attention(
         sink = tl.arange(0, BLOCK)
         slots = tl.load(table).to(tl.int64) * block_size + sink * HEAD_DIM
         peak, total, mix = _absorb(
-            *(_facing_sinks(query_heads, rotation, token, HEAD_DIM, DIMS), keys, values, slots),
+            _facing_sinks(query_heads, rotation, token, HEAD_DIM, DIMS, HALF),
+            *(keys, values, slots),
             *(scale, peak, total, mix, (sink < sinks) & (sink < start + count)),
             (sink < sinks)[None, :] & (sink[None, :] <= (start + ahead)[:, None]),
             HEAD_DIM,
@@ -219,14 +222,15 @@ def _facing_sinks(
     token: tl.tensor,
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
+    HALF: tl.constexpr,
 ) -> tl.tensor:
     """The queries, turned back to where they stand against the sinks."""
     queries = _load_heads(heads, None, HEAD_DIM, DIMS)
     if rotation is not None:
-        HALF: tl.constexpr = HEAD_DIM // 2
         dim = tl.arange(0, DIMS)[None, :]
-        partners = tl.load(heads + (dim + HALF) % HEAD_DIM, dim < HEAD_DIM, 0)
+        partners = tl.load(heads + (dim + HALF) % (2 * HALF), dim < 2 * HALF, 0)
         angle = rotation + (token[:, None] * 4 + 2) * HALF + dim % HALF
         sin = tl.load(angle + HALF) * tl.where(dim < HALF, -1, 1)
-        queries = (queries * tl.load(angle) + partners * sin).to(queries.dtype)
+        cos = tl.where(dim < 2 * HALF, tl.load(angle), 1)
+        queries = (queries * cos + partners * sin).to(queries.dtype)
     return queries

@@ -5,14 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.ops.cuda import tiling
-from headrace.ops.cuda.feed import Work
+from headrace.ops.cuda.metadata import WorkList
 
 _FIRST_TOKEN, _TOKENS = tl.constexpr(tiling.FIRST_TOKEN), tl.constexpr(tiling.TOKENS)
 _SPLITS, _TO_MERGE = tl.constexpr(tiling.SPLITS), tl.constexpr(tiling.TO_MERGE)
 _PIECE_FIELDS, _MOST_SPLITS = tl.constexpr(tiling.PIECE_FIELDS), tl.constexpr(tiling.MOST_SPLITS)
 
 
-def merge(work: Work, shares: Tensor, weights: Tensor, out: Tensor) -> None:
+def merge(work: WorkList, shares: Tensor, weights: Tensor, out: Tensor) -> None:
     """`weights` are logarithms to base 2. `out` is [token, KV head, sharer, dimension]."""
     _, kv_heads, sharers, head_dim = out.shape
     _merge[work.merges, kv_heads, sharers](

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 
 from headrace import step
-from headrace.ops.cuda import feed
+from headrace.ops.cuda import metadata
 
 BLOCK = tl.constexpr(step.BLOCK_TOKENS)
-POSITION, ROW = tl.constexpr(feed.POSITION), tl.constexpr(feed.ROW)
+POSITION, ROW = tl.constexpr(metadata.POSITION), tl.constexpr(metadata.ROW)
 # None of these may lead to a second compilation, in the middle of serving.
 TABLE_ARGUMENTS = ["fields", "group", "table_rows", "table_width"]
 

@@ -4,19 +4,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.ops.cuda.feed import Feed
 from headrace.ops.cuda.kernels.paging import BLOCK, POSITION, ROW, TABLE_ARGUMENTS, table_entry
-from headrace.ops.cuda.operands import Cache
+from headrace.ops.cuda.metadata import AttentionMetadata
+from headrace.ops.cuda.operands import Cache, rotated_pairs
 
 _HEADS = 16
 
 
-def rotate_and_store(feed: Feed, qkv: Tensor, rotation: Tensor | None, cache: Cache) -> None:
-    heads, tables = qkv.shape[1] // cache.head_dim, feed.mirror.block_tables
+def rotate_and_store(
+    metadata: AttentionMetadata, qkv: Tensor, rotation: Tensor | None, cache: Cache
+) -> None:
+    heads, tables = qkv.shape[1] // cache.head_dim, metadata.state.block_tables
+    half = rotated_pairs(rotation) or triton.cdiv(cache.head_dim, 2)
     _rotate_and_store[len(qkv), triton.cdiv(heads, _HEADS)](
         *(qkv, rotation, cache.keys, cache.values, heads - 2 * cache.heads, cache.heads),
-        *(feed.tokens, feed.tokens.shape[1], tables, cache.group, *tables.shape[1:]),
-        *(cache.head_dim, _HEADS, triton.next_power_of_2(triton.cdiv(cache.head_dim, 2))),
+        *(metadata.tokens, metadata.tokens.shape[1], tables, cache.group, *tables.shape[1:]),
+        *(cache.head_dim, half, _HEADS, triton.next_power_of_2(half)),
     )
 
 
@@ -35,10 +38,10 @@ def _rotate_and_store(
     table_rows: tl.tensor,
     table_width: tl.tensor,
     HEAD_DIM: tl.constexpr,
+    HALF: tl.constexpr,
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
-    HALF: tl.constexpr = (HEAD_DIM + 1) // 2
     token = tl.program_id(0).to(tl.int64)
     row = tl.load(tokens + token * fields + ROW)
     if row < 0:
@@ -50,7 +53,8 @@ def _rotate_and_store(
     heads, pair = query_heads + 2 * kv_heads, tl.arange(0, PAIRS)[None, :]
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     is_query, is_value = head < query_heads, head >= query_heads + kv_heads
-    has_low, has_high = (head < heads) & (pair < HALF), (head < heads) & (pair < HEAD_DIM - HALF)
+    has_low = (head < heads) & (pair < HALF)
+    has_high = has_low & (pair < HEAD_DIM - HALF)
     source = qkv + (token * heads + head) * HEAD_DIM + pair
     low, high = tl.load(source, has_low, 0), tl.load(source + HALF, has_high, 0)
     if rotation is not None:
@@ -69,3 +73,9 @@ def _rotate_and_store(
     tl.store(keys + slot + HALF, high, has_high & is_key)
     tl.store(values + slot, low, has_low & is_value)
     tl.store(values + slot + HALF, high, has_high & is_value)
+    # What a partial rotation leaves as it is.
+    for start in tl.static_range(2 * HALF, HEAD_DIM, PAIRS):
+        inside = (head < heads) & (start + pair < HEAD_DIM)
+        rest = tl.load(source + start, inside, 0)
+        tl.store(keys + slot + start, rest, inside & is_key)
+        tl.store(values + slot + start, rest, inside & is_value)

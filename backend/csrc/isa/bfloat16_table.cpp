@@ -1,0 +1,62 @@
+// Matrix product in AVX512-BF16: bfloat16 weights times inputs rounded to bfloat16, summed in
+// float32. Each output is one running sum over pairs of inputs, in order.
+#include "panel.h"
+
+namespace headrace {
+namespace {
+
+int paired(int inputs) { return (inputs + 1) / 2; }
+
+struct PairedTiles {
+  static constexpr int kTileRows = 12;
+  static constexpr size_t kLineBytes = kPanelColumns * 4;
+
+  template <int Rows, int Slices>
+  __attribute__((noinline)) static void tile(const LinearTask& task, int row, int, Lookahead ahead) {
+    static_assert(Slices == 1);
+    Vec sums[Rows][2];
+    HEADRACE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      sums[r][0] = load(task.bias);
+      sums[r][1] = load(task.bias + kHalfPanel);
+    }
+    const size_t stride = task.x_stride;
+    const float* pairs = task.x + row * stride;
+    const char* line = task.panel;
+    for (const float* end = pairs + paired(task.depth); pairs != end; ++pairs, line += kLineBytes) {
+      ahead.fetch(), ahead.fetch();
+      fetch_near(line), fetch_near(line + kCacheLine);
+      const auto left = load<__m512bh>(line), right = load<__m512bh>(line + kCacheLine);
+      HEADRACE_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const auto inputs = (__m512bh)_mm512_set1_epi32(load<int32_t>(pairs + r * stride));
+        sums[r][0] = _mm512_dpbf16_ps(sums[r][0], inputs, left);
+        sums[r][1] = _mm512_dpbf16_ps(sums[r][1], inputs, right);
+      }
+    }
+    HEADRACE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      float* y = task.y + (row + r) * task.y_stride;
+      store(y, sums[r][0]);
+      store(y + kHalfPanel, sums[r][1]);
+    }
+  }
+};
+
+// Past the width it writes zeros, since an odd last input needs a partner.
+void round_inputs(const float* x, int width, float* out) {
+  for (int at = 0; at < width; at += kLanes) {
+    const __m256bh rounded = _mm512_cvtneps_pbh(load_up_to(x + at, width - at, 0));
+    std::memcpy(out + at / 2, &rounded, sizeof rounded);
+  }
+}
+
+}  // namespace
+
+namespace isa {
+const Format kPairs{"bfloat16_pairs", layouts::bfloat16_pairs, multiply_panel<PairedTiles>,
+                    round_inputs, paired};
+extern const Formats avx512_bf16{&kPairs, 1};
+}
+
+}  // namespace headrace

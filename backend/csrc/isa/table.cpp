@@ -1,0 +1,16 @@
+// Compiled once for each instruction set, which HEADRACE_ISA names.
+#include "attention.h"
+#include "linear.h"
+#include "rowwise.h"
+#include "sampling.h"
+
+namespace headrace::isa {
+
+const Format kFloats[] = {
+    {"float32", layouts::float32, multiply_panel<FloatTiles<Float::f32>>},
+    {"float16", layouts::float16, multiply_panel<FloatTiles<Float::f16>>},
+    {"bfloat16", layouts::bfloat16, multiply_panel<FloatTiles<Float::bf16>>},
+};
+extern const Kernels HEADRACE_ISA{{kFloats, 3}, attention, add_norm, activate, sample, log_softmax};
+
+}  // namespace headrace::isa

@@ -1,0 +1,227 @@
+"""Checks a request against the model and turns it into sequences, before the loop sees it."""
+
+import math
+import secrets
+from array import array
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from headrace import request_limits
+from headrace.engine.defaults import GenerationDefaults
+from headrace.engine.limits import Limits
+from headrace.engine.request import Choice, Request
+from headrace.errors import InvalidRequestError, about, bad_field
+from headrace.models.shape import ModelShape
+from headrace.sampling_params import SamplingParams, StructuredOutputsParams
+from headrace.scheduling import sequence
+from headrace.step import SamplingSpec
+from headrace.text.calls.learning import Spelling, learn_spelling
+from headrace.text.conversation.probes import TOOL, find_renderer
+from headrace.text.stream import TextStream
+from headrace.text.tokenizer import Tokenizer
+from headrace.validation import whole_number
+
+# llguidance is imported on first use, so that the engine runs without it.
+if TYPE_CHECKING:
+    from headrace.text.calls.choice import ToolChoice
+    from headrace.text.calls.constraint import CallGuide
+    from headrace.text.calls.guides import CallGuides
+    from headrace.text.constraint import GrammarGuide
+    from headrace.text.grammars import Grammars
+
+# Below this, dividing by the temperature is greedy decoding with a risk of overflow.
+_GREEDY_TEMPERATURE = 1e-5
+
+
+def checked_token_ids(where: str, token_ids: Iterable[int], vocab_size: int) -> "array[int]":
+    name, last = f"a token id in {where}", vocab_size - 1
+    if isinstance(token_ids, memoryview) and token_ids.format == "i":
+        # A tensor's, which may be millions: one by one, they would keep the GIL from the loop.
+        ids = np.asarray(token_ids)
+        for token in ids[(ids < 0) | (ids > last)][:1]:
+            whole_number(name, int(token), 0, last)
+        return array("i", token_ids.tobytes())
+    checked = (
+        token if type(token) is int and 0 <= token <= last else whole_number(name, token, 0, last)
+        for token in token_ids
+    )
+    return array("i", checked)
+
+
+def _most_output(prompt_tokens: int, params: SamplingParams, room: float) -> int:
+    """Tokens for each sequence. It bounds what an answer takes while nobody reads it."""
+    request_limits.SEQUENCE_TOKENS.check(
+        "the prompt, times n,", prompt_tokens * params.n, "lower n"
+    )
+    if params.prompt_logprobs is not None:
+        wanted = (prompt_tokens - 1) * (1 + params.prompt_logprobs)
+        remedy = "shorten the prompt, or ask for fewer top logprobs"
+        request_limits.PROMPT_LOGPROBS.check("the prompt's scoring", wanted, remedy)
+    most = int(min(room, request_limits.OUTPUT_TOKENS.most // params.n))
+    if params.logprobs is None:
+        return most
+    each_step = params.n * (1 + params.logprobs)
+    remedy = "lower max_tokens or n, or ask for fewer top logprobs"
+    wanted = min(params.max_tokens or 1, most) * each_step
+    request_limits.OUTPUT_LOGPROBS.check("the longest answer", wanted, remedy)
+    return min(most, request_limits.OUTPUT_LOGPROBS.most // each_step)
+
+
+def _guide(request: Request, guide: "GrammarGuide") -> None:
+    request.guide = guide
+    for choice in request.unfinished:
+        spec = choice.sequence.sampling
+        choice.sequence.sampling = replace(spec, stop_token_ids=guide.end_ids, min_tokens=0)
+
+
+@dataclass(frozen=True)
+class InputProcessor:
+    """Any thread may use it. To constrain a request compiles a grammar, which may take long."""
+
+    shape: ModelShape
+    limits: Limits
+    defaults: GenerationDefaults
+    tokenizer: Tokenizer | None
+    prefix_caching: bool = True
+    context_overflow: str = "error"
+
+    @property
+    def vocab_size(self) -> int:
+        return self.shape.vocab_size
+
+    def prepare(self, prompt: Sequence[int], params: SamplingParams) -> Request:
+        request = self.unconstrained(prompt, params)
+        if params.structured_outputs is not None:
+            self.constrain(request, params.structured_outputs)
+        return request
+
+    def unconstrained(self, prompt: Sequence[int], params: SamplingParams) -> Request:
+        """The quick part of `prepare`, which leaves the grammar out."""
+        if len(prompt) == 0:
+            raise InvalidRequestError("the prompt is empty; send at least one token")
+        max_tokens = self.defaults.filled_in(params)["max_tokens"]
+        if max_tokens is not None:
+            max_tokens = max(max_tokens, params.min_tokens)
+        may_roll = (params.context_overflow or self.context_overflow) == "roll"
+        rolls = may_roll and self.limits.must_roll(len(prompt), max_tokens)
+        if not rolls:
+            self.limits.check_prompt(len(prompt))
+        room = math.inf if rolls else self.limits.sequence_tokens - len(prompt)
+        capacity = len(prompt) + _most_output(len(prompt), params, room)
+        token_ids = checked_token_ids("the prompt", prompt, self.vocab_size)
+        spec = self._sampling_spec(params, token_ids)
+        # With the prefix cache off, a request's own sequences still share their prompt.
+        private_salt = secrets.token_bytes(16) if params.n > 1 else None
+        salt = params.cache_salt.encode() if self.prefix_caching else private_salt
+
+        columns = self.shape.columns_for(len(prompt))
+        request = Request(token_ids, params)
+        for index in range(params.n):
+            text = None
+            if params.stop:
+                text = TextStream(self.text_for("stop"), token_ids, params.stop, params.min_tokens)
+            tokens = sequence.Sequence(token_ids, replace(spec, index=index), salt, rolls, columns)
+            tokens.priority = params.priority
+            if index == 0 and params.prompt_logprobs is not None:
+                tokens.unscored = range(len(prompt) - 1)
+            request.unfinished.append(Choice(request, index, tokens, max_tokens, capacity, text))
+        return request
+
+    def text_for(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InvalidRequestError(
+                f"{purpose} needs a tokenizer, and this model has none; use token ids"
+            )
+        return self.tokenizer
+
+    def warm_up(self) -> None:
+        """Indexes the vocabulary for grammars now. That holds the GIL, and would stall streams."""
+        with suppress(InvalidRequestError):  # a request that needs it will hear why
+            _ = self._call_guides
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from headrace.text.grammars import Grammars
+
+        return Grammars(self.text_for("structured output"), self.vocab_size)
+
+    @cached_property
+    def _call_guides(self) -> "CallGuides":
+        from headrace.text.calls.guides import CallGuides
+
+        return CallGuides(self._grammars, self._spelling)
+
+    @cached_property
+    def _spelling(self) -> Spelling:
+        pretrained = self.text_for("a chat template").pretrained
+        return learn_spelling(find_renderer(pretrained, [TOOL]))
+
+    def constrain(self, request: Request, structure: StructuredOutputsParams) -> None:
+        from headrace.text.constraint import GrammarGuide
+
+        grammar, lead = self._grammars.compile(structure), self._grammars.lead_after(request.prompt)
+        _guide(request, GrammarGuide(grammar, *self._ends(request), lead))
+
+    def constrain_calls(self, request: Request, choice: "ToolChoice") -> "CallGuide":
+        guide = self._call_guides.guide(choice, request.prompt, *self._ends(request))
+        _guide(request, guide)
+        return guide
+
+    def _ends(self, request: Request) -> tuple[frozenset[int], float]:
+        """The tokens that end a text under a grammar, and from which length they may."""
+        spec = request.unfinished[0].sequence.sampling
+        if spec.stop_token_ids:
+            return frozenset(spec.stop_token_ids), spec.min_tokens
+        # Nothing was to end this sequence, but something must once the grammar has run out.
+        return frozenset({self._last_resort_end()}), math.inf
+
+    def _end_tokens(self, prompt: "array[int]") -> set[int]:
+        ids = set(self.defaults.eos_token_ids)
+        if self.tokenizer:
+            # The template's own counts only in a chat, whose prompt has it after each turn.
+            of_turn = self.tokenizer.special_token_starting(self._spelling.end_of_turn) - ids
+            ids |= {token for token in of_turn if token in np.asarray(prompt)}
+        # A configuration may name an end token that the vocabulary lacks.
+        return {token for token in ids if token < self.vocab_size}
+
+    def _last_resort_end(self) -> int:
+        tokenizer = self.text_for("structured output")
+        blank = (token for token in range(self.vocab_size) if not tokenizer.has_text(token))
+        for token in chain(sorted(self.defaults.eos_token_ids), blank):
+            if token < self.vocab_size:
+                return token
+        raise InvalidRequestError(
+            "structured output needs an end token, and this model has none; send stop_token_ids"
+        )
+
+    def _sampling_spec(self, params: SamplingParams, prompt: "array[int]") -> SamplingSpec:
+        values = self.defaults.filled_in(params)
+        is_greedy = values["temperature"] < _GREEDY_TEMPERATURE or values["top_k"] == 1
+        with about("stop_token_ids"):
+            given = checked_token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size)
+        stop_ids = {*given, *(() if params.ignore_eos else self._end_tokens(prompt))}
+        with about("logit_bias"):
+            checked_token_ids("logit_bias", params.logit_bias, self.vocab_size)
+        values |= {
+            "temperature": 0.0 if is_greedy else values["temperature"],
+            "top_k": max(values["top_k"], 0),
+            "seed": secrets.randbits(64) if params.seed is None else params.seed,
+            "stop_token_ids": frozenset(stop_ids),
+        }
+        return SamplingSpec(**values, banned_after=self._banned_after(params.bad_words))
+
+    def _banned_after(self, words: Sequence[str]) -> dict[tuple[int, ...], list[int]]:
+        banned: dict[tuple[int, ...], list[int]] = {}
+        for word in words:
+            spellings = self.text_for("bad_words").spellings(word)
+            if any(max(spelling) >= self.vocab_size for spelling in spellings):
+                raise bad_field("a word in bad_words", word, "within the model's vocabulary")
+            for spelling in spellings:
+                banned.setdefault(spelling[:-1], []).append(spelling[-1])
+        return banned

@@ -1,0 +1,102 @@
+"""Puts an engine together from its options."""
+
+import logging
+import math
+from dataclasses import replace
+from functools import partial
+
+from headrace.engine.core import Engine, Vitals
+from headrace.engine.defaults import GenerationDefaults, read_defaults
+from headrace.engine.input_processor import InputProcessor
+from headrace.engine.speculation.draft_model import ModelDrafter
+from headrace.engine.speculation.ngram import NgramDrafter
+from headrace.engine.speculation.speculator import Speculator
+from headrace.engine.startup.backend import backend_for
+from headrace.engine.startup.model import LoadedModel, load_model, loader_for
+from headrace.engine.startup.sizing import checked_length
+from headrace.errors import InvalidOptionError, about_the_draft_model
+from headrace.models.loader import ModelLoader, find_loader
+from headrace.ops.backend import Backend
+from headrace.options import EngineOptions
+from headrace.scheduling.budget import StepBudget
+from headrace.scheduling.costs import StepCosts
+from headrace.scheduling.itl_budget import ItlBudget
+from headrace.scheduling.scheduler import Scheduler
+from headrace.store.source import Source
+from headrace.text.loading import has_tokenizer
+from headrace.text.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
+# Drafts pay only while few sequences run, so their cache need not be large.
+_DRAFT_CACHE_TOKENS = 16384
+
+
+def build_engine(options: EngineOptions, gpu: int | None = None) -> tuple[InputProcessor, Engine]:
+    source = Source.fetch(options)
+    loader = loader_for(source, options)  # first, since it gives the clearest refusals
+    tokenizer = Tokenizer(source) if options.tokenizer or has_tokenizer(source) else None
+    if tokenizer:
+        tokenizer.check_size(loader.shape.vocab_size)
+    defaults = read_defaults(
+        source.folder, tokenizer.pretrained.eos_token_id if tokenizer else None
+    )
+    _log.info("Defaults, as transformers reads generation_config.json: %s", defaults)
+    backend = backend_for(options, source.folder, gpu)
+    return build_engine_on(backend, loader, options, defaults, tokenizer)
+
+
+def build_engine_on(
+    backend: Backend,
+    loader: ModelLoader,
+    options: EngineOptions,
+    defaults: GenerationDefaults,
+    tokenizer: Tokenizer | None,
+) -> tuple[InputProcessor, Engine]:
+    if options.speculative and not all(each.can_rewind for each in loader.shape.caches):
+        raise InvalidOptionError("speculative needs a cache that can drop drafts; leave it out")
+    # The draft model goes first, since the other's cache takes the memory that is left.
+    draft = _draft_model(options, loader, backend, tokenizer)
+    parts = load_model(options, loader, backend)
+    input_processor = InputProcessor(
+        parts.shape,
+        parts.limits,
+        defaults,
+        tokenizer,
+        options.enable_prefix_caching,
+        options.context_overflow,
+    )
+    costs, target = StepCosts(parts.kv.layout), options.target_itl_ms
+    budget = partial(ItlBudget, costs, target / 1000) if target else StepBudget
+    scheduler = Scheduler(parts.kv, parts.max_num_seqs, budget)
+    # A GPU shows no progress until its whole step is done.
+    stall_seconds = options.stall_timeout or (30 if backend.queues_work else 7)
+    vitals = Vitals(parts.failure, parts.runner.progress, stall_seconds)
+    if not (target or options.speculative):
+        return input_processor, Engine(
+            scheduler, parts.runner, None, None, backend.queues_work, vitals
+        )
+    # Streams wait while a draft model catches up on a prompt, so that gets a part of their target.
+    seconds = target / 4000 if target else math.inf
+    drafter = ModelDrafter(draft, parts.shape, costs, seconds) if draft else NgramDrafter()
+    speculator = Speculator(drafter, scheduler, costs) if options.speculative else None
+    return input_processor, Engine(scheduler, parts.runner, costs, speculator, vitals=vitals)
+
+
+def _draft_model(
+    options: EngineOptions, target: ModelLoader, backend: Backend, tokenizer: Tokenizer | None
+) -> LoadedModel | None:
+    draft = options.of_draft_model()
+    if draft is None:
+        return None
+    length = checked_length(options, target.shape.lengths)
+    with about_the_draft_model(draft.model):
+        source = Source.fetch(draft)
+        loader = find_loader(source)
+        if tokenizer:
+            tokenizer.check_draft_model(source)
+        draft = replace(
+            draft,
+            max_model_len=min(length, loader.shape.lengths.most),
+            kv_cache_tokens=min(options.kv_cache_tokens or 2**30, _DRAFT_CACHE_TOKENS),
+        )
+        return load_model(draft, loader, backend)

@@ -1,0 +1,116 @@
+"""A loaded model with its cache: what any scheduler drives, ours or a RaggedEngine user's."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import mul
+
+import torch
+
+from headrace.cache_spec import Pool
+from headrace.engine.limits import Limits, why_not_roll
+from headrace.engine.startup.sizing import checked_length, plan_cache
+from headrace.engine.startup.warm_up import warm_up
+from headrace.errors import InvalidOptionError, ModelError
+from headrace.execution.runner import ModelRunner
+from headrace.models.families import read_decoder
+from headrace.models.loader import ModelLoader, find_loader
+from headrace.models.shape import ModelShape
+from headrace.ops.backend import Backend
+from headrace.options import EngineOptions
+from headrace.parallel.leader import Leader
+from headrace.scheduling.budget import EXTRA_LOGITS_A_STEP
+from headrace.scheduling.cache_layout import CacheLayout
+from headrace.scheduling.kv_manager import KvManager
+from headrace.step import BLOCK_TOKENS
+from headrace.store.source import Source
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    shape: ModelShape
+    backend: Backend
+    limits: Limits
+    kv: KvManager
+    runner: ModelRunner
+    max_num_seqs: int
+    ranks: Leader | None
+
+    def failure(self) -> str | None:
+        """Why it can run no more steps, if so."""
+        return (self.ranks.failure() if self.ranks else None) or self.backend.device.failure()
+
+
+def loader_for(source: Source, options: EngineOptions) -> ModelLoader:
+    """The model, over as many ranks as the options ask for."""
+    size = options.tensor_parallel_size
+    if size == 1:
+        return find_loader(source)
+    decoder = read_decoder(source.folder, size)
+    shape = replace(decoder.shape, caches=tuple(c.on_one_of(size) for c in decoder.shape.caches))
+    load = partial(Leader, decoder, source, options)
+    return ModelLoader(shape, f"the tuned decoder, over {size} ranks", load)
+
+
+@contextmanager
+def _fitting_the_gpu() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ModelError(
+            "the GPU lacks the memory for the weights, a step and the cache; raise"
+            " --tensor-parallel-size, or lower --max-num-batched-tokens or --kv-cache-tokens"
+        ) from error
+
+
+@_fitting_the_gpu()
+def load_model(
+    options: EngineOptions, loader: ModelLoader, backend: Backend, rows: int | None = None
+) -> LoadedModel:
+    """`rows` is how many sequences may hold blocks at once, if not as many as run at once."""
+    shape, rolls = loader.shape, options.context_overflow == "roll"
+    length = checked_length(options, shape.lengths)
+    if rolls and (reason := why_not_roll(shape.obstacle_to_rolling, length)):
+        raise InvalidOptionError(reason)
+    _log.info("The model runs on %s", loader.path)
+    model = loader.load(backend, length)
+    ranks = model if isinstance(model, Leader) else None
+    cache_room = ranks.cache_room if ranks else backend.device.cache_room
+
+    seqs = options.max_num_seqs or (256 if backend.queues_work else 128)
+    chunk = options.max_num_batched_tokens or (8192 if backend.queues_work else 512)
+    plan = partial(plan_cache, shape, options, rows or seqs, chunk, backend.block_bytes)
+    layout, layer_groups = plan(cache_room())
+
+    def runner_for(layout: CacheLayout, blocks: Sequence[int]) -> ModelRunner:
+        runner = ModelRunner(
+            model,
+            backend,
+            [Pool(group, blocks[group]) for group in layer_groups],
+            table_shape=(rows or seqs, layout.table_width),
+            max_tokens=chunk,
+            max_outputs=seqs + EXTRA_LOGITS_A_STEP,
+        )
+        if backend.queues_work:
+            warm_up(runner, layout, min(seqs, rows or seqs), shape.vocab_size)
+        return runner
+
+    # On a GPU, a step takes memory that the cache cannot have. So one runs first, on one block.
+    layout, _ = plan(cache_room(partial(runner_for, layout, [1] * len(layout.groups))))
+    limits = Limits(layout, shape.lengths.most, shape.obstacle_to_rolling)
+    if rolls and (reason := limits.why_no_room_to_roll()):
+        raise InvalidOptionError(reason)
+    blocks = [group.blocks for group in layout.groups]
+    runner, sizes = runner_for(layout, blocks), map(backend.block_bytes, shape.caches)
+    _log.info(
+        "Engine: %s, up to %d tokens a sequence, KV cache of %s tokens (%.2f GB when full)",
+        backend.description,
+        limits.sequence_tokens,
+        " and ".join(str(count * BLOCK_TOKENS) for count in blocks),
+        sum(map(mul, (blocks[group] for group in layer_groups), sizes)) / 1e9,
+    )
+    return LoadedModel(shape, backend, limits, KvManager(layout), runner, seqs, ranks)

@@ -1,0 +1,86 @@
+"""Sorts a model's layers into cache groups, and gives each group its share of the memory."""
+
+import bisect
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from headrace.cache_spec import CacheSpec
+from headrace.errors import InvalidOptionError, ModelError
+from headrace.models.shape import Lengths, ModelShape
+from headrace.ops.device import CacheRoom
+from headrace.options import EngineOptions
+from headrace.scheduling.cache_layout import (
+    CacheGroup,
+    CacheLayout,
+    blocks_spanned,
+    rolling_retention,
+)
+from headrace.step import BLOCK_TOKENS, Retention, blocks_for
+
+# Hundredths of a second on a small CPU. Cutting a step below this gains no smoothness.
+_LEAST_ATTENTION_MULTIPLY_ADDS = 2e9
+
+
+def checked_length(options: EngineOptions, lengths: Lengths) -> int:
+    if (options.max_model_len or 0) > lengths.most:
+        raise InvalidOptionError(
+            f"max_model_len is {options.max_model_len}, but this model runs right for"
+            f" {lengths.most} positions only (see docs/models.md); give at most that"
+        )
+    return options.max_model_len or lengths.default
+
+
+def plan_cache(
+    shape: ModelShape,
+    options: EngineOptions,
+    sequences: int,
+    chunk: int,
+    block_bytes: Callable[[CacheSpec], int],
+    room: CacheRoom,
+) -> tuple[CacheLayout, list[int]]:
+    """The layout, and the group of each of the shape's caches."""
+    length, tokens = checked_length(options, shape.lengths), options.kv_cache_tokens
+    # A window that no sequence can outgrow is no window.
+    caches = [each if each.window < length else replace(each, window=0) for each in shape.caches]
+    specs = sorted(dict.fromkeys(caches), key=lambda spec: spec.window)
+
+    def useful(window: int) -> int:
+        if tokens is not None and not window:
+            return blocks_for(tokens)  # the rest serves the prefix cache
+        keep = Retention(window) if window else rolling_retention(length)
+        return sequences * blocks_spanned(keep, chunk)
+
+    def key_cost(spec: CacheSpec) -> float:
+        """A step may spend as much on attention as its tokens cost in matrix products."""
+        work = sum(each for own, each in zip(caches, shape.key_work, strict=True) if own == spec)
+        return work / max(chunk * shape.token_work, _LEAST_ATTENTION_MULTIPLY_ADDS)
+
+    sizes = [caches.count(spec) * block_bytes(spec) for spec in specs]
+    blocks = pool_blocks(tokens, [useful(spec.window) for spec in specs], sizes, room)
+    groups = (CacheGroup(s.window, n, key_cost(s)) for s, n in zip(specs, blocks, strict=True))
+    return CacheLayout(tuple(groups), length, chunk), list(map(specs.index, caches))
+
+
+def pool_blocks(
+    tokens: int | None, useful: Sequence[int], block_bytes: Sequence[int], room: CacheRoom
+) -> list[int]:
+    """Every group gets the same number of blocks, except that none gets more than is `useful`."""
+
+    def size_of(blocks: int) -> int:
+        return sum(min(blocks, most) * size for most, size in zip(useful, block_bytes, strict=True))
+
+    def fitting(size: int) -> int:
+        return bisect.bisect_right(range(1, max(useful) + 1), size, key=size_of)
+
+    blocks = fitting(room.default) if tokens is None else blocks_for(tokens)
+    if blocks == 0:
+        raise ModelError(
+            "the weights and one step leave no memory for a KV cache; use a smaller model, lower"
+            " --max-num-batched-tokens or, on a GPU, raise --gpu-memory-utilization"
+        )
+    if size_of(blocks) > room.most:
+        raise InvalidOptionError(
+            f"kv_cache_tokens is {tokens}, which takes {size_of(blocks) / 1e9:.1f} GB, but"
+            f" {room.most / 1e9:.1f} GB is free; give at most {fitting(room.most) * BLOCK_TOKENS}"
+        )
+    return [min(blocks, most) for most in useful]

@@ -1,0 +1,86 @@
+"""Chooses how a model runs: on the tuned decoder, or else on transformers' own modules."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+from headrace.cache_spec import Pool
+from headrace.errors import NotTunedError
+from headrace.models.decoder import Decoder
+from headrace.models.families import check_not_quantizing, read_decoder
+from headrace.models.shape import ModelShape
+from headrace.ops.backend import Backend, Forward
+from headrace.ops.interface import Packed
+from headrace.store.source import Source
+from headrace.weights.checkpoint import Checkpoint
+from headrace.weights.loading import WeightReader
+from headrace.weights.sharding import Shard
+
+
+class Model(Protocol):
+    def compile(
+        self, backend: Backend, pools: Sequence[Pool], max_tokens: int, max_outputs: int
+    ) -> Forward:
+        """There is a pool for each of the shape's caches."""
+
+
+@dataclass(frozen=True)
+class TunedModel:
+    decoder: Decoder
+    weights: list[dict[str, Packed]]
+    max_model_len: int
+
+    def compile(
+        self, backend: Backend, pools: Sequence[Pool], max_tokens: int, max_outputs: int
+    ) -> Forward:
+        caches = list(map(backend.kv_cache, self.decoder.shape.caches, pools))
+        return backend.compile(
+            lambda ops: self.decoder.forward(ops, self.weights, caches, self.max_model_len),
+            max_tokens,
+            max_outputs,
+        )
+
+
+def load_weights(
+    decoder: Decoder, files: Sequence[Path], quantization: str, backend: Backend, shard: Shard
+) -> list[dict[str, Packed]]:
+    return WeightReader(
+        Checkpoint(files, decoder.weight_map), quantization, backend, shard
+    ).packed()
+
+
+@dataclass(frozen=True)
+class ModelLoader:
+    """A model that is known to run, before any of its weights are needed."""
+
+    shape: ModelShape
+    # For the log.
+    path: str
+    # It takes max_model_len too.
+    load: Callable[[Backend, int], Model]
+
+
+def find_loader(source: Source) -> ModelLoader:
+    folder, trusted = source.folder, source.options.trust_remote_code
+    quantization, files = source.options.quantization, partial(source.weights, verify=True)
+    try:
+        decoder = read_decoder(folder)
+    except NotTunedError as reason:
+        # These import much of transformers, which the tuned path does without.
+        from headrace.models.fallback.model import load_fallback
+        from headrace.models.fallback.survey import survey
+
+        check_not_quantizing(quantization, reason)
+        shape = survey(folder, trusted)
+        path = f"transformers' modules over paged attention, since {reason}"
+        return ModelLoader(
+            shape, path, lambda backend, _: load_fallback(folder, trusted, shape, files(), backend)
+        )
+
+    def load(backend: Backend, length: int) -> Model:
+        weights = load_weights(decoder, files(), quantization, backend, Shard())
+        return TunedModel(decoder, weights, length)
+
+    return ModelLoader(decoder.shape, "the tuned decoder", load)

@@ -1,0 +1,64 @@
+"""What a back end provides. Each keeps weights, activations and the KV cache in its own form."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from headrace.cache_spec import CacheSpec, Pool
+from headrace.ops.batch import Batch, EagerBatch
+from headrace.ops.device import Device
+from headrace.ops.interface import KvCache, Ops, Packed, Rows
+from headrace.ops.quantized import Format, Quantized, no_quantization
+from headrace.ops.sampling import SamplingOps
+
+# From a batch to the rows of its outputs.
+Forward = Callable[[Batch], Tensor]
+
+
+class Backend(SamplingOps):
+    description: str
+    device: Device
+    threads: int = 1
+    dtype = torch.float32
+    # Whether calls only queue work on a device. Only then may a batch have awaited tokens.
+    queues_work = False
+
+    @abstractmethod
+    def pack_matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Packed:
+        """Takes a weight of shape [outputs, inputs]: float32, float16, bfloat16 or quantized.
+
+        Each row of inputs is rounded by itself: to 16 bits for int8 weights, and to 8 bits in
+        the weights' groups for int4.
+        """
+
+    def pack_experts(self, weights: Iterable[Tensor | Quantized]) -> Packed:
+        return [self.pack_matrix(weight) for weight in weights]
+
+    def quantize(self, weight: Tensor, to: Format) -> Quantized:
+        raise no_quantization(to.name)
+
+    @abstractmethod
+    def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Packed:
+        """LayerNorm if centered, else RMSNorm."""
+
+    @abstractmethod
+    def block_bytes(self, spec: CacheSpec) -> int: ...
+
+    @abstractmethod
+    def kv_cache(self, spec: CacheSpec, pool: Pool) -> KvCache: ...
+
+    @abstractmethod
+    def compile(self, forward: Callable[[Ops], Rows], max_tokens: int, max_outputs: int) -> Forward:
+        """A back end may call `forward` only once and replay its ops, so `forward` must not depend
+        on the batch. A result is valid until the next call.
+        """
+
+    @abstractmethod
+    def eager(self) -> Callable[[Batch], EagerBatch]:
+        """Instead of `compile`, for one model that is not written in our ops."""
+
+    def progress(self) -> int:
+        """A count that rises op by op, if it can tell. Any thread may ask."""
+        return 0

@@ -1,0 +1,149 @@
+"""A batch as tensors on the device, in memory of its own size or in a graph's fixed buffers."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.ops.batch import Batch, Spans
+from headrace.ops.cuda.device import Gpu
+from headrace.ops.cuda.tiling import (
+    PIECE_FIELDS,
+    TO_MERGE,
+    Integers,
+    SpanColumns,
+    Tile,
+    pieces_of,
+)
+from headrace.step import Columns, Retention
+
+# The columns of the table of tokens. ROW is -1 for padding. OUTPUT is a list of its own: the
+# batch's outputs. SINK_SHIFT moves a query to where it stands against the sinks. From COLUMNS on
+# come the sequence's own, as the bits of float64. WINDOW and SINKS repeat for each cache group.
+ID, POSITION, ROW, OUTPUT, SINK_SHIFT, COLUMNS = range(6)
+WINDOW = COLUMNS + len(Columns._fields)
+SINKS = WINDOW + 1
+_FAR = 2**62
+
+
+class WorkList(NamedTuple):
+    pieces: Tensor
+    # No fewer than the tiles that are split.
+    merges: int
+
+
+class DeviceState:
+    """What stays on the device from step to step."""
+
+    def __init__(self, device: Gpu, batch: Batch) -> None:
+        self.device = device
+        self.block_tables = device.upload(batch.block_tables)
+        self.awaited = torch.zeros(batch.block_tables.shape[1], device=device.torch_device).long()
+
+    def update(self, batch: Batch) -> None:
+        if batch.changed is None:
+            self.device.fill(self.block_tables, batch.block_tables)
+        elif batch.changed:
+            entries = np.array(batch.changed, np.int32)
+            both = self.device.upload(np.array([entries, batch.block_tables.take(entries)]))
+            self.block_tables.view(-1).index_put_((both[0],), both[1])
+        if batch.awaited is not None:
+            self.awaited[: len(batch.awaited)] = batch.awaited
+
+
+class AttentionMetadata:
+    def __init__(self, state: DeviceState, batch: Batch) -> None:
+        self.state = state
+        table, self._spans = _tabulate(batch)
+        self.tokens = state.device.upload(table)
+        self.outputs = self.tokens[: len(batch.outputs), OUTPUT]
+        self._work: dict[Tile, WorkList | None] = {}
+
+    def token_ids(self) -> Tensor:
+        ids = self.tokens[:, ID]
+        # A sample of -1 has failed its request, but this step was launched before anyone knew.
+        return ids.where(ids >= 0, self.state.awaited[(-1 - ids).clamp(min=0)]).clamp(min=0)
+
+    def column(self, name: str) -> Tensor:
+        return self.tokens.view(torch.float64)[:, COLUMNS + Columns._fields.index(name), None]
+
+    def work(self, tile: Tile) -> WorkList | None:
+        if tile not in self._work:
+            self._work[tile] = self._plan(tile)
+        return self._work[tile]
+
+    def _plan(self, tile: Tile) -> WorkList | None:
+        pieces = pieces_of(self._spans, tile)
+        merges = int((pieces[:, TO_MERGE] >= 0).sum())
+        return WorkList(self.state.device.upload(pieces), merges) if len(pieces) else None
+
+
+class GraphMetadata(AttentionMetadata):
+    """Takes any batch of short spans up to its size, at addresses that never change."""
+
+    def __init__(self, state: DeviceState, size: int) -> None:
+        self.state = state
+        self._no_tokens = np.zeros((size, WINDOW + 2 * len(state.block_tables)), np.int64)
+        self._no_tokens[:, ROW] = -1
+        self.tokens = state.device.upload(self._no_tokens)
+        self.outputs = self.tokens[:, OUTPUT]
+        self._work = {}
+
+    def load(self, batch: Batch) -> None:
+        table, spans = _tabulate(batch)
+        self.state.device.fill(self.tokens, np.concatenate([table, self._no_tokens[len(table) :]]))
+        for tile, work in self._work.items():
+            if work:
+                pieces = pieces_of(spans, tile)
+                padding = _no_pieces(len(work.pieces) - len(pieces))
+                self.state.device.fill(work.pieces, np.concatenate([pieces, padding]))
+
+    def _plan(self, tile: Tile) -> WorkList | None:
+        """Only the run before the graph is recorded gets here."""
+        if not tile.for_short_spans:
+            return None
+        size = len(self.tokens)
+        pieces = self.state.device.upload(_no_pieces(size + tile.enough_pieces))
+        return WorkList(pieces, min(size, tile.enough_pieces))
+
+
+def _no_pieces(count: int) -> Integers:
+    pieces = np.zeros((count, PIECE_FIELDS), np.int64)
+    pieces[:, TO_MERGE] = -1
+    return pieces
+
+
+def _tabulate(batch: Batch) -> tuple[Integers, SpanColumns]:
+    spans = Spans.of(batch.spans)
+    rows, starts, lengths = np.array([spans.rows, spans.starts, spans.lengths], np.int64)
+    first_tokens = lengths.cumsum() - lengths
+    kinds: Iterable[tuple[tuple[Retention, ...], Columns]] = [
+        (spans.retentions[0], spans.columns[0])
+    ]
+    if any(each.count(each[0]) < len(each) for each in (spans.retentions, spans.columns)):
+        kinds = zip(spans.retentions, spans.columns, strict=True)
+    settings = np.array([_settings(*kind) for kind in kinds])
+
+    by_span = np.zeros((len(rows), SINK_SHIFT + settings.shape[1] - 1), np.int64)
+    by_span[:, POSITION], by_span[:, ROW] = starts - first_tokens, rows
+    by_span[:, SINK_SHIFT:] = settings[:, 1:]
+    table = by_span.repeat(lengths, 0)
+    table[:, ID] = batch.token_ids
+    table[:, POSITION] += np.arange(len(table))
+    table[:, SINK_SHIFT] = np.minimum(table[:, SINK_SHIFT] - table[:, POSITION], 0)
+    table[: len(batch.outputs), OUTPUT] = batch.outputs
+    reaches = np.full(len(rows), settings[:, 0])
+    return table, SpanColumns(first_tokens, starts, lengths, reaches)
+
+
+@lru_cache(1024)
+def _settings(retentions: tuple[Retention, ...], columns: Columns) -> Integers:
+    """A span's reach, the furthest that it stands from the sinks, and its columns after that."""
+    reach = max(keep.keys_seen(_FAR) for keep in retentions)
+    furthest = min(keep.keys_seen(_FAR) - 1 if keep.sinks else _FAR for keep in retentions)
+    bits = np.array(columns, np.float64).view(np.int64)
+    return np.array([reach, furthest, *bits, *chain(*retentions)], np.int64)

@@ -1,1 +1,0 @@
-"""Plain torch in float32: slow, short, and the oracle for the other back ends."""

@@ -1,0 +1,73 @@
+"""What rank 0 tells the others to do, as arrays of whole numbers. The first holds the command."""
+
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from headrace.ops.backend import Backend
+from headrace.ops.batch import Batch, Spans
+from headrace.ops.device import CacheRoom
+from headrace.parallel.group import Group
+from headrace.step import Columns, Retention
+
+
+class Command(IntEnum):
+    COMPILE = 0
+    STEP = 1
+    # If the back end measures a warm-up, the commands up to its end are that.
+    MEASURE = 2
+    END_WARM_UP = 3
+
+
+def send_step(group: Group, batch: Batch) -> None:
+    spans, tables = Spans.of(batch.spans), batch.block_tables
+    changed = np.arange(tables.size) if batch.changed is None else np.array(batch.changed, np.intp)
+    awaited = batch.awaited
+    group.send(
+        [
+            [Command.STEP, 0 if awaited is None else len(awaited), *tables.shape],
+            *(batch.token_ids, batch.outputs, changed, tables.take(changed)),
+            [spans.rows, spans.starts, spans.lengths],
+            spans.retentions,
+            np.array(spans.columns, np.float64).view(np.int64),
+        ]
+    )
+    if awaited is not None:
+        group.from_rank_0(awaited)
+
+
+class StepReader:
+    """Keeps a copy of rank 0's block tables, of which a step brings only the changes."""
+
+    def __init__(self, group: Group, device: torch.device) -> None:
+        self._group, self._device = group, device
+        self._tables: npt.NDArray[np.int32] | None = None
+
+    def batch(self, arrays: list[Any]) -> Batch:
+        (_, count, *shape), token_ids, outputs, changed, blocks, places, keeps, bits = arrays
+        if self._tables is None:
+            self._tables = np.zeros(shape, np.int32)
+        self._tables.put(changed, blocks)
+        rows, starts, lengths = places.reshape(3, -1).tolist()
+        keeps = [
+            tuple(map(Retention._make, each)) for each in keeps.reshape(len(rows), -1, 2).tolist()
+        ]
+        columns = list(map(Columns._make, bits.view(np.float64).reshape(len(rows), -1).tolist()))
+        spans = Spans(rows, starts, lengths, keeps, columns)
+        awaited = None
+        if count:
+            awaited = torch.empty(int(count), dtype=torch.int64, device=self._device)
+            self._group.from_rank_0(awaited)
+        return Batch(
+            token_ids.tolist(), spans, self._tables, outputs.tolist(), changed.tolist(), awaited
+        )
+
+
+def least_room(group: Group, backend: Backend, own: CacheRoom, ranks_a_host: int) -> CacheRoom:
+    """Every rank has the same blocks, so the one with the least memory decides."""
+    sharers = ranks_a_host if backend.device.torch_device.type == "cpu" else 1
+    rooms = torch.stack(group.from_all(torch.tensor(own) // sharers))
+    return CacheRoom(*rooms.amin(0).tolist())

@@ -1,0 +1,1 @@
+"""Where models are kept: the hub, folders and exports."""

@@ -1,0 +1,42 @@
+"""A Triton request's parameters: the client's own, and those by which the gateway steers."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from headrace import request_limits
+from headrace.errors import about
+from headrace.triton_models.contracts.tensors import (
+    CANCEL_TICKETS,
+    HEALTH_CHECK,
+    TICKET,
+    TICKET_LENGTH,
+)
+from headrace.validation import whole_number
+
+_MOST_TICKETS = 4096
+
+
+@dataclass(frozen=True)
+class RequestParameters:
+    given: dict[str, Any]
+    # Triton's own, in seconds.
+    timeout: float | None
+    ticket: str
+    cancelled_tickets: list[str]
+    # A health check, or a cancel: nothing is computed, and no queue refuses it.
+    is_signal: bool
+
+    @classmethod
+    def of(cls, request: Any) -> "RequestParameters":
+        given = json.loads(request.parameters() or "{}")
+        ticket = str(given.pop(TICKET, ""))[:TICKET_LENGTH]
+        cancelled = str(given.pop(CANCEL_TICKETS, ""))[: _MOST_TICKETS * (TICKET_LENGTH + 1)]
+        tickets = [each[:TICKET_LENGTH] for each in cancelled.split()]
+        is_signal = bool(given.pop(HEALTH_CHECK, False) or tickets)
+        request_limits.PARAMETERS.check("the request", len(given))
+        # On /generate, Triton passes it on as it does any other key.
+        timeout = given.pop("timeout", request.timeout())
+        with about("timeout"):
+            seconds = whole_number("timeout, in microseconds,", timeout, 0, 2**64 - 1) / 1e6
+        return cls(given, seconds or None, ticket, tickets, is_signal)

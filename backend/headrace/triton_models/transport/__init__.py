@@ -1,0 +1,1 @@
+"""How requests, responses and cancels pass between the Triton models."""

@@ -1,0 +1,261 @@
+"""Sends responses on a thread of its own, so that the engine's loop never waits for Triton.
+
+A response costs far more than a token, so a request's tokens are merged while they wait: for the
+stream delay, or for as long as this thread or the detokenizer is behind.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Protocol
+
+from headrace.engine.request import Abort, Event, Request, Token
+from headrace.triton_models.transport.relay import Delta, Error, Relay, Status
+from headrace.triton_models.transport.window import Window
+
+_log = logging.getLogger(__name__)
+_STATUSES: dict[str, Status] = {
+    "cancelled": "CANCELLED",
+    "timeout": "DEADLINE_EXCEEDED",
+    "invalid": "INVALID_ARGUMENT",
+    "error": "INTERNAL",
+    "shutdown": "UNAVAILABLE",
+    "refused": "INVALID_ARGUMENT",
+    "overloaded": "UNAVAILABLE",
+}
+_PROBE_SECONDS = 0.25
+# Beyond this, probes slow down rather than crowd out the tokens of a long queue.
+_MOST_PROBES_A_SECOND = 400
+
+
+class Channel(Protocol):
+    """The way back to one request's client."""
+
+    def send(self, relay: Relay) -> None: ...
+
+    def is_cancelled(self) -> bool:
+        """Never called after the last relay."""
+
+    @property
+    def is_relayed(self) -> bool:
+        """True if it leads to the detokenizer, where a cancel shows only in answer to a relay."""
+
+    @property
+    def is_queued(self) -> bool:
+        """True if its relays wait in the detokenizer's own queue, which the window bounds."""
+
+
+@dataclass(slots=True)
+class _Progress:
+    """Of a sequence that has had a token."""
+
+    logprob_sum: float = 0.0
+    # When its last token came, and how long after the one before.
+    last_at: float = -math.inf
+    last_gap: float = math.inf
+
+
+@dataclass(slots=True)
+class _Mail:
+    request: Request
+    channel: Channel
+    stream: bool
+    probed_at: float
+    parts: dict[int, Delta] = field(default_factory=dict)
+    progress: dict[int, _Progress] = field(default_factory=dict)
+    error: Error | None = None
+    has_begun: bool = False
+    ended: bool = False
+    due_at: float = math.inf
+
+    def add(self, token: Token, now: float, delay: float, next_round: float) -> None:
+        """Runs on the engine's thread for every token, so it makes few calls."""
+        index, sample = token.index, token.sample
+        part = self.parts.get(index) or self._start_part(index)
+        progress = self.progress[index]
+        part.token_ids.append(sample.token_id)
+        if sample.logprobs:
+            part.rankings.append(sample.logprobs)
+            progress.logprob_sum += sample.logprobs[0].logprob
+            part.cumulative_logprob = progress.logprob_sum
+        if token.finish is not None:
+            part.finish_reason, part.stopped_by = token.finish.reason, token.finish.stopped_by
+            if token.ends_request:
+                self.ended, self.due_at = True, now
+        if self.stream:
+            # A token waits only if, at the stream's pace, another will join it in time.
+            # One slow step, as when a prompt arrives, does not change the pace.
+            gap = now - progress.last_at
+            due_at = next_round if gap < delay or progress.last_gap < delay else now
+            if due_at < self.due_at:
+                self.due_at = due_at
+            progress.last_at, progress.last_gap = now, gap
+
+    def abort(self, abort: Abort, now: float) -> None:
+        self.error, self.ended, self.due_at = (_STATUSES[abort.reason], abort.message), True, now
+        if not self.stream:
+            self.parts.clear()
+
+    def may_wait(self) -> bool:
+        """For room in the window. A request's first and last tokens never do."""
+        return self.has_begun and not self.ended and self.channel.is_queued
+
+    def take(self) -> Relay:
+        parts, self.parts = [self.parts[index] for index in sorted(self.parts)], {}
+        self.due_at, self.has_begun = math.inf, True
+        return Relay(self.request.key, parts=parts, error=self.error, last=self.ended)
+
+    def _start_part(self, index: int) -> Delta:
+        part = self.parts[index] = Delta(index)
+        if index not in self.progress:
+            self.progress[index] = _Progress()
+            if index == 0:
+                part.prompt_rankings = [each.logprobs for each in self.request.prompt_scores]
+        return part
+
+
+# None stands for a look at whether the client has cancelled.
+_Work = list[tuple[_Mail, Relay | None]]
+
+
+class Outbox:
+    def __init__(
+        self,
+        delay: float,
+        cancel: Callable[[Request], None],
+        before_last: Callable[[], None],
+        on_backlog: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        self._delay = delay
+        self._cancel = cancel
+        self._before_last = before_last
+        self._mail: dict[str, _Mail] = {}
+        self._changed = threading.Condition()
+        self._wake_at = math.inf
+        self._next_round = 0.0
+        self._window = Window(on_backlog)
+        # Whether tokens that are due wait for room in the window.
+        self._is_held = False
+        self._closing = False
+        # Requests whose last response has yet to be sent.
+        self.unfinished = 0
+        self._thread = threading.Thread(target=self._run, name="headrace-outbox", daemon=True)
+        self._thread.start()
+
+    @property
+    def failure(self) -> str | None:
+        return None if self._thread.is_alive() else "the engine can no longer send responses"
+
+    def open(self, request: Request, channel: Channel, stream: bool) -> None:
+        with self._changed:
+            now = time.monotonic()
+            self._mail[request.key] = _Mail(request, channel, stream, probed_at=now)
+            self.unfinished += 1
+            self._wake_by(now + _PROBE_SECONDS)
+
+    def post(self, events: list[Event]) -> None:
+        with self._changed:
+            now = time.monotonic()
+            # Waiting tokens all leave together: a burst disturbs the kernels less than a trickle.
+            if self._next_round <= now:
+                self._next_round = now + self._delay
+            soonest = math.inf
+            for event in events:
+                mail = self._mail[event.request.key]
+                if isinstance(event, Abort):
+                    mail.abort(event, now)
+                else:
+                    mail.add(event, now, self._delay, self._next_round)
+                if mail.due_at < soonest and not (self._is_held and mail.may_wait()):
+                    soonest = mail.due_at
+            self._wake_by(soonest)
+
+    def confirm(self, receipt: int) -> None:
+        with self._changed:
+            self._window.confirm(receipt)
+            if self._is_held:
+                self._wake_by(time.monotonic())
+
+    def close(self) -> None:
+        """Sends what is due, and waits for the thread."""
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _wake_by(self, moment: float) -> None:
+        if moment < self._wake_at:
+            self._wake_at = moment
+            self._changed.notify()
+
+    def _run(self) -> None:
+        closing = False
+        while not closing:
+            with self._changed:
+                while not self._closing and (wait := self._wake_at - time.monotonic()) > 0:
+                    self._changed.wait(None if wait == math.inf else wait)
+                closing = self._closing
+                work = self._collect(time.monotonic())
+            if lasts := sum(relay.last for _, relay in work if relay):
+                self._before_last()
+            for mail, relay in work:
+                self._deliver(mail, relay)
+            with self._changed:
+                self.unfinished -= lasts
+
+    def _collect(self, now: float) -> _Work:
+        """What is due. Tokens and heartbeats share the window, the longest overdue first."""
+        work: _Work = []
+        waiting: list[tuple[float, _Mail]] = []
+        probe_seconds = max(_PROBE_SECONDS, len(self._mail) / _MOST_PROBES_A_SECOND)
+        self._wake_at = math.inf
+        for key, mail in list(self._mail.items()):
+            due_at = min(mail.due_at, mail.probed_at + probe_seconds)
+            is_urgent = mail.due_at <= now and not mail.may_wait()
+            if due_at <= now and mail.channel.is_queued and not is_urgent:
+                waiting.append((due_at, mail))
+                continue
+            if due_at <= now:
+                work += self._take(mail, now, probe_seconds)
+            if mail.ended:
+                del self._mail[key]
+            else:
+                self._wake_at = min(self._wake_at, mail.due_at, mail.probed_at + probe_seconds)
+        room = self._window.room(now)
+        waiting.sort(key=itemgetter(0))
+        for _, mail in waiting[:room]:
+            work += self._take(mail, now, probe_seconds)
+            self._wake_at = min(self._wake_at, mail.due_at, now + probe_seconds)
+        self._is_held = len(waiting) > room
+        if self._is_held:
+            self._wake_at = min(self._wake_at, self._window.opens_at())
+        return work
+
+    def _take(self, mail: _Mail, now: float, probe_seconds: float) -> _Work:
+        """Its tokens if they are due, else a heartbeat. Or a look at its client."""
+        channel = mail.channel
+        relay = mail.take() if mail.due_at <= now else None
+        if not channel.is_relayed:
+            looks = not mail.ended and mail.probed_at + probe_seconds <= now
+            mail.probed_at = now if looks else mail.probed_at
+            return [(mail, relay)] * bool(relay) + [(mail, None)] * looks
+        relay, mail.probed_at = relay or Relay(mail.request.key), now
+        # After a cancel, Triton may pass nothing more on, and then no receipt would come.
+        if channel.is_queued and not relay.error:
+            relay.receipt = self._window.count(now)
+        return [(mail, relay)]
+
+    def _deliver(self, mail: _Mail, relay: Relay | None) -> None:
+        try:
+            if relay is not None:
+                mail.channel.send(relay)
+            elif mail.channel.is_cancelled():
+                self._cancel(mail.request)
+        except Exception:
+            # One broken channel must not take the others' thread with it.
+            _log.exception("a response could not be sent")
+            self._cancel(mail.request)

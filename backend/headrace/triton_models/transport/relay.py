@@ -1,0 +1,83 @@
+"""What the engine tells the detokenizer, as one tensor.
+
+Inside an ensemble, Triton lets no tensor bypass the engine, mishandles an error that follows a
+token, and never passes a client's cancel on to the engine. So the engine sends everything as
+data: the settings for decoding, tokens, errors, and heartbeats. A heartbeat has no content. It
+makes Triton issue a detokenizer request, which is the one place where a cancel shows.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+Status = Literal["INVALID_ARGUMENT", "CANCELLED", "DEADLINE_EXCEEDED", "UNAVAILABLE", "INTERNAL"]
+ContractName = Literal["ensemble", "vllm", "llmapi"]
+Error = tuple[Status, str]
+# A token's id, log probability and rank; then the same of the likeliest others.
+RankedTokens = Sequence[tuple[int, float, int]]
+
+
+@dataclass
+class Delta:
+    """One sequence's tokens since its last response."""
+
+    index: int
+    token_ids: list[int] = field(default_factory=list)
+    rankings: list[RankedTokens] = field(default_factory=list)
+    # Only with sequence 0's first token.
+    prompt_rankings: list[RankedTokens] | None = None
+    cumulative_logprob: float = 0.0
+    finish_reason: str = ""
+    stopped_by: int | str | None = None
+
+
+@dataclass
+class Opening:
+    """Comes once for each prompt, with its first tokens."""
+
+    prompt_tokens: int
+    first_token: int
+    prompt_end: list[int]
+    # Goes before each sequence's text.
+    echo: str
+    stream: bool
+    stop: list[str]
+    min_tokens: int
+    sequences: int
+    # The outputs that are sent only on request.
+    extras: list[str]
+    contract: ContractName
+    # None unless the request has several prompts.
+    batch_index: int | None = None
+    cached_tokens: int = 0
+    # For an answer that is read for tool calls: their syntax, and what closes a thought that the
+    # prompt has opened.
+    calls: tuple[str, str | None] | None = None
+
+
+@dataclass
+class Relay:
+    key: str
+    opening: Opening | None = None
+    parts: list[Delta] = field(default_factory=list)
+    error: Error | None = None
+    # Of this prompt. Others of the batch may go on.
+    last: bool = False
+    # Unless 0, the detokenizer returns it to the engine; window.py says why.
+    receipt: int = 0
+    # The key that cancels all prompts of the request, unless this is its very last relay.
+    call: str = ""
+
+    def encode(self) -> bytes:
+        return _ENCODER.encode(self).encode()
+
+    @classmethod
+    def decode(cls, raw: bytes) -> "Relay":
+        key, opening, parts, *others = json.loads(raw)
+        return cls(key, opening and Opening(*opening), [Delta(*part) for part in parts], *others)
+
+
+_ENCODER = json.JSONEncoder(
+    default=lambda record: list(vars(record).values()), separators=(",", ":"), check_circular=False
+)

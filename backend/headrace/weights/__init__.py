@@ -1,0 +1,1 @@
+"""Declared weights, and how they are read, cut and quantized."""

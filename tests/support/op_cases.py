@@ -1,0 +1,278 @@
+"""The one list of op cases. tests/ops runs it on each instruction set, tests/cuda on a GPU.
+
+Each gives it a `target`; `formatted`, which is that with each weight format; and a `sampler`.
+"""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from headrace.cache_spec import CacheSpec, Pool
+from headrace.ops.batch import Batch, Span
+from headrace.ops.interface import Routing
+from headrace.ops.quantized import FORMATS, INT4
+from headrace.ops.sampling import Draw
+from headrace.scheduling.cache_layout import blocks_spanned
+from headrace.step import BLOCK_TOKENS, Columns, Retention
+from tests.support.kernels import (
+    after_history,
+    assert_attention_matches,
+    assert_matches,
+    batch_of,
+    ragged_batch,
+    random_batch,
+    rows_of,
+    run,
+    seeded,
+    shuffled_tables,
+)
+from tests.support.reference import ReferenceBackend
+
+
+class Target(NamedTuple):
+    backend: object
+    tolerance: float
+    # It runs the fewer and the smaller cases that an interpreter has time for.
+    is_slow: bool = False
+    format: str = "float32"
+
+    def seeds(self, count):
+        return range(2 if self.is_slow else count)
+
+    def random(self, *shape):
+        """Values that its type holds exactly."""
+        return torch.randn(*shape).to(self.backend.dtype).float()
+
+    def weight(self, outputs, inputs):
+        weight = self.random(outputs, inputs) / 2 ** (inputs.bit_length() // 2)
+        if self.format in FORMATS:
+            return self.backend.quantize(weight, FORMATS[self.format])
+        return weight.to(getattr(torch, self.format.removesuffix("_pairs")))
+
+    def as_multiplied(self, x):
+        """Some formats round the inputs of a product."""
+        if self.format == "int4":
+            return torch.cat([_rounded(group, 127) for group in x.split(INT4.group, -1)], -1)
+        if self.format == "int8":
+            return _rounded(x, 32767)
+        return x.bfloat16().float() if self.format == "bfloat16_pairs" else x
+
+
+def _rounded(x, levels):
+    step = (x.abs().amax(-1, keepdim=True) / levels).clamp(min=1e-30)
+    return (x * (1 / step)).round() * step
+
+
+def assert_the_last_row_is_the_same_alone(target, x, op, result):
+    if not target.backend.queues_work:
+        assert run(target.backend, rows_of(1), x[-1:], op)[0].equal(result[-1])
+
+
+def test_linear(formatted):
+    for rows in [1, 25] if formatted.is_slow else [*range(1, 15), 25, 97, 300]:
+        rng = seeded(rows)
+        inputs, outputs = rng.randint(1, 1200), rng.randint(1, 200)
+        weight, x = formatted.weight(outputs, inputs), formatted.random(rows, inputs)
+        bias = formatted.random(outputs) if rows % 2 else None
+
+        def op(backend, ops, x, weight=weight, bias=bias):
+            return ops.linear(x, backend.pack_matrix(weight, bias))
+
+        result = run(formatted.backend, rows_of(rows), x, op)
+        expected = run(ReferenceBackend(), rows_of(rows), formatted.as_multiplied(x), op)
+        torch.testing.assert_close(
+            result, expected, atol=formatted.tolerance, rtol=formatted.tolerance
+        )
+        assert_the_last_row_is_the_same_alone(formatted, x, op, result)
+
+
+def test_embedding_with_positions_and_selected_outputs(formatted):
+    rng, spans = seeded(0), [Span(0, 70, 9), Span(1, 0, 30)]
+    table = ragged_batch(rng, spans).block_tables
+    batch = Batch(rng.choices(range(75), k=39), spans, table, outputs=[38, 8, 0])
+    tokens, positions = formatted.weight(75, 101), formatted.weight(80, 101)
+
+    def op(backend, ops, _):
+        return ops.embed(backend.pack_matrix(tokens), backend.pack_matrix(positions), 1.5)
+
+    tolerance = formatted.tolerance * (formatted.backend.dtype != torch.float32)
+    assert_matches(formatted.backend, batch, tokens, op, tolerance)
+
+
+def mixture(target, experts, width, hidden, routing):
+    """An op on rows that end in their logits; its weights; and a source of such rows."""
+    up = [target.weight(2 * hidden, width + experts) for _ in range(experts)]
+    down = [target.weight(width, hidden) for _ in range(experts)]
+    router = torch.eye(width + experts)[width:]
+
+    def op(backend, ops, x):
+        logits = ops.linear(x, backend.pack_matrix(router))
+        packed = map(backend.pack_experts, (up, down))
+        return ops.mix_experts(x, logits, *packed, routing, "silu")
+
+    def rows(count):
+        logits = torch.stack([torch.randperm(experts) / 4 for _ in range(count)])  # with no ties
+        return torch.cat([target.random(count, width), logits], 1)
+
+    return op, (up, down), rows
+
+
+def test_experts(formatted):
+    # Inputs are rounded twice, the second time from values that already differ a little.
+    tolerance = {"int8": 1e-3, "int4": 0.1, "bfloat16_pairs": 0.03}.get(formatted.format)
+    for seed in formatted.seeds(6):
+        rng, count = seeded(seed), [40, 3, 1, 200, 7, 19][seed]
+        experts = rng.randint(2, 9)
+        routing = Routing(rng.randint(1, experts), renormalizes=bool(seed % 2))
+        op, _, rows = mixture(formatted, experts, rng.randint(1, 90), rng.randint(1, 80), routing)
+        x = rows(count)
+        result = assert_matches(
+            formatted.backend, rows_of(count), x, op, tolerance or formatted.tolerance
+        )
+        assert_the_last_row_is_the_same_alone(formatted, x, op, result)
+
+
+def test_an_expert_that_nobody_chose_is_not_read_and_a_nan_stays_in_its_row(target):
+    seeded(0)
+    op, weights, rows = mixture(target, 4, 20, 16, Routing(2, renormalizes=False))
+    x = rows(5)
+    x[:, 21] = -3
+    expected = run(target.backend, rows_of(5), x, op)
+    for each in weights:
+        each[1].fill_(torch.nan)
+    x[2] = torch.nan
+    result = run(target.backend, rows_of(5), x, op)
+    assert result[2].isnan().all() and result[[0, 1, 3, 4]].equal(expected[[0, 1, 3, 4]])
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_adding_a_shared_expert(target, gated):
+    seeded(0)
+    other, gate = target.random(7, 50), 3 * target.random(7, 1)
+
+    def op(backend, ops, total):
+        x, logits = (ops.embed(backend.pack_matrix(each), None) for each in (other, gate))
+        ops.add_gated(total, x, logits if gated else None)
+        return total
+
+    assert_matches(target.backend, rows_of(7), target.random(7, 50), op, target.tolerance)
+
+
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("result", ["normed", "residual"])
+def test_add_norm(target, centered, result):
+    for seed in target.seeds(8):
+        rng = seeded(seed)
+        batch, width = random_batch(rng, 3 if target.is_slow else 40), rng.randint(2, 700)
+        x, update = target.random(2, len(batch.token_ids), width) * 4 + 1
+        weight, bias = torch.randn(2, width)
+
+        def op(backend, ops, residual, seed=seed, update=update, weight=weight, bias=bias):
+            norm = backend.pack_norm(weight, bias if centered else None, 1e-2, centered)
+            added = ops.embed(backend.pack_matrix(update), None) if seed % 2 else None
+            normed = ops.add_norm(added, residual, norm)
+            return normed if result == "normed" else residual
+
+        assert_matches(target.backend, batch, x, op, target.tolerance)
+
+
+@pytest.mark.parametrize("head_dim", [6, 64, 80])
+def test_head_norms(target, head_dim):
+    batch, weights = random_batch(seeded(head_dim), longest=3), torch.randn(2, head_dim)
+
+    def op(backend, ops, qkv):
+        queries, keys = (backend.pack_norm(weight, None, 1e-3, False) for weight in weights)
+        ops.norm_heads(qkv, queries, keys, backend.kv_cache(CacheSpec(2, head_dim), Pool(0, 99)))
+        return qkv
+
+    x = target.random(len(batch.token_ids), 10 * head_dim) * 4
+    assert_matches(target.backend, batch, x, op, target.tolerance)
+
+
+@pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_activation(target, kind, gated):
+    for seed in target.seeds(8):
+        rng = seeded(seed)
+        batch = random_batch(rng, 3 if target.is_slow else 40)
+        x = target.random(len(batch.token_ids), 2 * (rng.randint(2, 300) if seed else 1100)) * 4
+        x[0, :2] = torch.tensor([-500.0, 500.0])
+        assert_matches(
+            target.backend,
+            batch,
+            x,
+            lambda _, ops, x: ops.activate(x, kind, gated),
+            target.tolerance,
+        )
+
+
+@pytest.mark.parametrize("head_dim", [6, 24, 64, 80, 128])
+def test_decode_and_prefill_in_one_batch(target, head_dim):
+    for seed in target.seeds(6):
+        rng = seeded(seed * 1000 + head_dim)
+        starts = [rng.randint(1, 300), *rng.choices([0, 1, 15, 16, 63, 64, 127, 128], k=3)]
+        longest = rng.randint(25, 45 if target.is_slow else 120)
+        spans = [
+            Span(row, starts[row], length, columns=Columns(stretch=rng.choice([1, 2.5])))
+            for row, length in enumerate(rng.sample([1, 1, rng.randint(2, 9), longest], 4))
+        ]
+        pairs = [head_dim // 2, 0, head_dim // 3][(seed + head_dim) % 3]
+        assert_attention_matches(target, rng, head_dim, *after_history(rng, spans), pairs)
+
+
+@pytest.mark.parametrize("sinks", [0, 4])
+@pytest.mark.parametrize("window", [1, 16, 60, 200])
+def test_windows_and_sinks_as_the_block_table_goes_round(target, sinks, window):
+    for seed in range(1 if target.is_slow else 4):
+        rng, keep = seeded(1000 * seed + window + sinks), (Retention(window + seed * 4, sinks),)
+        tables = shuffled_tables(rng, 4, 1 + blocks_spanned(keep[0], 30))
+        ring = tables.shape[2] * BLOCK_TOKENS
+        # Far round the ring; just as the ring wraps; as the window fills; among the sinks.
+        spans = [(rng.randint(ring, 3 * ring), 1), (ring - 9, 27), (max(window - 2, 1), 9), (1, 2)]
+        history = [
+            batch_of([Span(row, at, min(30, start - at), keep)], tables)
+            for row, (start, _) in enumerate(spans)
+            for at in range(0, start, 30)
+        ]
+        batch = batch_of([Span(row, *span, keep) for row, span in enumerate(spans)], tables)
+        head_dim = rng.choice([6, 32])
+        pairs = {1: 0, 60: head_dim // 3}.get(window, head_dim // 2)
+        assert_attention_matches(target, rng, head_dim, history, batch, pairs)
+
+
+def test_positions_may_pass_32_bits(target):
+    rng, keep, far = seeded(0), (Retention(20, 4),), 2**32 + 5
+    tables = shuffled_tables(rng, 1, 8)
+    history = [batch_of([Span(0, start, 32, keep)], tables) for start in (0, far - 32)]
+    batch = batch_of([Span(0, far, 3, keep)], tables)
+    assert_attention_matches(target, rng, 32, history, batch, pairs=16)
+
+
+@pytest.mark.parametrize("width", [1, 7, 333, 9001])
+def test_sample(sampler, width):
+    rng = seeded(width)
+    logits = torch.randn(30 if sampler.queues_work else 200, width) * 4 - 2
+    logits[::2] = logits[::2].bfloat16()  # with ties, as a 16-bit model's have
+    logits[:, 1::5], logits[:, 2::50] = -torch.inf, -1e30
+    draws = [
+        Draw(
+            temperature=rng.choice([0, 1e-5, 0.3, 1, 2.5]),
+            top_k=rng.choice([0, 1, 2, 40, width - 1, 2**31 - 1]),
+            top_p=rng.choice([1, 1, 0.9, 0.3, 1e-9]),
+            min_p=rng.choice([0, 0, 0.05, 1]),
+            uniform=rng.random(),
+        )
+        for _ in logits
+    ]
+    result = sampler.sample(logits.to(sampler.device.torch_device), draws)
+    assert result.tolist() == ReferenceBackend().sample(logits, draws).tolist()
+
+
+@pytest.mark.parametrize("draw", [Draw(), Draw(1.0, 5, 0.5, 0.1, 0.0)])
+def test_rows_with_no_usable_token_say_so_and_a_tie_goes_to_the_lowest_id(sampler, draw):
+    logits = torch.zeros(5, 5000)
+    logits[0, 0] = logits[1, 4999] = torch.nan
+    logits[2, 20], logits[3], logits[4, [4100, 9, 4105]] = torch.inf, -torch.inf, 50
+    result = sampler.sample(logits.to(sampler.device.torch_device), [draw] * 5)
+    assert result.tolist() == [-1, -1, -1, -1, 9]

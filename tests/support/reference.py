@@ -1,0 +1,42 @@
+"""What every back end's ops are compared with: the GPU path's torch fallback, on the host."""
+
+from importlib import import_module
+
+import torch
+
+from headrace.ops.cuda import fallback
+from headrace.ops.cuda.backend import CudaBackend
+from headrace.ops.cuda.device import HostDouble
+from headrace.ops.quantized import INT4, Quantized
+
+
+class Unchecked:
+    """All kernels or all fallbacks, so that the one can never stand in for the other."""
+
+    failures = ()
+
+    def __init__(self, kind):
+        self.kind = kind
+
+    def get(self, name, *shape):
+        if self.kind == "fallback":
+            return getattr(fallback, name)
+        return getattr(import_module(f"headrace.ops.cuda.kernels.{name}"), name)
+
+
+def dequantized(weight):
+    codes = weight.codes.float()
+    if weight.format is INT4:
+        codes = torch.stack([codes % 16, codes // 16], -1).flatten(1) - 8
+    scales = weight.scales.float().repeat_interleave(weight.format.group, 1)
+    return (codes * scales)[:, : weight.inputs]
+
+
+class ReferenceBackend(CudaBackend):
+    def __init__(self):
+        super().__init__(HostDouble(), torch.float32, graphs=False)
+        self.kernels = Unchecked("fallback")
+
+    def pack_matrix(self, weight, bias=None):
+        plain = dequantized(weight) if isinstance(weight, Quantized) else weight
+        return super().pack_matrix(plain, bias)
