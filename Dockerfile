@@ -1,4 +1,4 @@
-# docs/deployment.md describes this image. With a base that has no Triton, such as
+# docs/serving.md describes this image. With a base that has no Triton, such as
 # debian:bookworm-slim, the embedded one is installed.
 ARG BASE=nvcr.io/nvidia/tritonserver:26.07-py3
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import MISSING
 from pathlib import Path
 
 import typer
@@ -12,6 +13,7 @@ from headrace import request_limits
 from headrace.cli.main import app
 from headrace.launch.repository import USUAL_NAMES, repository_files
 from headrace.options import EngineOptions, Options, RaggedOptions, ServerOptions
+from headrace.sampling_params import FIELDS, MODEL_FIELDS
 from headrace.triton_models.contracts import metric_names, tensors
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -38,6 +40,7 @@ def _tables() -> dict[str, str]:
         "engine_options": _options_table(EngineOptions),
         "ragged_options": _options_table(RaggedOptions, without=EngineOptions),
         "server_options": _options_table(ServerOptions),
+        "sampling": _sampling_table(),
         "inputs": _inputs_table((*tensors.PROMPT_INPUTS, *tensors.GENERATION_INPUTS)),
         "outputs": _outputs_table(tensors.OUTPUTS),
         "vllm_inputs": _inputs_table(tensors.VLLM_INPUTS),
@@ -59,6 +62,19 @@ def _surface_table() -> str:
     }
     rows = [(kind, ", ".join(f"`{name}`" for name in each)) for kind, each in names.items()]
     return _table(("Kind", "Names"), rows)
+
+
+def _sampling_table() -> str:
+    def shown(value: object) -> str:
+        return "none" if value in (None, (), "", MISSING) else str(value).lower()
+
+    rows = []
+    for name, field in FIELDS.items():
+        of_model = f"the model's, else {shown(field.otherwise)}"
+        rows.append(
+            (f"`{name}`", of_model if name in MODEL_FIELDS else shown(field.default), field.help)
+        )
+    return _table(("Field", "Default", "Meaning"), rows)
 
 
 def _limits_table() -> str:

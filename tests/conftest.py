@@ -39,7 +39,10 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(items):
     """Tests that share servers stay in one worker, and the others with their file."""
     for item in items:
-        group = "servers" if "e2e" in item.path.parts else item.path.stem
+        shares = any(
+            name.endswith("_server") or name == "default_model" for name in item.fixturenames
+        )
+        group = "servers" if shares else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
 
 

@@ -1,4 +1,4 @@
-# Headrace with Prometheus and Grafana, on this machine's loopback. See docs/deployment.md.
+# Headrace with Prometheus and Grafana, on this machine's loopback. See docs/serving.md.
 name: headrace
 
 services:

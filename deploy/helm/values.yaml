@@ -18,7 +18,7 @@ strategy:
 # Whether a replica asks for GPUs, one for each rank, or runs on CPUs.
 gpu: true
 tensorParallelSize: 1
-# docs/deployment.md says how to size memory.
+# docs/serving.md says how to size memory.
 resources:
   requests: {cpu: 4, memory: 16Gi}
   limits: {memory: 16Gi}

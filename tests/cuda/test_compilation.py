@@ -42,6 +42,7 @@ def assert_compiles(cases, folder):
     return compiled
 
 
+@pytest.mark.slow
 def test_llamas_kernels_compile_for_sm_80_and_sm_90(tmp_path):
     compiled = assert_compiles(
         [(each, "bfloat16", 32, 8, 128, True) for each in (80, 90)], tmp_path

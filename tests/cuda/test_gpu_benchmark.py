@@ -10,7 +10,7 @@ BARE = """
 import runpy, sys
 sys.path.append({packages!r})
 for name in ("headrace.ops.cpu._native", "tritonclient", "grpc", "llguidance", "sentencepiece",
-             "psutil", "aiohttp", "pydantic"):
+             "psutil", "aiohttp"):
     sys.modules[name] = None
 sys.argv = sys.argv[1:]
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -31,7 +31,13 @@ def expected_logprobs(folder, prompt, token_ids):
     return logits.log_softmax(-1)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# Between them, these use every op in every way.
+QUICK = ("gemma3", "gpt2", "tiny_qwen2_moe", "tiny_phi4")
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in FAMILIES]
+)
 def test_each_family_generates_transformers_tokens(family, tmp_path):
     served = folder = FAMILIES[family](tmp_path / "model")
     if family == "internlm2":

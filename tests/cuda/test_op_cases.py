@@ -7,7 +7,8 @@ from tests.support.op_cases import Target
 
 pytestmark = pytest.mark.triton_kernels
 # In float32, the fallback is the reference itself.
-KINDS = [("triton", dtype) for dtype in DTYPES] + [("fallback", dtype) for dtype in DTYPES[1:]]
+KINDS = [("triton", torch.float32), *(("fallback", dtype) for dtype in DTYPES[1:])]
+KINDS += [pytest.param(("triton", dtype), marks=pytest.mark.slow) for dtype in DTYPES[1:]]
 
 
 @pytest.fixture(params=KINDS, ids=str)

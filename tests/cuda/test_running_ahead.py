@@ -29,8 +29,8 @@ def record_calls(llm, monkeypatch):
     calls, runner = [], llm._engine._runner
     launch = runner.launch
 
-    def recorded(plan):
-        number, pending = sum(kind == "launch" for kind, _ in calls), launch(plan)
+    def recorded(plan, guides):
+        number, pending = sum(kind == "launch" for kind, _ in calls), launch(plan, guides)
         calls.append(("launch", number))
         return Pending(lambda: calls.append(("read", number)) or pending.result())
 
@@ -110,7 +110,7 @@ def test_a_step_that_fails_leaves_no_block_to_be_hit(tiny, monkeypatch, when):
         monkeypatch.undo()
         raise RuntimeError("the device is lost")
 
-    broken = fail if when == "launch" else lambda plan: Pending(fail)
+    broken = fail if when == "launch" else lambda *_: Pending(fail)
     monkeypatch.setattr(llm._engine._runner, "launch", broken)
     with pytest.raises(EngineError, match="failed in a step: the device is lost"):
         llm.generate([PROMPTS[3]], params)

@@ -13,5 +13,5 @@ def test_the_formula_in_the_docs_gives_what_the_engine_logs(caplog):
     line = f"KV cache of {tokens} tokens ({tokens * a_token / 1e9:.2f} GB when full)"
     with caplog.at_level(logging.INFO, "headrace"):
         LLM(SMOLLM, kv_cache_tokens=tokens)
-    page = (ROOT / "docs" / "deployment.md").read_text("utf-8")
+    page = (ROOT / "docs" / "serving.md").read_text("utf-8")
     assert line in caplog.text and line in page and f"= {a_token:,} bytes" in page

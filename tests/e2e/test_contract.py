@@ -179,7 +179,7 @@ BAD_FIELDS = [
     ({"max_token": 5}, "no input 'max_token'; did you mean max_tokens?"),
     ({"stop": "x"}, "did you mean stop_words?"),
     ({"guided_decoding_guide": "{}"}, "guided_decoding_guide_type is ''"),
-    ({"guided_decoding_guide_type": "structural_tag"}, "one of json, json_schema, regex"),
+    ({"guided_decoding_guide_type": "structural_tag"}, "one of json_schema, json, regex"),
     ({"guided_decoding_guide_type": "regex"}, "guided_decoding_guide is ''"),
     ({"guided_decoding_guide_type": "json", "guided_decoding_guide": "{}"}, "is json_schema"),
     ({"guided_decoding_guide_type": "choice", "guided_decoding_guide": "a"}, 'such as ["yes"'),

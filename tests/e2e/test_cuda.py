@@ -6,6 +6,7 @@ from tests.support.checkpoints import PIECES, sentencepiece_tokenizer, tiny_llam
 from tests.support.triton import Triton
 
 
+@pytest.mark.slow
 @pytest.mark.triton_kernels
 def test_the_gpu_path_serves_through_triton_and_a_cancel_frees_it(tmp_path):
     folder = sentencepiece_tokenizer(tiny_llama(tmp_path, vocab_size=len(PIECES)))

@@ -2,10 +2,13 @@ import os
 import shutil
 import subprocess
 
+import pytest
+
 from scripts.server import HEADRACE, launched
 from tests.support.triton import Triton
 
 
+@pytest.mark.slow
 def test_an_export_serves_chat_with_no_source_and_no_hub(scripted, tmp_path):
     source = shutil.copytree(scripted, tmp_path / "source")
     printed = subprocess.check_output([HEADRACE, "export", source, tmp_path / "export"], text=True)

@@ -108,6 +108,7 @@ def test_a_mirror_that_names_a_commit_it_cannot_list_serves(hub, tiny, scripted,
         assert ("not all in the cache" if offline == "1" else "has no revision 'v3'") in no_branch
 
 
+@pytest.mark.slow
 def test_such_a_mirror_serves_a_lone_tokenizer_file_and_says_what_is_wrong(hub, scripted, tmp_path):
     (tmp_path / "words").mkdir()
     shutil.copy(scripted / "tokenizer.json", tmp_path / "words")
@@ -119,7 +120,10 @@ def test_such_a_mirror_serves_a_lone_tokenizer_file_and_says_what_is_wrong(hub, 
     assert "is gated; accept its terms" in gated and "cannot be reached" in down
 
 
-@pytest.mark.parametrize(("unlisted", "failing"), [(None, "/api/"), ("5" * 40, "/resolve/")])
+@pytest.mark.parametrize(
+    ("unlisted", "failing"),
+    [(None, "/api/"), pytest.param("5" * 40, "/resolve/", marks=pytest.mark.slow)],
+)
 def test_a_cached_model_starts_while_the_hub_is_half_down(hub, tiny, scripted, unlisted, failing):
     hub.models, hub.unlisted_commit = {"owner/model": {"main": tiny}}, unlisted
     asked = "fetch_weights('owner/model', fetch_description('owner/model'))[0].parent.name"

@@ -90,6 +90,7 @@ def test_a_busy_port_is_one_line(scripted, service):
     )
 
 
+@pytest.mark.slow
 def test_a_server_starts_though_the_default_openai_port_is_taken(scripted, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -109,6 +110,7 @@ def test_a_failure_inside_triton_is_one_line(scripted):
     assert line.startswith("headrace: kv_cache_tokens is 1000000000")
 
 
+@pytest.mark.slow
 def test_an_installed_tritonserver_comes_first_and_verbose_shows_its_log(scripted, tmp_path):
     real = embedded_triton(tmp_path)
     installed = tmp_path / "tritonserver"

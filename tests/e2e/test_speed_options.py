@@ -1,3 +1,5 @@
+import pytest
+
 from headrace import LLM, SamplingParams
 from tests.e2e.conftest import served
 from tests.support.checkpoints import SMOLLM
@@ -5,7 +7,8 @@ from tests.support.checkpoints import SMOLLM
 PROMPT = "The mill stands where the river bends, and its wheel turns all day. " * 3 + "The mill"
 
 
-def test_quantization_drafts_and_a_pace_together_stream_the_plain_engines_tokens():
+@pytest.mark.slow
+def test_quantization_drafts_and_an_itl_target_together_stream_the_plain_engines_tokens():
     [expected] = LLM(SMOLLM, quantization="int8").generate(PROMPT, SamplingParams(max_tokens=48))
     flags = ["--quantization=int8", "--speculative=ngram", "--target-itl-ms=100"]
     with served(SMOLLM, *flags) as triton:

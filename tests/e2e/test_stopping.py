@@ -53,6 +53,7 @@ def test_after_sigterm_new_requests_are_refused_and_open_ones_finish(talker, tmp
     assert all(map(is_gone, processes))
 
 
+@pytest.mark.slow
 def test_the_last_stream_gets_its_end_before_the_server_goes(talker, tmp_path):
     with faulty(talker, tmp_path, "--drain-seconds=600", "--openai-port=0") as triton:
         streams = [open_stream(triton, route, **LONG) for route in ("grpc", "http")]
@@ -61,6 +62,7 @@ def test_the_last_stream_gets_its_end_before_the_server_goes(talker, tmp_path):
         assert triton.server.process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_what_outlasts_the_grace_period_is_told_why_it_ends(talker, tmp_path):
     with faulty(talker, tmp_path, "--drain-seconds=1") as triton:
         streams = [open_stream(triton, route, **ENDLESS) for route in ROUTES]
@@ -103,6 +105,7 @@ def test_a_lone_gateway_drains_too(narrow):
         assert stream.result(240) and server.process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_a_killed_launcher_leaves_no_process_and_no_shared_memory(talker, tmp_path):
     with faulty(talker, tmp_path) as triton:
         processes = triton.server.processes()

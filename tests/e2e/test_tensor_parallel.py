@@ -42,6 +42,7 @@ def assert_answers_as_one_rank(triton, model, prompt):
     assert answer.prompt_logprobs == pytest.approx(chosen(expected.prompt_logprobs), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_two_ranks_answer_as_one_and_the_death_of_one_fails_open_requests(talker):
     with serving(talker, 2) as (_, triton, [rank]):
         assert_answers_as_one_rank(triton, talker, "count one two")

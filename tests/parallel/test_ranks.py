@@ -55,6 +55,7 @@ def test_the_ragged_engine_runs_an_export_and_exports_the_whole_model(tiny, tmp_
     assert again.equal(RaggedEngine(tiny).put([0], PROMPTS[:1]))
 
 
+@pytest.mark.slow
 @pytest.mark.triton_kernels
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="it takes two GPUs, or the interpreter")
 def test_the_gpu_path_runs_a_step_ahead_on_every_rank(tiny):
@@ -88,9 +89,9 @@ def test_a_rank_that_dies_or_freezes_fails_the_call_and_all_later_ones(tmp_path,
 
 
 STUCK = """
-import sys, time, headrace.rank, headrace.parallel.commands as orders
-orders.StepReader.batch = lambda *_: time.sleep(600)
-headrace.rank.main()
+import sys, time, headrace.rank, headrace.parallel.commands as commands
+commands.StepReader.batch = lambda *_: time.sleep(600)
+headrace.rank.main(sys.argv[1])
 """
 
 
@@ -127,6 +128,7 @@ def test_a_program_can_exit_though_another_host_never_answers(tiny):
     assert done.returncode == 1 and "has been silent" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("problem", ["has another model", "failed: .*nowhere"])
 def test_a_rank_on_another_host_that_lacks_the_model_stops_the_start(tiny, tmp_path, problem):
     other, port = tmp_path / "nowhere", Ports.free().http

@@ -91,10 +91,10 @@ def tiny_granite_moe(folder, **config):
 
 def tiny_phi4(folder, **config):
     """It rotates three quarters of each head, by LongRoPE past 30 positions."""
-    factors = {"short_factor": [1.5] * 9, "long_factor": [1.0 + n for n in range(9)]}
+    factors = {"short_factor": [1.5] * 6, "long_factor": [1.0 + n for n in range(6)]}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75} | factors
-    settings = {"rope_parameters": rope, "original_max_position_embeddings": 30, "hidden_size": 144}
-    return tiny_model(folder, "phi3", **settings | config)
+    settings = {"rope_parameters": rope, "original_max_position_embeddings": 30}
+    return tiny_model(folder, "phi3", **settings | {"hidden_size": 96, "head_dim": 16} | config)
 
 
 def tiny_smollm3(folder, **config):

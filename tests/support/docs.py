@@ -1,4 +1,4 @@
-"""The commands of docs/measuring.md, as they stand but for the ports."""
+"""The commands of docs/performance.md, as they stand but for the ports."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from scripts.server import HEADRACE
 
 
 def documented(program, triton):
-    page = (ROOT / "docs" / "measuring.md").read_text("utf-8").replace("\\\n", "")
+    page = (ROOT / "docs" / "performance.md").read_text("utf-8").replace("\\\n", "")
     page = page.replace("127.0.0.1:8001", triton.url)
     page = page.replace("127.0.0.1:8002", f"127.0.0.1:{triton.ports.metrics}")
     commands = re.findall(rf"^{re.escape(program)} .*", page, re.M)

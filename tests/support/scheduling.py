@@ -10,6 +10,7 @@ from headrace.engine.input_processor import InputProcessor
 from headrace.engine.limits import Limits
 from headrace.engine.request import Abort, Token
 from headrace.execution.runner import Pending
+from headrace.models.shape import ModelShape
 from headrace.scheduling.cache_layout import CacheGroup, CacheLayout
 from headrace.scheduling.kv_manager import KvManager
 from headrace.scheduling.scheduler import Scheduler
@@ -43,7 +44,7 @@ class FakeRunner:
         self.slots, self.tables, self.arrivals, self.tokens, self.plans = {}, {}, {}, {}, []
         self.latest, self.awaited = [], 0
 
-    def launch(self, plan):
+    def launch(self, plan, guides):
         self.plans.append(plan)
         for arrival in plan.arrivals:
             self.arrivals[arrival.row], self.tokens[arrival.row] = arrival, list(arrival.prompt)
@@ -60,7 +61,11 @@ class FakeRunner:
             if chunk.scores:
                 result.scores[chunk.row] = [Sample(token) for token in chunk.scores]
             if chunk.samples:
-                assert chunk.start + len(chunk.token_ids) == len(tokens)
+                end = chunk.start + len(chunk.token_ids)
+                # Preempted while its very last token was unread, a sequence samples that again.
+                if end == len(tokens) - 1 and chunk.row in self.plans[-2].sampling_rows():
+                    tokens.pop()
+                assert end == len(tokens)
                 tokens.append((fingerprint(tokens) + index) % VOCAB)
                 result.samples[chunk.row] = Sample(tokens[-1])
         self.latest = [sample.token_id for sample in result.samples.values()]
@@ -108,7 +113,11 @@ class Rig:
         self.runner = FakeRunner(layout.table_width)
         self.engine = Engine(self.scheduler, self.runner, runs_ahead=ahead)
         self.input_processor = InputProcessor(
-            VOCAB, Limits(layout, 999), GenerationDefaults(), None, caching
+            ModelShape(vocab_size=VOCAB, caches=(), key_work=(), token_work=0, lengths=(999, 999)),
+            Limits(layout, 999),
+            GenerationDefaults(),
+            None,
+            caching,
         )
         self.requests, self.events, self.rolled = [], [], set()
 

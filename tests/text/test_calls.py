@@ -54,7 +54,10 @@ ARGUMENTS = {
 }
 
 
-@pytest.fixture(scope="module", params=["tags as text", "tags as special tokens"])
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param("tags as text", marks=pytest.mark.slow), "tags as special tokens"],
+)
 def caller(request, template, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     return Caller(tokenizer_with(template, folder, "special" in request.param))

@@ -100,8 +100,7 @@ def test_a_template_that_knows_no_tools_gets_them_as_text():
     assert system.startswith("[system]Be brief.\n\n") and json.dumps(NOW) in system
     assert rest == (
         'a\nb[assistant]<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n'
-        "</tool_call>[user]Result of the call:\nSunny\n\nNow answer the question in plain words,"
-        " unless you need another function.[assistant]Sunny."
+        "</tool_call>[user]Result of the call:\nSunny[assistant]Sunny."
     )
 
 

@@ -6,7 +6,7 @@ import pytest
 from headrace import SamplingParams
 from headrace.engine.request import Abort, Finish, Request, Token
 from headrace.step import Sample
-from headrace.triton_models import outbox as outbox_module
+from headrace.triton_models.transport import outbox as outbox_module
 from headrace.triton_models.transport import window
 from headrace.triton_models.transport.outbox import Outbox
 

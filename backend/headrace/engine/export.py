@@ -1,4 +1,4 @@
-"""Writes a model as a self-contained folder. docs/export.md describes the format."""
+"""Writes a model as a self-contained folder. docs/models.md describes the format."""
 
 import json
 import logging

@@ -21,7 +21,7 @@ PromptType = str | Sequence[int]
 
 
 class LLM:
-    """Loads a model from a hub id or a folder. docs/options.md lists the options."""
+    """Loads a model from a hub id or a folder. docs/reference.md lists the options."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         resolved = EngineOptions.resolve({"model": model, **options})

@@ -56,7 +56,7 @@ class SchedulingError(HeadraceError, RuntimeError):
 class RaggedEngine:
     """Runs forward passes over ragged batches and keeps each sequence's cache. Not thread-safe.
 
-    The calls are those of DeepSpeed's inference v2 engine; docs/ragged-engine.md describes them.
+    The calls are those of DeepSpeed's inference v2 engine; docs/python.md describes them.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:

@@ -33,18 +33,25 @@ def small_files(
     """
     unreachable: list[Exception] = []
 
-    def fetch(name: str, **options: Any) -> Path | None:
+    def fetch(name: str, offline: bool = False) -> Path | None:
         try:
-            file: Path | None = _file(model, revision, name, tqdm_class=_NoProgress, **options)
-            return file
+            file: Path | None = _file(
+                model, revision, name, local_files_only=offline, tqdm_class=_NoProgress
+            )
         except errors.LocalEntryNotFoundError as error:
             unreachable.append(error)
             return None
+        return file
 
     with _explained(model, revision), ThreadPoolExecutor(len(names)) as pool:
-        list(pool.map(fetch, [n for n in _matching(model, revision, names) if n not in last]))
+        try:
+            others = [name for name in _matching(model, revision, names) if name not in last]
+        except Exception as error:
+            unreachable.append(error)
+        else:
+            list(pool.map(fetch, others))
         offline = bool(unreachable)
-        found = [file for name in last if (file := fetch(name, local_files_only=offline))]
+        found = [file for name in last if (file := fetch(name, offline))]
         if unreachable and not (found and offline):
             raise unreachable[0]
     return found[0].parent if found else None
@@ -72,15 +79,14 @@ def _file(model: str, revision: str | None, name: str, **options: Any) -> Any:
 
 
 def _matching(model: str, revision: str | None, names: Sequence[str]) -> list[str]:
-    listed: list[str] = []
+    """By the hub's list, which a cached commit does without unless code is wanted too."""
     is_cached = _is_commit(revision) and try_to_load_from_cache(
         model, "config.json", revision=revision
     )
-    if not is_cached or "*.py" in names:
-        with suppress(Exception):  # the downloads say what is wrong, or turn to the cache
-            listed = list_repo_files(model, revision=revision)
-    plain = [name for name in names if "*" not in name]
-    return plain + [file for file in listed for n in names if "*" in n and fnmatch(file, n)]
+    if is_cached and "*.py" not in names:
+        return []
+    listed = list_repo_files(model, revision=revision)
+    return [file for file in listed if any(fnmatch(file, name) for name in names)]
 
 
 def _is_commit(revision: str | None) -> bool:

@@ -34,7 +34,7 @@ def fetch_description(model: str, revision: str | None = None, code: bool = Fals
     if folder and manifest.is_export(folder):
         # Its own code is checked with the rest, though it runs only if it is trusted.
         if not code and any(name.endswith(".py") for name in manifest.read_manifest(folder)):
-            _folder(model, folder.name, True, ["config.json"])
+            _folder(model, revision, True, ["config.json"])
         manifest.checked_files(folder, weights=False)
     if not folder or not (folder / "config.json").is_file():
         raise ModelError(

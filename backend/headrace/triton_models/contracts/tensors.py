@@ -130,9 +130,7 @@ TOKEN_OUTPUTS = (
 OUTPUTS = (
     TEXT_OUTPUT,
     *TOKEN_OUTPUTS,
-    TensorSpec(
-        "top_log_probs", "STRING", "`[S]`. JSON; only with `num_top_log_probs`. See below.", _LIST
-    ),
+    TensorSpec("top_log_probs", "STRING", "`[S]`. JSON; only with `num_top_log_probs`.", _LIST),
     TensorSpec(
         "prompt_top_log_probs",
         "STRING",
