@@ -13,7 +13,7 @@ from transformers.utils import logging as transformers_logging
 from benchmarks.limits import Probe
 from benchmarks.sides import Side, ThroughTriton, TransformersGenerate
 from benchmarks.turns import Speeds, take_turns
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import SHORT_WORKLOADS, WORKLOADS
 from headrace.models.families import read_decoder
 from headrace.ops.cpu.backend import CpuBackend
 from headrace.step import blocks_for
@@ -25,7 +25,7 @@ from scripts.server import HEADRACE, launched
 
 # Room for the chat workload, yet small enough that a run touches all of it.
 _POOL_TOKENS = 6144
-_WORKLOADS = [each for each in WORKLOADS if each.name in ("solo", "chat")]
+_NAMES = ("solo", "chat")
 
 
 def main() -> None:
@@ -34,7 +34,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dtypes", nargs="*", default=["float32", "bfloat16"], help="of the peer")
     parser.add_argument("--cpu-isa", default="auto", help="of Headrace")
+    parser.add_argument("--short", action="store_true", help="smaller workloads, for large models")
     arguments = parser.parse_args()
+    workloads = [w for w in (SHORT_WORKLOADS if arguments.short else WORKLOADS) if w.name in _NAMES]
     transformers_logging.disable_progress_bar()
 
     folder = hub.fetch_description(arguments.model)
@@ -49,7 +51,7 @@ def main() -> None:
         sides += [TransformersGenerate(folder, dtype) for dtype in arguments.dtypes]
         speeds = take_turns(
             sides,
-            _WORKLOADS,
+            workloads,
             Tokenizer(Source.named(folder)),
             arguments.rounds,
             after_turn=lambda: rates.append(probe.measure().bytes_read),
@@ -62,14 +64,14 @@ def main() -> None:
 
 def print_speeds(sides: list[Side], speeds: Speeds) -> None:
     print("\nOutput tokens a second: median (lowest to highest), and Headrace's lead\n")
-    print("| | " + " | ".join(workload.name for workload in _WORKLOADS) + " |")
-    print("|---" * (len(_WORKLOADS) + 1) + "|")
+    print("| | " + " | ".join(_NAMES) + " |")
+    print("|---" * (len(_NAMES) + 1) + "|")
     for side in sides:
         cells = []
-        for workload in _WORKLOADS:
-            runs = speeds[workload.name, side.name]
+        for name in _NAMES:
+            runs = speeds[name, side.name]
             median = statistics.median(runs)
-            lead = statistics.median(speeds[workload.name, sides[0].name]) / median
+            lead = statistics.median(speeds[name, sides[0].name]) / median
             ratio = "" if side is sides[0] else f", {lead:.1f}x"
             cells.append(f"{median:.1f} ({min(runs):.1f} to {max(runs):.1f}){ratio}")
         print(f"| {side.name} | " + " | ".join(cells) + " |")

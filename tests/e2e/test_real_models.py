@@ -18,7 +18,8 @@ PROMPTS = [
     "A water mill takes its power from a channel called a headrace. " * 7 + "In short,",
 ]
 TOKENS = 32
-PYTHIA = "EleutherAI/pythia-70m"
+# The first runs on transformers' modules, and the second is a mixture of experts.
+PYTHIA, GRANITE = "EleutherAI/pythia-70m", "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def greedy(model, prompt_ids):
@@ -69,9 +70,9 @@ def test_smollm2_matches_transformers(smollm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [GPT2, PYTHIA])
-def test_gpt2_and_a_model_on_transformers_modules_match_transformers(model):
-    with served(model) as triton:
+@pytest.mark.parametrize("model", [GPT2, PYTHIA, GRANITE])
+def test_other_models_match_transformers(model):
+    with served(model, "--kv-cache-tokens=2048") as triton:
         assert_matches_transformers(triton, model)
         assert triton.metric("prefix_cache_hit_tokens_total") > 0
 

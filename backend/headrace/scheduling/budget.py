@@ -21,17 +21,17 @@ class StepBudget:
     def share_out(self, running: list[Sequence]) -> dict[Sequence, int]:
         """Tokens for each sequence that gets any. `running` is oldest first.
 
-        Streams come first, so that they keep flowing. Then the oldest prompt, so that it cannot
+        Decodes come first, so that they keep flowing. Then the oldest prompt, so that it cannot
         starve; but if this step cannot finish it, it leaves half for others, shortest first.
         """
-        streams, prompts = [], []
+        decodes, prompts = [], []
         for sequence in running:
             gap = len(sequence.tokens) - sequence.computed
             if gap == 1:
-                streams.append(sequence)
+                decodes.append(sequence)
             elif gap:
                 prompts.append(sequence)
-        self._granted = dict.fromkeys(streams[: self._tokens], 1)
+        self._granted = dict.fromkeys(decodes[: self._tokens], 1)
         self._tokens -= len(self._granted)
         if prompts:
             oldest, *others = prompts

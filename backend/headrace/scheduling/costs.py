@@ -19,7 +19,7 @@ class Work(NamedTuple):
     steps: float = 0
     tokens: float = 0
     logits: float = 0
-    # Attention is bound by memory for a stream, and by arithmetic for a prompt.
+    # Attention is bound by memory for a decode, and by arithmetic for a prompt.
     keys_read: float = 0
     keys_scored: float = 0
 

@@ -1,4 +1,4 @@
-"""A step budget that also keeps running streams to a time between tokens."""
+"""A step budget that also keeps to a target inter-token latency."""
 
 import bisect
 
@@ -21,7 +21,7 @@ class ItlBudget(StepBudget):
     def _affordable(self, sequence: Sequence) -> int:
         most = super()._affordable(sequence)
         if not any(each.gap == 1 for each in self._granted):
-            return most  # no stream is waiting for this step
+            return most  # no decode is waiting for this step
         mine = self._granted.get(sequence, 0)
         others = total(
             self._work(each, n) for each, n in self._granted.items() if each is not sequence
@@ -33,7 +33,7 @@ class ItlBudget(StepBudget):
             self._seconds - self._costs.seconds(others),
             key=lambda more: self._costs.seconds(self._work(sequence, mine + more)),
         )
-        # Even if the streams alone miss the target, one prompt advances.
+        # Even if the decodes alone miss the target, one prompt advances.
         nobody_advances = all(each.gap == 1 for each in self._granted)
         return max(fitting, min(most, 1) if nobody_advances else 0)
 

@@ -57,12 +57,12 @@ class Speculator:
         self.drafted = self.accepted = 0
 
     def add_drafts(self, plan: StepPlan) -> None:
-        streams = [self._scheduler.by_row[row] for row in plan.rows]
+        decodes = [self._scheduler.by_row[row] for row in plan.rows]
         # A step that holds a prompt has no arithmetic to spare.
-        if any(sequence.gap > 1 for sequence in streams):
+        if any(sequence.gap > 1 for sequence in decodes):
             return
-        drafts = self._draft(streams)
-        for row, sequence in zip(plan.rows, streams, strict=True):
+        drafts = self._draft(decodes)
+        for row, sequence in zip(plan.rows, decodes, strict=True):
             if drafts[sequence]:
                 plan.drafts[row] = drafts[sequence]
                 plan.new_blocks += sequence.take_new_blocks()
@@ -78,17 +78,17 @@ class Speculator:
         self._records.pop(sequence, None)
         self._drafter.forget(sequence)
 
-    def _draft(self, streams: list[Sequence]) -> dict[Sequence, list[int]]:
-        drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in streams}
-        step_seconds = self._costs.seconds(total(self._costs.work(each, 1) for each in streams))
+    def _draft(self, decodes: list[Sequence]) -> dict[Sequence, list[int]]:
+        drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in decodes}
+        step_seconds = self._costs.seconds(total(self._costs.work(each, 1) for each in decodes))
         if not step_seconds:
             return drafts
         # Costs are in tokens: those that plain steps would give in the same time.
-        rate = len(streams) / step_seconds
+        rate = len(decodes) / step_seconds
         checking = _CAUTION * rate * self._costs.seconds(Work(tokens=1, logits=1))
-        room = min(DRAFTS_A_STEP, self._scheduler.kv.layout.max_chunk - len(streams))
+        room = min(DRAFTS_A_STEP, self._scheduler.kv.layout.max_chunk - len(decodes))
         # For those still drafting, the chance that all their drafts are right.
-        chances = dict.fromkeys(streams, 1.0)
+        chances = dict.fromkeys(decodes, 1.0)
         self._guess_seconds *= _MEMORY
         for depth in range(_DRAFTS_A_SEQUENCE):
             hopes = [self._records[each].hope(chance, checking) for each, chance in chances.items()]

@@ -1,4 +1,4 @@
-"""Runs a model's forward pass: a recorded graph for a small batch of streams, else op by op."""
+"""Runs a model's forward pass: a recorded graph for a small batch of decodes, else op by op."""
 
 import bisect
 from collections.abc import Callable

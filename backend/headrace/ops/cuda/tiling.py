@@ -13,7 +13,7 @@ Integers = npt.NDArray[np.int64]
 FIRST_TOKEN, TOKENS, SPLIT, SPLITS, TO_MERGE = range(5)
 PIECE_FIELDS = 5
 MOST_SPLITS = 64
-# A span up to this long is bound by memory, as a stream is, even with its drafts.
+# A span up to this long is bound by memory, as a decode is, even with its drafts.
 SHORT_SPAN = 24
 
 

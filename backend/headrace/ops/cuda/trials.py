@@ -20,7 +20,7 @@ Kernel = Callable[..., Any]
 
 
 def _batch(depth: int) -> Batch:
-    """Streams and prompts, whole and split, with windows and sinks, and round the table's ring."""
+    """Decodes and prompts, whole and split, with windows and sinks, and round the table's ring."""
     spans = [
         Span(0, 270, 1),
         Span(1, 0, 2),

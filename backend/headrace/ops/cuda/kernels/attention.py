@@ -1,4 +1,4 @@
-"""Paged attention for any mix of streams and prompts. `tiling.py` cuts the work into pieces."""
+"""Paged attention for any mix of decodes and prompts. `tiling.py` cuts the work into pieces."""
 
 import math
 
