@@ -1,4 +1,4 @@
-"""Whether admitted streams keep their pace while more requests than can be served are refused."""
+"""Whether admitted streams keep their speed while more requests than can be served are refused."""
 
 import argparse
 import asyncio

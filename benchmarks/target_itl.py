@@ -87,7 +87,7 @@ def main() -> None:
                 solo.run(jobs, 1) for _ in range(3)
             )
         prompt_rate, target = speed["prefill"] / 4, round(10 / speed["solo"], 3)
-        urls["paced"] = start(f"--target-itl-ms={round(target * 1000)}")
+        urls["with a target"] = start(f"--target-itl-ms={round(target * 1000)}")
         print(f"R = {prompt_rate:.0f} prompt tokens a second; target = {target * 1000:.0f} ms\n")
         print(
             "| Clients | Engine | Requests a second | Effective | P95 gap, ms | Longest gap, ms |"
@@ -108,9 +108,9 @@ def main() -> None:
                     f" | {tails[concurrency, name]:.0f} | {max(gaps):.0f} |",
                     flush=True,
                 )
-    print(f"\nBest effective throughput: {best['paced'] / best['whole prompts']:.2f} times")
+    print(f"\nBest effective throughput: {best['with a target'] / best['whole prompts']:.2f} times")
     for clients in arguments.concurrencies:
-        ratio = tails[clients, "whole prompts"] / tails[clients, "paced"]
+        ratio = tails[clients, "whole prompts"] / tails[clients, "with a target"]
         print(f"P95 gap with {clients} clients: {ratio:.2f} times lower")
 
 

@@ -67,7 +67,7 @@ def compare(
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder, probe = scratch / "model", Probe(scratch, threads)
-        options = SourceOptions(str(original), quantization=_QUANTIZATIONS[weights])
+        options = SourceOptions(model=str(original)).changed(quantization=_QUANTIZATIONS[weights])
         export_model(Source.fetch(options), folder)
         size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
         quality = {"Headrace": (size, *judge.judge(every_logit(folder, judge.token_ids)))}

@@ -11,10 +11,11 @@ import headrace
 import headrace_client
 from headrace import request_limits
 from headrace.cli.main import app
+from headrace.engine.stats import METRICS
 from headrace.launch.repository import USUAL_NAMES, repository_files
 from headrace.options import EngineOptions, Options, RaggedOptions, ServerOptions
 from headrace.sampling_params import FIELDS, MODEL_FIELDS
-from headrace.triton_models.contracts import metric_names, tensors
+from headrace.triton_models.contracts import tensors
 
 ROOT = Path(__file__).resolve().parent.parent
 _MARKED_TABLE = re.compile(r"(<!-- table: (\w+) -->\n)(?:\|.*\n)*")
@@ -30,12 +31,7 @@ def generated_files() -> dict[Path, str]:
 
 
 def _tables() -> dict[str, str]:
-    kinds = {
-        "gauge": metric_names.GAUGES,
-        "counter": metric_names.COUNTERS,
-        "histogram": metric_names.HISTOGRAMS,
-    }
-    metrics = [(f"`{m.name}`", kind, m.help) for kind, specs in kinds.items() for m in specs]
+    metrics = [(f"`{each.name}`", each.kind, each.help) for each in METRICS]
     return {
         "engine_options": _options_table(EngineOptions),
         "ragged_options": _options_table(RaggedOptions, without=EngineOptions),

@@ -93,7 +93,7 @@ def tensors(rng):
         inputs[spec.name] = values[0] if spec.dims == (1,) else values[: rng.randrange(4)]
     read_prompt(
         inputs,
-        InputProcessor(SimpleNamespace(vocab_size=100), limits=None, defaults=None, tokenizer=None),
+        InputProcessor(SimpleNamespace(vocab_size=100), None, None, None, None),
         echo_prompt=False,
     )
 

@@ -1,89 +1,74 @@
 """Every option, declared once.
 
 The command-line flag, the `config.pbtxt` parameter, the `HEADRACE_*` variable, the Python keyword
-and the table in the docs all come from these fields.
+and the table in the docs all come from these fields. A `Rule` in an annotation replaces the usual
+one for its type, and a text there says what None stands for.
 """
 
-import dataclasses
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import cache
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin
+
+from pydantic import BaseModel
 
 from headrace.errors import InvalidOptionError, InvalidRequestError, brief, did_you_mean
 from headrace.validation import FLAG, SHARE, Rule, one_of, whole
 
 _TEXT = Rule(str, "text that is not empty", min_length=1)
+_USUAL_RULES = {int: whole(1, 2**30 - 1), float: SHARE, bool: FLAG, str: _TEXT}
+_FROM_0, _PORT, _FEW = whole(0, 2**30 - 1), whole(1, 65535), whole(1, 1024)
 _Self = TypeVar("_Self", bound="Options")
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     name: str
     kind: type
     rule: Rule
     default: Any
+    shown_default: str
     help: str
-    # What the default means, where it is worked out at start-up.
-    automatic: str | None = None
-    choices: tuple[str, ...] = ()
+    choices: tuple[str, ...]
 
-    @property
-    def flag(self) -> str:
-        return "--" + self.name.replace("_", "-")
-
-    @property
-    def variable(self) -> str:
-        return "HEADRACE_" + self.name.upper()
-
-    @property
-    def shown_default(self) -> str:
-        if self.automatic:
-            return self.automatic
-        return str(self.default).lower() if self.kind is bool else str(self.default)
+    @classmethod
+    def of(cls, name: str, field: Any) -> "Option":
+        kinds = get_args(field.annotation) or (field.annotation,)
+        choices = kinds if get_origin(field.annotation) is Literal else ()
+        kind = str if choices else kinds[0]
+        given: dict[type, Any] = {type(each): each for each in field.metadata}
+        rule = given.get(Rule, one_of(*choices) if choices else _USUAL_RULES[kind])
+        shown = given.get(str, str(field.default).lower() if kind is bool else str(field.default))
+        return cls(
+            name, kind, rule, field.default, shown, " ".join(field.description.split()), choices
+        )
 
     def checked(self, value: object, source: str, from_text: bool = False) -> Any:
         try:
-            return None if value is None and self.automatic else self.rule(source, value, from_text)
+            return None if value is None is self.default else self.rule(source, value, from_text)
         except InvalidRequestError as error:
             raise InvalidOptionError(str(error)) from None
 
 
-def _option(
-    kind: type, default: Any, help: str, bounds: tuple[int, int] = (1, 2**30 - 1), **details: Any
-) -> Any:
-    rules = {int: whole(*bounds), float: SHARE, bool: FLAG, str: _TEXT}
-    rule = one_of(*details["choices"]) if "choices" in details else rules[kind]
-    metadata = {"kind": kind, "rule": rule, "help": help, **details}
-    return dataclasses.field(default=default, metadata=metadata)
-
-
-@dataclass(frozen=True)
-class Options:
-    def __post_init__(self) -> None:
-        for option in self.declared():
-            object.__setattr__(
-                self, option.name, option.checked(getattr(self, option.name), option.name)
-            )
+class Options(BaseModel, frozen=True, use_attribute_docstrings=True):
+    def __init__(self, **given: Any) -> None:
+        super().__init__(**{name: self._named(name).checked(v, name) for name, v in given.items()})
+        self._check_together()
 
     @classmethod
-    def declared(cls) -> list[Option]:
-        fields = dataclasses.fields(cls)
-        return [Option(field.name, default=field.default, **field.metadata) for field in fields]
+    @cache
+    def declared(cls) -> tuple[Option, ...]:
+        return tuple(Option.of(*each) for each in cls.model_fields.items())
 
     @classmethod
     def resolve(cls: type[_Self], given: Mapping[str, Any]) -> _Self:
         """Takes each option from `given`, else its `HEADRACE_*` variable, else its default."""
-        values = {
-            cls._named(name).name: os.fspath(value) if isinstance(value, os.PathLike) else value
-            for name, value in given.items()
-        }
+        values = {n: os.fspath(v) if isinstance(v, os.PathLike) else v for n, v in given.items()}
         for option in cls.declared():
             if values.get(option.name) is None:
-                text = os.environ.get(option.variable)
+                text = os.environ.get(variable := "HEADRACE_" + option.name.upper())
                 values[option.name] = (
-                    option.checked(text, option.variable, True) if text else option.default
+                    option.checked(text, variable, True) if text else option.default
                 )
         return cls(**values)
 
@@ -97,8 +82,13 @@ class Options:
         return cls.resolve(given)
 
     def to_parameters(self) -> dict[str, str]:
-        values = dataclasses.asdict(self)
-        return {name: str(value) for name, value in values.items() if value is not None}
+        return {name: str(value) for name, value in self if value is not None}
+
+    def changed(self: _Self, **changes: Any) -> _Self:
+        return type(self)(**dict(self) | changes)
+
+    def _check_together(self) -> None:
+        """What no single option's rule can."""
 
     @classmethod
     def _named(cls, name: str) -> Option:
@@ -109,165 +99,82 @@ class Options:
         return options[name]
 
 
-@dataclass(frozen=True)
-class SourceOptions(Options):
+class SourceOptions(Options, frozen=True):
     """Which model, with which tokenizer. An export holds the outcome of these."""
 
-    model: str = _option(
-        str, "HuggingFaceTB/SmolLM2-360M-Instruct", "A Hugging Face hub id, or a folder."
-    )
-    revision: str | None = _option(
-        str, None, "The branch, tag or commit of a model on the hub.", automatic="main"
-    )
-    tokenizer: str | None = _option(
-        str, None, "A hub id or a folder to take the tokenizer from.", automatic="the model's"
-    )
-    chat_template: str | None = _option(
-        str, None, "A Jinja file, or the template itself.", automatic="the tokenizer's"
-    )
-    trust_remote_code: bool = _option(
-        bool, False, "Run the Python code that comes with a model or a tokenizer."
-    )
-    quantization: str = _option(
-        str,
-        "none",
-        "Round the weights to integers as they load. An export keeps what it was made with.",
-        choices=("none", "int8", "int4"),
-    )
+    model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    """A Hugging Face hub id, or a folder."""
+    revision: Annotated[str | None, "main"] = None
+    """The branch, tag or commit of a model on the hub."""
+    tokenizer: Annotated[str | None, "the model's"] = None
+    """A hub id or a folder to take the tokenizer from."""
+    chat_template: Annotated[str | None, "the tokenizer's"] = None
+    """A Jinja file, or the template itself."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with a model or a tokenizer."""
+    quantization: Literal["none", "int8", "int4"] = "none"
+    """Round the weights to integers as they load. An export keeps what it was made with."""
 
 
-@dataclass(frozen=True)
-class EngineOptions(SourceOptions):
-    device: str = _option(
-        str,
-        "auto",
-        "Where the model runs; auto takes a GPU if torch sees one.",
-        choices=("auto", "cpu", "cuda"),
-    )
-    dtype: str = _option(
-        str,
-        "auto",
-        "Type of the weights, activations and KV cache on a GPU; auto is float16 for a float16"
-        " checkpoint, else bfloat16. A CPU computes in float32, except that with bfloat16 one that"
-        " has AVX512-BF16 multiplies bfloat16 weights in that type.",
-        choices=("auto", "bfloat16", "float16", "float32"),
-    )
-    gpu_memory_utilization: float = _option(
-        float, 0.9, "Share of a GPU's memory to take; what a step leaves of it is KV cache."
-    )
-    enforce_eager: bool = _option(bool, False, "Launch a GPU's kernels one by one, with no graphs.")
-    max_model_len: int | None = _option(
-        int,
-        None,
-        "Most tokens in a sequence, prompt and output together.",
-        automatic="the model's context length",
-        bounds=(2, 2**30 - 1),
-    )
-    context_overflow: str = _option(
-        str,
-        "error",
-        "What happens past max_model_len, unless a request says; roll keeps the first 4 tokens"
-        " and the newest, and goes on.",
-        choices=("error", "roll"),
-    )
-    max_num_seqs: int | None = _option(
-        int,
-        None,
-        "Most sequences that run at once; others wait.",
-        automatic="128 on a CPU, 256 on a GPU",
-        bounds=(1, 65536),
-    )
-    max_num_batched_tokens: int | None = _option(
-        int,
-        None,
-        "Most tokens in one step. A lower value keeps inter-token latency down during prefill.",
-        automatic="512 on a CPU, 8192 on a GPU",
-        bounds=(1, 2**20),
-    )
-    kv_cache_tokens: int | None = _option(
-        int,
-        None,
-        "Tokens that the KV cache holds for all sequences, rounded up to blocks of 16.",
-        automatic="half of the free memory, within the container's limit; on a GPU, see"
-        " gpu_memory_utilization",
-    )
-    enable_prefix_caching: bool = _option(
-        bool, True, "Reuse the cached start of a prompt across requests."
-    )
-    num_threads: int | None = _option(
-        int,
-        None,
-        "Threads for the CPU kernels.",
-        automatic="the cores that affinity and the container's quota allow",
-        bounds=(1, 1024),
-    )
-    cpu_isa: str = _option(
-        str,
-        "auto",
-        "Instruction set of the CPU kernels; auto takes the fastest that runs here.",
-        choices=("auto", "avx512_vnni", "avx512", "avx2", "portable"),
-    )
-    tensor_parallel_size: int = _option(
-        int, 1, "Ranks to share the model among: GPUs, or processes on CPUs.", bounds=(1, 1024)
-    )
-    nnodes: int = _option(
-        int, 1, "Hosts that those ranks are on, as many on each.", bounds=(1, 1024)
-    )
-    master_addr: str = _option(str, "127.0.0.1", "Address on which rank 0 listens for the others.")
-    master_port: int | None = _option(
-        int,
-        None,
-        "Port on which rank 0 listens for the others.",
-        automatic="29501 for several hosts, else any free one",
-        bounds=(1, 65535),
-    )
-    speculative: str | None = _option(
-        str,
-        None,
-        "Speculative decoding, which does not change the output. Give ngram to look drafts up in"
-        " the prompt, or a smaller model with the same vocabulary.",
-        automatic="off",
-    )
-    target_itl_ms: int | None = _option(
-        int,
-        None,
-        "Target inter-token latency. Prefill is slowed so that running requests keep it.",
-        automatic="none",
-    )
-    max_queued_requests: int = _option(
-        int,
-        1024,
-        "Most sequences that wait for their turn; a request beyond that is refused at once.",
-        bounds=(0, 2**30 - 1),
-    )
-    request_timeout: int = _option(
-        int,
-        3600,
-        "Seconds after which a request is ended, if its own timeout is not sooner; 0 is never.",
-        bounds=(0, 2**30 - 1),
-    )
-    stall_timeout: int | None = _option(
-        int,
-        None,
-        "Seconds without progress after which a step counts as stuck, and the engine as failed.",
-        automatic="7 on a CPU, 30 on a GPU",
-    )
-    enable_log_requests: bool = _option(bool, False, "Log the start of each prompt.")
-    stream_delay_ms: int = _option(
-        int,
-        50,
-        "Longest that a streamed token waits to share a response with the next ones."
-        " The first and the last never wait.",
-        bounds=(0, 1000),
-    )
-    echo_prompt: bool = _option(
-        bool,
-        False,
-        "Start the ensemble's text with the prompt, as TensorRT-LLM does, unless a request says.",
-    )
+class EngineOptions(SourceOptions, frozen=True):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where the model runs; auto takes a GPU if torch sees one."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """Type of the weights, activations and KV cache on a GPU; auto is float16 for a float16
+    checkpoint, else bfloat16. A CPU computes in float32, except that with bfloat16 one that has
+    AVX512-BF16 multiplies bfloat16 weights in that type."""
+    gpu_memory_utilization: float = 0.9
+    """Share of a GPU's memory to take. The KV cache gets what the weights and a step leave."""
+    enforce_eager: bool = False
+    """Launch a GPU's kernels one by one, with no CUDA graphs."""
+    max_model_len: Annotated[int | None, "the model's context length", whole(2, 2**30 - 1)] = None
+    """Most tokens in a sequence, prompt and output together."""
+    context_overflow: Literal["error", "roll"] = "error"
+    """What happens past max_model_len, unless a request says; roll keeps the first 4 tokens and
+    the newest, and goes on."""
+    max_num_seqs: Annotated[int | None, "128 on a CPU, 256 on a GPU", whole(1, 65536)] = None
+    """Most sequences that run at once; others wait."""
+    max_num_batched_tokens: Annotated[
+        int | None, "512 on a CPU, 8192 on a GPU", whole(1, 2**20)
+    ] = None
+    """Most tokens in one step. A lower value keeps inter-token latency down during prefill."""
+    kv_cache_tokens: Annotated[int | None, "half of the free memory on a CPU"] = None
+    """Tokens that the KV cache holds for all sequences, rounded up to blocks of 16. On a GPU it
+    outranks gpu_memory_utilization."""
+    enable_prefix_caching: bool = True
+    """Reuse the cached start of a prompt across requests."""
+    num_threads: Annotated[int | None, "the cores that this process may use", _FEW] = None
+    """Threads for the CPU kernels."""
+    cpu_isa: Literal["auto", "avx512_vnni", "avx512", "avx2", "portable"] = "auto"
+    """Instruction set of the CPU kernels; auto takes the fastest that runs here."""
+    tensor_parallel_size: Annotated[int, _FEW] = 1
+    """Ranks to share the model among: GPUs, or processes on CPUs."""
+    nnodes: Annotated[int, _FEW] = 1
+    """Hosts that those ranks are on, as many on each."""
+    master_addr: str = "127.0.0.1"
+    """Address on which rank 0 listens for the others."""
+    master_port: Annotated[int | None, "29501 for several hosts, else any free one", _PORT] = None
+    """Port on which rank 0 listens for the others."""
+    speculative: Annotated[str | None, "off"] = None
+    """Speculative decoding, which does not change the output. Give ngram to look drafts up in the
+    prompt, or a smaller model with the same vocabulary."""
+    target_itl_ms: Annotated[int | None, "none"] = None
+    """Target inter-token latency. Prefill is slowed so that running requests keep it."""
+    max_queued_requests: Annotated[int, _FROM_0] = 1024
+    """Most sequences that wait for their turn; a request beyond that is refused at once."""
+    request_timeout: Annotated[int, _FROM_0] = 3600
+    """Seconds after which a request is ended, if its own timeout is not sooner; 0 is never."""
+    stall_timeout: Annotated[int | None, "7 on a CPU, 30 on a GPU"] = None
+    """Seconds without progress after which a step counts as stuck, and the engine as failed."""
+    enable_log_requests: bool = False
+    """Log the start of each prompt."""
+    stream_delay_ms: Annotated[int, whole(0, 1000)] = 50
+    """Longest that a streamed token waits to share a response with the next ones. The first and
+    the last never wait."""
+    echo_prompt: bool = False
+    """Start the ensemble's text with the prompt, as TensorRT-LLM does, unless a request says."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check_together(self) -> None:
         if self.tensor_parallel_size % self.nnodes:
             raise InvalidOptionError(
                 f"nnodes is {self.nnodes}; it must divide tensor_parallel_size, which is"
@@ -281,64 +188,41 @@ class EngineOptions(SourceOptions):
     def of_draft_model(self) -> "EngineOptions | None":
         if self.speculative is None or self.speculative == "ngram":
             return None
-        own: dict[str, Any] = dict.fromkeys(
-            ("revision", "tokenizer", "chat_template", "speculative")
-        )
-        # It is small, so rank 0 runs it alone.
-        own |= {"context_overflow": "error", "tensor_parallel_size": 1, "nnodes": 1}
-        return dataclasses.replace(self, model=self.speculative, **own)
+        unset = dict.fromkeys(("revision", "tokenizer", "chat_template", "speculative"))
+        alone = {"tensor_parallel_size": 1, "nnodes": 1}  # it is small, so rank 0 runs all of it
+        return self.changed(model=self.speculative, context_overflow="error", **unset, **alone)
 
 
-@dataclass(frozen=True)
-class RaggedOptions(EngineOptions):
-    max_tracked_sequences: int = _option(
-        int, 2048, "Most sequences that a RaggedEngine holds at once.", bounds=(1, 65536)
-    )
-    ntk_length: int | None = _option(
-        int,
-        None,
-        "For a model with dynamic NTK, the length that fixes every sequence's rotation.",
-        automatic="the model's trained length",
-    )
+class RaggedOptions(EngineOptions, frozen=True):
+    max_tracked_sequences: Annotated[int, whole(1, 65536)] = 2048
+    """Most sequences that a RaggedEngine holds at once."""
+    ntk_length: Annotated[int | None, "the model's trained length"] = None
+    """For a model with dynamic NTK, the length that fixes every sequence's rotation."""
 
 
-@dataclass(frozen=True)
-class ServerOptions(Options):
-    host: str = _option(str, "127.0.0.1", "Address to listen on.")
-    http_port: int = _option(
-        int, 8000, "Port for HTTP: Triton's routes and the OpenAI API.", bounds=(1, 65535)
-    )
-    grpc_port: int = _option(int, 8001, "Port for gRPC.", bounds=(1, 65535))
-    metrics_port: int = _option(int, 8002, "Port for Prometheus metrics.", bounds=(1, 65535))
-    openai_port: int | None = _option(
-        int,
-        None,
-        "A port for the OpenAI API alone; 0 is none.",
-        automatic="9000",
-        bounds=(0, 65535),
-    )
-    served_model_name: str | None = _option(
-        str,
-        None,
-        "The model's name in the OpenAI API.",
-        automatic="the model as it was given, or in a lone gateway the ensemble's name",
-    )
-    api_key: str | None = _option(
-        str, None, "A key that every request must bring, on every port.", automatic="none"
-    )
-    drain_seconds: int = _option(
-        int, 25, "Time that open requests get to finish after SIGTERM.", bounds=(0, 2**30 - 1)
-    )
-    max_restarts: int = _option(
-        int,
-        3,
-        "Restarts of a failed Triton before giving up. Five minutes of service reset the count.",
-        bounds=(0, 2**30 - 1),
-    )
-    verbose: bool = _option(bool, False, "Show Triton's own log.")
+class ServerOptions(Options, frozen=True):
+    host: str = "127.0.0.1"
+    """Address to listen on."""
+    http_port: Annotated[int, _PORT] = 8000
+    """Port for HTTP: Triton's routes and the OpenAI API."""
+    grpc_port: Annotated[int, _PORT] = 8001
+    """Port for gRPC."""
+    metrics_port: Annotated[int, _PORT] = 8002
+    """Port for Prometheus metrics."""
+    openai_port: Annotated[int | None, "9000", whole(0, 65535)] = None
+    """A port for the OpenAI API alone; 0 is none."""
+    served_model_name: Annotated[str | None, "the model as it was given"] = None
+    """The model's name in the OpenAI API. A lone gateway takes the ensemble's name by default."""
+    api_key: Annotated[str | None, "none"] = None
+    """A key that every request must bring, on every port."""
+    drain_seconds: Annotated[int, _FROM_0] = 25
+    """Time that open requests get to finish after SIGTERM."""
+    max_restarts: Annotated[int, _FROM_0] = 3
+    """Restarts of a failed Triton before giving up. Five minutes of service reset the count."""
+    verbose: bool = False
+    """Show Triton's own log."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check_together(self) -> None:
         # It travels in headers. The message leaves it out, since it is a secret.
         if self.api_key and not re.fullmatch(r"[!-~]+", self.api_key):
             raise InvalidOptionError("api_key must be printable ASCII, with no spaces")

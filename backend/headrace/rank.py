@@ -84,10 +84,11 @@ def _serve(
 
     from headrace.engine.startup.backend import backend_for
     from headrace.models.families import read_decoder
+    from headrace.models.loader import TunedModel
     from headrace.options import EngineOptions
     from headrace.parallel.follower import follow
-    from headrace.parallel.group import CONNECT, Group, c10d
-    from headrace.parallel.sharded import ShardedModel
+    from headrace.parallel.group import CONNECT, Group, distributed
+    from headrace.parallel.sharded import ShardedModel, fingerprint
     from headrace.store.source import Source
     from headrace.weights.sharding import Shard
 
@@ -100,19 +101,16 @@ def _serve(
     source = Source.fetch(options)
     backend = backend_for(options, source.folder, gpu)
     torch.set_num_threads(1)
-    files, length = source.weights(verify), invitation["options"]["max_model_len"]
-    shard = ShardedModel.load(
-        read_decoder(source.folder), files, options.quantization, backend, Shard(rank, size), length
-    )
-    lifeline.send({"fingerprint": shard.fingerprint})
+    decoder, files = read_decoder(source.folder), source.weights(verify)
+    shard, length = Shard(rank, size), invitation["options"]["max_model_len"]
+    tuned = TunedModel.load(decoder, files, options.quantization, backend, length, shard)
+    lifeline.send({"fingerprint": fingerprint(decoder, files)})
 
     inbox.get()
-    store = c10d.TCPStore(lifeline.peer_ip, invitation["store_port"], timeout=CONNECT)
-    group = Group(
-        store, rank, size, lifeline.own_ip, backend.device.torch_device, check=lambda waited: None
-    )
+    store = distributed.TCPStore(lifeline.peer_ip, invitation["store_port"], timeout=CONNECT)
+    group = Group(store, rank, size, lifeline.own_ip, backend.device.torch_device, lambda _: None)
     _log.info("Serving as rank %d of %d: %s", rank, size, backend.description)
-    follow(group, shard, backend, neighbours)
+    follow(group, ShardedModel(tuned, shard), backend, neighbours)
 
 
 def _leave(failure: str | None) -> NoReturn:

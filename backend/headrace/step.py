@@ -129,7 +129,7 @@ class RankedToken(NamedTuple):
 
 class Sample(NamedTuple):
     token_id: int
-    # If asked for: the chosen token first, then the likeliest others.
+    # If asked for: the chosen token first, then the top logprobs.
     logprobs: tuple[RankedToken, ...] = ()
 
 

@@ -13,7 +13,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, logging
 from benchmarks.gpu_parts.models import decoder_of, engine_for, generate, random_prompts
 from benchmarks.gpu_parts.sizes import TOY, Sizes
 from headrace.engine.request import Token
-from headrace.models.loader import TunedModel, load_weights
+from headrace.models.loader import TunedModel
 from headrace.ops.cuda.backend import CudaBackend
 from headrace.ops.cuda.device import CudaDevice, Gpu
 from headrace.ops.cuda.kernel_set import KernelSet
@@ -71,7 +71,7 @@ def _model_agrees(
     decoder, files = decoder_of(sizes.checked_model), [folder / "model.safetensors"]
     prompts = random_prompts(sizes.checked_prompts, decoder.shape.vocab_size)
     engine = engine_for(
-        TunedModel(decoder, load_weights(decoder, files, "none", backend, Shard()), 4096),
+        TunedModel.load(decoder, files, "none", backend, 4096, Shard()),
         backend,
         max_model_len=4096,
         kv_cache_tokens=8192,

@@ -1,4 +1,4 @@
-"""The card's limits, and how near the engine comes to them. Targets are for one H100."""
+"""The GPU's limits, and how near the engine comes to them. Targets are for one H100."""
 
 import time
 from collections.abc import Callable
@@ -99,7 +99,7 @@ class Bench:
         return self._backend.block_bytes(self._attention.cache) // BLOCK_TOKENS
 
     def _run(self, model: TunedModel, streams: int, prompt: int, new: int) -> tuple[float, float]:
-        """The seconds taken, and the fewest in which the card could have run the same steps."""
+        """The seconds taken, and the fewest in which the GPU could have run the same steps."""
         input_processor, engine = parts = models.engine_for(
             model,
             self._backend,
@@ -110,7 +110,7 @@ class Bench:
         )
         warm_up = models.random_prompts([min(prompt, 64)] * streams, input_processor.vocab_size)
         models.generate(parts, warm_up, SamplingParams(max_tokens=min(new, 8)))
-        plans, runner = list[StepPlan](), engine._runner
+        plans, runner = list[StepPlan](), engine.runner
         launch = runner.launch
 
         def recorded(plan: StepPlan, guides: Any) -> Pending:

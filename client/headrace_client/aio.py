@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
-from tritonclient.grpc import service_pb2_grpc
 
 from headrace_client import wire
 from headrace_client.wire import Completion, Messages, Prompts
@@ -53,20 +52,10 @@ class AsyncStream:
         self.cancel()
 
 
-class AsyncClient:
+class AsyncClient(wire.Connection):
     """Like `Client`. Make it inside the event loop that will use it."""
 
-    def __init__(
-        self,
-        url: str = wire.DEFAULT_URL,
-        model: str = wire.DEFAULT_MODEL,
-        api_key: str | None = None,
-    ) -> None:
-        self._url, self._model = url, model
-        self._credentials = wire.credentials(api_key)
-        self._channel = grpc.aio.insecure_channel(wire.target(url), wire.CHANNEL_OPTIONS)
-        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
-        self._metadata: Any = None
+    _open_channel = staticmethod(grpc.aio.insecure_channel)
 
     async def connect(self) -> None:
         """Checks that the server has the model. The first request does so by itself."""
@@ -83,7 +72,7 @@ class AsyncClient:
 
     async def is_ready(self) -> bool:
         """Whether the engine itself answers, and can serve."""
-        return wire.is_healthy(await self._signal({}))
+        return wire.is_healthy(await self.signal({}))
 
     async def generate(
         self, prompt: str | None = None, *, messages: Messages | None = None, **fields: Any
@@ -112,7 +101,8 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _signal(self, parameters: dict[str, str]) -> wire.ClientError | None:
+    async def signal(self, parameters: dict[str, str]) -> wire.ClientError | None:
+        """Internal: a health check that carries these parameters through every step."""
         call = self._stub.ModelStreamInfer(
             iter([wire.health_check(self._model, **parameters)]),
             timeout=wire.CONNECT_SECONDS,

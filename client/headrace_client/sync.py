@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import grpc
-from tritonclient.grpc import service_pb2_grpc
 
 from headrace_client import wire
 from headrace_client.wire import Completion, Messages, Prompts
@@ -38,20 +37,10 @@ class Stream:
         self.cancel()
 
 
-class Client:
+class Client(wire.Connection):
     """`fields` are the ensemble's inputs by name, such as `max_tokens=50`."""
 
-    def __init__(
-        self,
-        url: str = wire.DEFAULT_URL,
-        model: str = wire.DEFAULT_MODEL,
-        api_key: str | None = None,
-    ) -> None:
-        self._url, self._model = url, model
-        self._credentials = wire.credentials(api_key)
-        self._channel = grpc.insecure_channel(wire.target(url), wire.CHANNEL_OPTIONS)
-        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
-        self._metadata: Any = None
+    _open_channel = staticmethod(grpc.insecure_channel)
 
     def connect(self) -> None:
         """Checks that the server has the model. The first request does so by itself."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import grpc
 import numpy as np
-from tritonclient.grpc import service_pb2
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import deserialize_bytes_tensor, serialize_byte_tensor, triton_to_np_dtype
 
 DEFAULT_URL = "127.0.0.1:8001"
@@ -38,6 +38,7 @@ _FULL_QUEUE = "Exceeds maximum queue size"
 _SENT_AS_JSON = ("messages", "tools", "chat_template_kwargs", "logit_bias", "guided_decoding_guide")
 _CUT_OFF = re.compile("Socket closed|Connection reset|Broken pipe|Cancelling all calls")
 _PADDING = -1
+_KEY_HEADER = "triton-grpc-protocol-authorization"
 
 
 class ClientError(Exception):
@@ -72,17 +73,30 @@ class Completion:
     prompt_logprobs: list[float]
     # Which of several prompts.
     batch_index: int = 0
-    # With `num_top_log_probs`, for each token: itself, then the likeliest others.
+    # With `num_top_log_probs`, for each token: itself, then the top logprobs.
     top_logprobs: list[list[dict[str, Any]]] = field(default_factory=list)
     prompt_top_logprobs: list[list[dict[str, Any]]] = field(default_factory=list)
     # With `return_num_cached_tokens`, on the last piece of sequence 0.
     num_cached_tokens: int = 0
 
 
-def credentials(api_key: str | None) -> tuple[tuple[str, str], ...]:
-    if api_key and not re.fullmatch(r"[!-~]+", api_key):
-        raise ClientError("the API key must be printable ASCII, with no spaces")
-    return (("triton-grpc-protocol-authorization", f"Bearer {api_key}"),) if api_key else ()
+class Connection:
+    _open_channel: Any
+
+    def __init__(
+        self, url: str = DEFAULT_URL, model: str = DEFAULT_MODEL, api_key: str | None = None
+    ) -> None:
+        if api_key and not re.fullmatch(r"[!-~]+", api_key):
+            raise ClientError("the API key must be printable ASCII, with no spaces")
+        if url.startswith(("http://", "https://")):
+            raise ClientError(
+                f"the address is {url!r}; it must be gRPC's HOST:PORT, with no scheme"
+            )
+        self._url, self._model = url, model
+        self._credentials = ((_KEY_HEADER, f"Bearer {api_key}"),) if api_key else ()
+        self._channel = self._open_channel(url, CHANNEL_OPTIONS)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._metadata: Any = None
 
 
 def failure(error: Any, url: str) -> ClientError:
@@ -122,12 +136,6 @@ def is_healthy(error: ClientError | None) -> bool:
 
 def metadata_request(model: str) -> Any:
     return service_pb2.ModelMetadataRequest(name=model)
-
-
-def target(url: str) -> str:
-    if url.startswith(("http://", "https://")):
-        raise ClientError(f"the address is {url!r}; it must be gRPC's HOST:PORT, with no scheme")
-    return url
 
 
 def checked(metadata: Any) -> Any:

@@ -72,10 +72,10 @@ def test_a_step_never_reads_the_device(tmp_path, monkeypatch, write):
         max_tokens=4, structured_outputs=StructuredOutputsParams(regex="(?s).*")
     )
     for length, params in ((70, everything), (15, grammar)):
-        llm._engine.add(llm._input_processor.prepare(random_prompt(length), params))
+        llm.engine.add(llm.input_processor.prepare(random_prompt(length), params))
     events = []
     with NoHostTensors():
-        while llm._engine.requests:
-            events += llm._engine.step()
+        while llm.engine.requests:
+            events += llm.engine.step()
     assert [type(event) for event in events] == [Token] * 8
     assert graph_replays(llm) > 0 and set.union(*launches) == {"meta"}

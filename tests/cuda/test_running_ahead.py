@@ -26,7 +26,7 @@ PROMPTS = [random_prompt(70)[:length] for length in (15, 33, 16, 40, 70, 31)]
 
 
 def record_calls(llm, monkeypatch):
-    calls, runner = [], llm._engine._runner
+    calls, runner = [], llm.engine.runner
     launch = runner.launch
 
     def recorded(plan, guides):
@@ -67,12 +67,12 @@ def test_a_step_is_launched_before_the_last_is_read_and_none_is_wasted(tiny, mon
 
 def test_cancels_harm_no_other_request(tiny):
     llm, rng = cuda_llm(tiny, **CRAMPED), random.Random(0)
-    engine, params = llm._engine, SamplingParams(max_tokens=30)
+    engine, params = llm.engine, SamplingParams(max_tokens=30)
     expected = [each.token_ids for each in LLM(tiny).generate(PROMPTS[:4], params)]
     outputs, cancelled = defaultdict(list), Counter()
     for step in range(400):
         while step < 300 and len(engine.requests) < 6:
-            engine.add(llm._input_processor.prepare(rng.choice(PROMPTS[:4]), params))
+            engine.add(llm.input_processor.prepare(rng.choice(PROMPTS[:4]), params))
         for event in engine.step() if engine.requests else ():
             outputs[event.request].append(event.sample.token_id)
         for request in list(engine.requests.values()):
@@ -90,13 +90,13 @@ def test_a_sequence_with_no_token_left_fails_alone(tiny):
     llm, plain = cuda_llm(tiny), SamplingParams(max_tokens=5)
     banning = SamplingParams(logit_bias=dict.fromkeys(range(333), float("-inf")), logprobs=1)
     requests, events = (
-        [llm._input_processor.prepare([7], params) for params in (banning, plain)],
+        [llm.input_processor.prepare([7], params) for params in (banning, plain)],
         [],
     )
     for request in requests:
-        llm._engine.add(request)
-    while llm._engine.requests:
-        events += llm._engine.step()
+        llm.engine.add(request)
+    while llm.engine.requests:
+        events += llm.engine.step()
     failure, *tokens = events
     assert failure.request is requests[0] and "no token could be chosen" in failure.message
     assert [e.sample.token_id for e in tokens] == LLM(tiny).generate([7], plain)[0].token_ids
@@ -111,7 +111,7 @@ def test_a_step_that_fails_leaves_no_block_to_be_hit(tiny, monkeypatch, when):
         raise RuntimeError("the device is lost")
 
     broken = fail if when == "launch" else lambda *_: Pending(fail)
-    monkeypatch.setattr(llm._engine._runner, "launch", broken)
+    monkeypatch.setattr(llm.engine.runner, "launch", broken)
     with pytest.raises(EngineError, match="failed in a step: the device is lost"):
         llm.generate([PROMPTS[3]], params)
     assert_same_answers(

@@ -23,7 +23,7 @@ PARAMS = SamplingParams(max_tokens=3, logprobs=0, temperature=0.5, top_p=0.9, se
 
 
 def kernels_of(llm):
-    return llm._engine._runner._sampler._backend.kernels
+    return llm.engine.runner.backend.kernels
 
 
 def assert_serves_right(llm, folder):
@@ -32,9 +32,9 @@ def assert_serves_right(llm, folder):
 
 def test_sound_kernels_are_all_checked_at_start_up_and_pass(tiny, caplog):
     llm = cuda_llm(tiny)
-    checked = dict(kernels_of(llm)._chosen)
+    checked = dict(kernels_of(llm).chosen)
     assert_serves_right(llm, tiny)
-    assert kernels_of(llm)._chosen == checked and len({name for name, _ in checked}) == 5
+    assert kernels_of(llm).chosen == checked and len({name for name, _ in checked}) == 5
     assert all(".kernels." in kernel.__module__ for kernel in checked.values())
     assert "WARNING" not in caplog.text and graph_replays(llm) > 0
 
@@ -69,7 +69,7 @@ def test_with_no_kernel_language_it_serves_on_torch(tiny, caplog, monkeypatch):
 
 @without_a_gpu
 def test_auto_takes_the_cpu_and_cuda_is_refused_with_the_remedy(tiny, monkeypatch):
-    assert not LLM(tiny, device="auto")._engine._runs_ahead
+    assert not LLM(tiny, device="auto").engine.runs_ahead
     monkeypatch.delenv("TRITON_INTERPRET")
     with pytest.raises(InvalidOptionError, match=r"device is 'cuda', but .* pass --device cpu"):
         LLM(tiny, device="cuda")
@@ -104,7 +104,10 @@ def test_the_cache_takes_what_the_largest_step_leaves(tiny, monkeypatch):
         return CacheRoom(left, 100 * block)
 
     monkeypatch.setattr(HostDouble, "cache_room", cache_room)
-    assert stats(cuda_llm(tiny, kv_cache_tokens=None, gpu_memory_utilization=0.5)).kv_blocks == 20
-    assert len(warmed_up[-1]._sampler.latest.token_ids) == 4
+    assert (
+        stats(cuda_llm(tiny, kv_cache_tokens=None, gpu_memory_utilization=0.5)).kv_blocks_capacity
+        == 20
+    )
+    assert len(warmed_up[-1].sampler.latest.token_ids) == 4
     with pytest.raises(ModelError, match="raise --gpu-memory-utilization"):
         cuda_llm(tiny, kv_cache_tokens=None, gpu_memory_utilization=0.3)

@@ -9,7 +9,7 @@ import typer
 import yaml
 
 from headrace.cli.main import app
-from headrace.triton_models.contracts.metric_names import GAUGES
+from headrace.engine.stats import METRICS
 from scripts.generate import ROOT
 from tests.support.programs import program
 
@@ -118,7 +118,8 @@ def test_the_parts_name_each_other():
 
     scaler = objects["HorizontalPodAutoscaler"]["spec"]
     assert scaler["scaleTargetRef"]["name"] == deployment["metadata"]["name"]
-    assert scaler["metrics"][0]["pods"]["metric"]["name"] in [gauge.name for gauge in GAUGES]
+    gauges = [metric.name for metric in METRICS if metric.kind == "gauge"]
+    assert scaler["metrics"][0]["pods"]["metric"]["name"] in gauges
     assert "replicas" not in deployment["spec"]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from headrace import LLM, SamplingParams
-from headrace.triton_models.contracts.metric_names import COUNTERS, GAUGES, HISTOGRAMS
+from headrace.engine.stats import METRICS
 from headrace_client import ClientError
 from tests.support.checkpoints import PIECES, SMOLLM, piece_ids
 from tests.support.triton import scalar
@@ -80,7 +80,7 @@ def test_the_engine_alone_takes_and_gives_ids(script):
 def test_every_sampling_input_reaches_the_engine(smollm):
     prompt = "One, two, one, two,"
     llm = LLM(SMOLLM)
-    [word] = llm._input_processor.tokenizer.encode(" cat")
+    [word] = llm.input_processor.tokenizer.encode(" cat")
     sampled = {"temperature": 1.5, "seed": 5}
     cases = [
         ({}, {}),
@@ -245,6 +245,5 @@ def test_metrics(script):
     gains = [script.metric(name) - old for name, old in zip(names, before, strict=True)]
     assert gains == [7, 2, 1, 6]
     text = script.metrics_text()
-    for kind, specs in (("gauge", GAUGES), ("counter", COUNTERS), ("histogram", HISTOGRAMS)):
-        for spec in specs:
-            assert f"# TYPE {spec.name} {kind}\n" in text
+    for metric in METRICS:
+        assert f"# TYPE {metric.name} {metric.kind}\n" in text

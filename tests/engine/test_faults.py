@@ -22,7 +22,7 @@ def state_of(sequence, prompt):
 
 def test_100_cancels_free_everything_and_leave_no_half_written_block(tiny):
     llm = LLM(tiny, kv_cache_tokens=208, max_num_batched_tokens=21, max_num_seqs=4)
-    engine, rng = llm._engine, random.Random(0)
+    engine, rng = llm.engine, random.Random(0)
     prompts = [random_prompt(60, seed) for seed in range(12)]
     params = SamplingParams(max_tokens=50, logprobs=0)
     expected = LLM(tiny, enable_prefix_caching=False).generate(prompts, params)
@@ -32,7 +32,7 @@ def test_100_cancels_free_everything_and_leave_no_half_written_block(tiny):
         if not +wanted and not engine.requests:
             break
         while +wanted and len(engine.requests) < 6:
-            request = llm._input_processor.prepare(rng.choice(prompts), params)
+            request = llm.input_processor.prepare(rng.choice(prompts), params)
             outputs[request] = []
             engine.add(request)
         for event in engine.step():
@@ -62,31 +62,31 @@ def break_once(monkeypatch, owner, name):
 
 def test_a_step_that_raises_fails_its_requests_and_the_engine_goes_on(tiny, monkeypatch):
     llm = LLM(tiny)
-    break_once(monkeypatch, llm._engine._runner, "launch")
+    break_once(monkeypatch, llm.engine.runner, "launch")
     with pytest.raises(EngineError, match="failed in a step: out of luck"):
         llm.generate([random_prompt(40)])
     assert_idle(llm)
     llm.generate([random_prompt(40)], SamplingParams(max_tokens=1))
-    assert llm._engine.stats().prefix_cache_hit_tokens == 0
+    assert llm.engine.stats().prefix_cache_hit_tokens == 0
 
 
 def test_a_nan_in_the_cache_does_not_wait_there_for_the_next_prompt(tiny, monkeypatch):
     llm, prompt, params = LLM(tiny), random_prompt(40), SamplingParams(max_tokens=1)
     llm.generate([random_prompt(41)], params)
-    forward = llm._engine._runner._forward
+    forward = llm.engine.runner.forward
     with monkeypatch.context() as broken, pytest.raises(EngineError, match="not finite"):
-        broken.setattr(llm._engine._runner, "_forward", lambda batch: forward(batch) * math.nan)
+        broken.setattr(llm.engine.runner, "forward", lambda batch: forward(batch) * math.nan)
         llm.generate([prompt], params)
     llm.generate([prompt], params)
-    assert llm._engine.stats().prefix_cache_hit_tokens == 0
+    assert llm.engine.stats().prefix_cache_hit_tokens == 0
     llm.generate([random_prompt(41)], params)
-    assert llm._engine.stats().prefix_cache_hit_tokens == 32
+    assert llm.engine.stats().prefix_cache_hit_tokens == 32
 
 
 def test_a_ragged_pass_that_fails_flushes_its_sequences(tiny, monkeypatch):
     engine, prompt = RaggedEngine(tiny), random_prompt(40)
     free, expected = engine.free_blocks, engine.put([0], [prompt])
-    break_once(monkeypatch, engine._runner, "_forward")
+    break_once(monkeypatch, engine.runner, "forward")
     with pytest.raises(MemoryError):
         engine.put([0, 1], [[11], prompt])
     assert engine.free_blocks == free and engine.put([1], [prompt]).equal(expected)
@@ -101,10 +101,10 @@ def test_an_answer_ends_at_the_limit_on_output(tiny, monkeypatch):
 
 def test_when_the_loop_itself_fails_nobody_is_left_waiting(tiny, monkeypatch):
     llm, reported = LLM(tiny), queue.Queue()
-    break_once(monkeypatch, llm._engine._scheduler, "schedule")
-    loop = EngineLoop(llm._engine, lambda events, *_: [reported.put(event) for event in events], 8)
+    break_once(monkeypatch, llm.engine.scheduler, "schedule")
+    loop = EngineLoop(llm.engine, lambda events, *_: [reported.put(event) for event in events], 8)
     for _ in range(2):
-        request = llm._input_processor.prepare([5], SamplingParams())
+        request = llm.input_processor.prepare([5], SamplingParams())
         loop.admission.enter(1, 1)
         loop.hold(request)
         loop.submit(request)
@@ -117,6 +117,6 @@ def test_when_the_loop_itself_fails_nobody_is_left_waiting(tiny, monkeypatch):
 
 def test_work_on_logits_counts_as_progress_though_no_kernel_runs(tiny, monkeypatch):
     llm, seen = LLM(tiny), []
-    monkeypatch.setattr(Bias, "edit", lambda *_: seen.append(llm._engine.vitals.progress()))
+    monkeypatch.setattr(Bias, "edit", lambda *_: seen.append(llm.engine.vitals.progress()))
     llm.generate([[5]] * 4, SamplingParams(max_tokens=1, logit_bias={3: 1}))
     assert len(set(seen)) == 4

@@ -29,7 +29,7 @@ def test_a_windowed_model_takes_a_prompt_larger_than_its_cache(tmp_path):
     folder, prompt, params = tiny_mistral(tmp_path), random_prompt(400), SamplingParams(logprobs=0)
     small = LLM(folder, kv_cache_tokens=64)
     assert small.generate([prompt], params) == LLM(folder).generate([prompt], params)
-    assert stats(small).kv_blocks == 4
+    assert stats(small).kv_blocks_capacity == 4
 
 
 def test_rolling_keeps_the_sinks_and_the_newest_tokens(tmp_path):
@@ -58,12 +58,10 @@ def test_rolled_output_depends_on_no_chunk_size_or_neighbour(write, tmp_path):
 
 def test_a_rolling_sequence_holds_its_window_and_a_chunk_at_most(tiny):
     llm = LLM(tiny, max_model_len=64, max_num_batched_tokens=32, context_overflow="roll")
-    llm._engine.add(
-        llm._input_processor.prepare(random_prompt(2000), SamplingParams(max_tokens=600))
-    )
+    llm.engine.add(llm.input_processor.prepare(random_prompt(2000), SamplingParams(max_tokens=600)))
     held = []
-    while llm._engine.requests:
-        llm._engine.step()
+    while llm.engine.requests:
+        llm.engine.step()
         held.append(stats(llm).kv_blocks_used)
     assert len(held) > 600 and max(held) <= (64 + 32) // 16 + 2
 

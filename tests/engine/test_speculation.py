@@ -102,7 +102,7 @@ def test_it_backs_off_when_drafts_are_refused_or_the_batch_is_full(tiny, tmp_pat
     for llm in (poor, good):
         llm.generate([[5]], params)
     assert 0 < stats(poor).draft_tokens < 100 and stats(good).accepted_draft_tokens > 200
-    assert not good._engine._speculator._drafter._parts.kv.pools[0].used
+    assert not good.engine.speculator.drafter.parts.kv.pools[0].used
     before = stats(good).draft_tokens
     good.generate([[10 + number % 300] for number in range(400)], SamplingParams(max_tokens=5))
     assert stats(good).draft_tokens == before
@@ -110,7 +110,7 @@ def test_it_backs_off_when_drafts_are_refused_or_the_batch_is_full(tiny, tmp_pat
 
 def test_a_draft_model_catches_up_on_a_prompt_within_the_pace(tiny, monkeypatch):
     llm, sizes = LLM(tiny, speculative=tiny, target_itl_ms=60_000), []
-    runner = llm._engine._speculator._drafter._parts.runner
+    runner = llm.engine.speculator.drafter.parts.runner
     logits = runner.logits
     monkeypatch.setattr(
         runner, "logits", lambda plan: sizes.append(plan.lengths[0]) or logits(plan)

@@ -193,7 +193,7 @@ def test_a_tokenizer_with_more_tokens_than_the_model(tmp_path):
 
 def test_steps_run_ahead_of_the_end_do_no_harm(script):
     params = SamplingParams(structured_outputs=StructuredOutputsParams(regex="a"))
-    [choice] = script._input_processor.prepare([10], params).unfinished
+    [choice] = script.input_processor.prepare([10], params).unfinished
     constraint = choice.request.guide.start()
     constraint.accept(byte("a"))
     for _ in range(3):
@@ -246,7 +246,7 @@ def test_large_grammars_work_unless_they_take_too_long(script, monkeypatch):
 
 def test_it_needs_a_tokenizer_and_the_right_type(tiny):
     llm = LLM(tiny)
-    llm._input_processor.warm_up()
+    llm.input_processor.warm_up()
     with pytest.raises(InvalidRequestError, match="structured output needs a tokenizer"):
         ask(llm, {"regex": "a"}, [10])
     with pytest.raises(InvalidRequestError, match="must be a StructuredOutputsParams"):
@@ -263,7 +263,7 @@ def test_a_grammar_that_fails_midway_ends_in_an_error(script):
 
 def test_a_grammar_may_be_slow_at_times_but_not_all_along(script):
     params = SamplingParams(n=2, structured_outputs=StructuredOutputsParams(regex="a+"))
-    first, second = script._input_processor.prepare([10], params).unfinished
+    first, second = script.input_processor.prepare([10], params).unfinished
     guide = first.request.guide
     for seconds in [1.5, *[0.005] * 400] * 3:
         guide.charge(seconds)

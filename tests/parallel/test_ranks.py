@@ -62,7 +62,7 @@ def test_the_gpu_path_runs_a_step_ahead_on_every_rank(tiny):
     llm, params = cuda_llm(tiny, tensor_parallel_size=2), SamplingParams(max_tokens=4, logprobs=0)
     prompts = [[5, 300], [200] * 5]
     assert_same_answers(llm.generate(prompts, params), LLM(tiny).generate(prompts, params))
-    assert llm._engine._runs_ahead
+    assert llm.engine.runs_ahead
 
 
 @pytest.mark.parametrize(

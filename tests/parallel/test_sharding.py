@@ -11,6 +11,7 @@ from headrace import LLM, InvalidOptionError
 from headrace.cache_spec import Pool
 from headrace.engine.export import export_model
 from headrace.models.families import read_decoder
+from headrace.models.loader import TunedModel
 from headrace.ops.batch import Batch, Span
 from headrace.ops.cpu.backend import CpuBackend
 from headrace.options import SourceOptions
@@ -53,7 +54,8 @@ def sharded_logits(folder, size, backend=lambda: CpuBackend(1), quantization="no
     forwards = []
     for rank in range(size):
         own, pools = backend(), [Pool(layer, 3) for layer in range(len(windows))]
-        model = ShardedModel.load(decoder, files, quantization, own, Shard(rank, size), 40)
+        shard = Shard(rank, size)
+        model = ShardedModel(TunedModel.load(decoder, files, quantization, own, 40, shard), shard)
         forwards.append(model.compile(ThreadGroup(rank, slots, barrier), own, pools, 40, 40))
     with ThreadPoolExecutor(size) as pool:
         return next(pool.map(lambda forward: forward(batch).clone(), forwards))
@@ -127,8 +129,8 @@ def test_each_of_three_ranks_holds_a_third_of_the_weights_and_of_the_cache():
     whole = sum(file.stat().st_size for file in source.weights())
     for rank in range(3):
         scales = Scales()
-        model = ShardedModel.load(decoder, source.weights(), "none", scales, Shard(rank, 3), 40)
-        model.compile(None, scales, [Pool(0, 1)], 1, 1)
+        model = TunedModel.load(decoder, source.weights(), "none", scales, 40, Shard(rank, 3))
+        ShardedModel(model, Shard(rank, 3)).compile(None, scales, [Pool(0, 1)], 1, 1)
         assert scales.held / whole == pytest.approx(1 / 3, abs=0.002) and scales.kv_heads == 1
 
 

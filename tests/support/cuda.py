@@ -26,7 +26,7 @@ def cuda_llm(folder, **options):
 
 
 def graph_replays(llm):
-    return llm._engine._runner._forward.replays
+    return llm.engine.runner.forward.replays
 
 
 def assert_same_answers(results, expected):

@@ -13,7 +13,7 @@ def random_prompt(length, seed=0, vocab=TINY_VOCAB):
 
 
 def stats(llm):
-    return llm._engine.stats()
+    return llm.engine.stats()
 
 
 def assert_idle(llm):

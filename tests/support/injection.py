@@ -8,7 +8,7 @@ from headrace.errors import ModelError
 
 
 def inject(engine, file):
-    file, forward, schedule = Path(file), engine._runner._forward, engine._scheduler.schedule
+    file, forward, schedule = Path(file), engine.runner.forward, engine.scheduler.schedule
 
     def is_due(fault):
         due = file.exists() and file.read_text() == fault
@@ -35,4 +35,4 @@ def inject(engine, file):
 
     if file.exists() and file.read_text() == "never load":
         raise ModelError("the weights have gone")
-    engine._runner._forward, engine._scheduler.schedule = faulty_forward, faulty_schedule
+    engine.runner.forward, engine.scheduler.schedule = faulty_forward, faulty_schedule

@@ -11,6 +11,7 @@ from headrace.engine.limits import Limits
 from headrace.engine.request import Abort, Token
 from headrace.execution.runner import Pending
 from headrace.models.shape import ModelShape
+from headrace.options import EngineOptions
 from headrace.scheduling.cache_layout import CacheGroup, CacheLayout
 from headrace.scheduling.kv_manager import KvManager
 from headrace.scheduling.scheduler import Scheduler
@@ -117,7 +118,7 @@ class Rig:
             Limits(layout, 999),
             GenerationDefaults(),
             None,
-            caching,
+            EngineOptions(enable_prefix_caching=caching),
         )
         self.requests, self.events, self.rolled = [], [], set()
 

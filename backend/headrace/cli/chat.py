@@ -4,29 +4,20 @@ from typing import Annotated, Any
 
 import typer
 
-from headrace.cli.talking import (
-    ApiKey,
-    MaxTokens,
-    Seed,
-    Temperature,
-    TopP,
-    TritonModel,
-    Url,
-    show_stream,
-)
+from headrace.cli import talking
 from headrace.launch.repository import ENSEMBLE
 from headrace_client import DEFAULT_URL, Client, ClientError
 
 
 def chat(
-    url: Url = DEFAULT_URL,
-    triton_model: TritonModel = ENSEMBLE,
-    api_key: ApiKey = None,
+    url: talking.Url = DEFAULT_URL,
+    triton_model: talking.TritonModel = ENSEMBLE,
+    api_key: talking.ApiKey = None,
     system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
-    max_tokens: MaxTokens = 1024,
-    temperature: Temperature = None,
-    top_p: TopP = None,
-    seed: Seed = None,
+    max_tokens: talking.MaxTokens = 1024,
+    temperature: talking.Temperature = None,
+    top_p: talking.TopP = None,
+    seed: talking.Seed = None,
 ) -> None:
     """Chat with a running server. Ctrl-C stops an answer, /clear starts anew, Ctrl-D leaves."""
     interactive = sys.stdin.isatty()
@@ -53,7 +44,7 @@ def chat(
                 asked = [*history, {"role": "user", "content": line}]
                 pieces: list[str] = []
                 try:
-                    show_stream(client.stream(messages=asked, **fields), pieces)
+                    talking.show_stream(client.stream(messages=asked, **fields), pieces)
                 except KeyboardInterrupt:
                     print()
                 except ClientError as error:

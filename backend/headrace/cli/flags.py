@@ -23,13 +23,13 @@ def _parameter(option: Option) -> inspect.Parameter:
         "help": f"{option.help} Default: {option.shown_default}.",
         "show_default": False,
     }
+    flag = option.name.replace("_", "-")
     if option.name == "model":
         info = typer.Argument(**details)
     elif option.kind is bool and option.default:
-        info = typer.Option(f"{option.flag}/--no-{option.flag[2:]}", **details)
+        info = typer.Option(f"--{flag}/--no-{flag}", **details)
     else:
-        metavar = "|".join(option.choices) or None
-        info = typer.Option(option.flag, metavar=metavar, **details)
+        info = typer.Option(f"--{flag}", metavar="|".join(option.choices) or None, **details)
     annotation = Annotated[option.kind | None, info]  # type: ignore[name-defined]
     kind = inspect.Parameter.KEYWORD_ONLY
     return inspect.Parameter(option.name, kind, default=None, annotation=annotation)

@@ -2,15 +2,8 @@ import contextlib
 import json
 from typing import Any
 
+from headrace.cli import running
 from headrace.cli.flags import give_flags
-from headrace.cli.running import (
-    Terminated,
-    curl,
-    drain_deadline,
-    interrupt_on_signals,
-    show,
-    warn_if_exposed,
-)
 from headrace.cli.talking import TritonModel, Url
 from headrace.errors import InvalidOptionError
 from headrace.gateway.settings import Settings
@@ -31,24 +24,24 @@ def gateway(
     options = ServerOptions.resolve(given)
     if options.openai_port == 0:
         raise InvalidOptionError("openai_port is 0, which is off; give a port to listen on")
-    warn_if_exposed(options)
+    running.warn_if_exposed(options)
     ip, port = resolve(options.host), options.openai_port or DEFAULT_OPENAI_PORT
     listener = listen(ip, port, "openai")
     from headrace.gateway.server import GatewayServer  # late, so that other commands start quickly
 
     name = options.served_model_name or triton_model
-    interrupt_on_signals()
+    running.interrupt_on_signals()
     with contextlib.suppress(KeyboardInterrupt):
         _check_triton(url, triton_model, options.api_key)
         with GatewayServer(Settings(url, triton_model, name, options.api_key), listener) as server:
             base = f"http://{from_here(ip, port)}/v1"
             body = json.dumps({"prompt": "The capital of France is", "max_tokens": 20})
-            example = curl(options, base + "/completions", body)
+            example = running.curl(options, base + "/completions", body)
             try:
-                show(f"Ready: {name}\n  OpenAI   {base}\n\n{example}")
+                running.show(f"Ready: {name}\n  OpenAI   {base}\n\n{example}")
                 server.watch()
-            except Terminated:
-                server.drain(drain_deadline(options))
+            except running.Terminated:
+                server.drain(running.drain_deadline(options))
 
 
 def _check_triton(url: str, model: str, api_key: str | None) -> None:
@@ -59,7 +52,7 @@ def _check_triton(url: str, model: str, api_key: str | None) -> None:
         except ClientError as error:
             if error.status not in ("UNAVAILABLE", "DEADLINE_EXCEEDED"):
                 raise
-            show(f"Warning: requests get status 503 for now, since {error}")
+            running.show(f"Warning: requests get status 503 for now, since {error}")
 
 
 give_flags(gateway, [option for option in ServerOptions.declared() if option.name in _OPTIONS])

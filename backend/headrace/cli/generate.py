@@ -3,29 +3,20 @@ from typing import Annotated
 
 import typer
 
-from headrace.cli.talking import (
-    ApiKey,
-    MaxTokens,
-    Seed,
-    Temperature,
-    TopP,
-    TritonModel,
-    Url,
-    show_stream,
-)
+from headrace.cli import talking
 from headrace.launch.repository import ENSEMBLE
 from headrace_client import DEFAULT_URL, Client
 
 
 def generate(
     prompt: Annotated[str, typer.Argument(help="The text to continue; - reads standard input.")],
-    url: Url = DEFAULT_URL,
-    triton_model: TritonModel = ENSEMBLE,
-    api_key: ApiKey = None,
-    max_tokens: MaxTokens = 256,
-    temperature: Temperature = None,
-    top_p: TopP = None,
-    seed: Seed = None,
+    url: talking.Url = DEFAULT_URL,
+    triton_model: talking.TritonModel = ENSEMBLE,
+    api_key: talking.ApiKey = None,
+    max_tokens: talking.MaxTokens = 256,
+    temperature: talking.Temperature = None,
+    top_p: talking.TopP = None,
+    seed: talking.Seed = None,
     stop: Annotated[list[str] | None, typer.Option(help="A stop string; may be repeated.")] = None,
 ) -> None:
     """Continue a prompt on a running server, printing the text as it comes."""
@@ -41,4 +32,4 @@ def generate(
             stop_words=stop,
             exclude_input_in_output=True,
         )
-        show_stream(stream, [])
+        talking.show_stream(stream, [])

@@ -1,4 +1,3 @@
-import dataclasses
 import os
 import shutil
 from pathlib import Path
@@ -63,7 +62,7 @@ def _with_absolute_paths(options: EngineOptions) -> EngineOptions:
         path = os.path.expanduser(getattr(options, option) or "")  # noqa: PTH111
         if os.path.exists(path):  # noqa: PTH110
             paths[option] = str(Path(path).absolute())
-    return dataclasses.replace(options, **paths)
+    return options.changed(**paths)
 
 
 give_flags(repository, [option for option in EngineOptions.declared() if option.name != "model"])

@@ -4,15 +4,8 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from headrace.cli import running
 from headrace.cli.flags import give_flags
-from headrace.cli.running import (
-    Terminated,
-    curl,
-    drain_deadline,
-    interrupt_on_signals,
-    show,
-    warn_if_exposed,
-)
 from headrace.errors import LaunchError
 from headrace.gateway.settings import OwnTriton, Settings
 from headrace.launch.addresses import DEFAULT_OPENAI_PORT, from_here, listen
@@ -30,45 +23,45 @@ def serve(**given: Any) -> None:
     """Start Triton with a model, behind a gateway that adds the OpenAI API; serve until Ctrl-C."""
     engine = EngineOptions.resolve({o.name: given[o.name] for o in EngineOptions.declared()})
     options = ServerOptions.resolve({o.name: given[o.name] for o in ServerOptions.declared()})
-    warn_if_exposed(options)
+    running.warn_if_exposed(options)
     keep_torch_out()
     # Imported late, so that the other commands start quickly.
     from headrace.launch.supervisor import supervised
 
-    interrupt_on_signals()
-    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as running:
-        supervisor = running.enter_context(supervised(engine, options, show))
+    running.interrupt_on_signals()
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        supervisor = stack.enter_context(supervised(engine, options, running.show))
         addresses = supervisor.addresses
-        openai = start_gateway(running, supervisor, options, engine.model)
+        openai = start_gateway(stack, supervisor, options, engine.model)
         http = f"http://{from_here(*addresses.gateway)}"
         body = json.dumps({"text_input": "The capital of France is", "max_tokens": 20})
         try:
-            show(
+            running.show(
                 f"\nReady: {Path(engine.model).name or engine.model}\n"
                 f"  HTTP     {http}\n"
                 f"  gRPC     {addresses.local('grpc')}\n"
                 f"  OpenAI   {openai}\n"
                 f"  Metrics  http://{addresses.local('metrics')}/metrics\n\n"
-                f"{curl(options, f'{http}/v2/models/{ENSEMBLE}/generate', body)}\n"
+                f"{running.curl(options, f'{http}/v2/models/{ENSEMBLE}/generate', body)}\n"
             )
             supervisor.keep_serving()
-        except Terminated:
-            supervisor.drain(drain_deadline(options))
+        except running.Terminated:
+            supervisor.drain(running.drain_deadline(options))
         except KeyboardInterrupt:
             supervisor.drain(deadline=0)  # so that open requests hear why they end
 
 
 def start_gateway(
-    running: contextlib.ExitStack, supervisor: "Supervisor", options: ServerOptions, model: str
+    stack: contextlib.ExitStack, supervisor: "Supervisor", options: ServerOptions, model: str
 ) -> str:
     """Returns the URL of the OpenAI API."""
     addresses, openai, remark = supervisor.addresses, None, ""
     ip, port = addresses.gateway
-    http = running.enter_context(listen(ip, port, "http"))
+    http = stack.enter_context(listen(ip, port, "http"))
     try:
         if options.openai_port != 0:
             wanted = options.openai_port or DEFAULT_OPENAI_PORT
-            openai, port = running.enter_context(listen(ip, wanted, "openai")), wanted
+            openai, port = stack.enter_context(listen(ip, wanted, "openai")), wanted
     except LaunchError as error:
         if options.openai_port:
             raise

@@ -58,10 +58,10 @@ class Engine:
         self.vitals = vitals or Vitals()
         self.max_num_seqs = scheduler.max_num_seqs
         self._costs = costs
-        self._speculator = speculator
-        self._scheduler = scheduler
-        self._runner = runner
-        self._runs_ahead = runs_ahead
+        self.speculator = speculator
+        self.scheduler = scheduler
+        self.runner = runner
+        self.runs_ahead = runs_ahead
         self._unread: _Step | None = None
         self.requests: dict[str, Request] = {}
         self._choices: dict[Sequence, Choice] = {}
@@ -77,7 +77,7 @@ class Engine:
         self._prompt_tokens += len(request.prompt)
         for choice in request.unfinished:
             self._choices[choice.sequence] = choice
-            self._scheduler.add(choice.sequence)
+            self.scheduler.add(choice.sequence)
 
     def abort(self, abort: Abort) -> list[Event]:
         """Ends a request now, unless it has already ended."""
@@ -88,48 +88,48 @@ class Engine:
         return [abort]
 
     def step(self) -> list[Event]:
-        plan = self._scheduler.schedule()
+        plan = self.scheduler.schedule()
         self.latencies = Latencies()
-        running = len(self._scheduler.running)
+        running = len(self.scheduler.running)
         self.occupancy = running, running < len(self._choices)
         for arrival in plan.arrivals:
-            choice = self._by_row[arrival.row] = self._choices[self._scheduler.by_row[arrival.row]]
+            choice = self._by_row[arrival.row] = self._choices[self.scheduler.by_row[arrival.row]]
             choice.sequence.tokens = choice.sequence.tokens[:]  # so far it shared the prompt
             if choice.index == 0:
                 choice.request.cached_tokens = choice.sequence.cached
-        return self._step_ahead(plan) if self._runs_ahead else self._step_in_turn(plan)
+        return self._step_ahead(plan) if self.runs_ahead else self._step_in_turn(plan)
 
     def stats(self) -> Stats:
-        scheduler, running = self._scheduler, self._requests_running()
+        scheduler, running = self.scheduler, self._requests_running()
         return Stats(
             requests_running=running,
             requests_waiting=len(self.requests) - running,
             kv_blocks_used=sum(pool.used for pool in scheduler.kv.pools),
-            kv_blocks=sum(pool.size for pool in scheduler.kv.pools),
+            kv_blocks_capacity=sum(pool.size for pool in scheduler.kv.pools),
             prompt_tokens=self._prompt_tokens,
             generated_tokens=self._generated_tokens,
             prefix_cache_hit_tokens=scheduler.prefix_hit_tokens,
             preemptions=scheduler.preemptions,
-            draft_tokens=self._speculator.drafted if self._speculator else 0,
-            accepted_draft_tokens=self._speculator.accepted if self._speculator else 0,
+            draft_tokens=self.speculator.drafted if self.speculator else 0,
+            accepted_draft_tokens=self.speculator.accepted if self.speculator else 0,
         )
 
     def _requests_running(self) -> int:
-        return len({self._choices[sequence].request for sequence in self._scheduler.running})
+        return len({self._choices[sequence].request for sequence in self.scheduler.running})
 
     def _step_in_turn(self, plan: StepPlan) -> list[Event]:
         try:
-            if self._speculator:
-                self._speculator.add_drafts(plan)
+            if self.speculator:
+                self.speculator.add_drafts(plan)
             start = time.perf_counter()
             result = self._result_of(self._launch(plan))
             if self._costs:
-                self._costs.record(plan, self._scheduler.by_row, time.perf_counter() - start)
-            if self._speculator:
-                self._speculator.learn(plan, result)
+                self._costs.record(plan, self.scheduler.by_row, time.perf_counter() - start)
+            if self.speculator:
+                self.speculator.learn(plan, result)
         except Exception as error:
             return self._fail(self._in(plan), error)
-        self._scheduler.commit(plan)
+        self.scheduler.commit(plan)
         return self._deliver(result, self._by_row.copy())
 
     def _step_ahead(self, plan: StepPlan) -> list[Event]:
@@ -143,20 +143,20 @@ class Engine:
         if before:
             events += self._read(before)
         if self._unread:
-            self._scheduler.commit(plan)
-            self._scheduler.await_samples(plan)
+            self.scheduler.commit(plan)
+            self.scheduler.await_samples(plan)
         return events
 
     def _launch(self, plan: StepPlan) -> Pending:
         guides = {each.row: self._by_row[each.row].request.guide for each in plan.arrivals}
-        return self._runner.launch(plan, guides)
+        return self.runner.launch(plan, guides)
 
     def _read(self, step: _Step) -> list[Event]:
         try:
             result = self._result_of(step.pending)
         except Exception as error:
             # Its blocks already count as written, and any sequence with a row may share them.
-            self._scheduler.kv.forget_prefixes()
+            self.scheduler.kv.forget_prefixes()
             self._unread = None
             return self._fail(self._by_row.values(), error)
         return self._deliver(result, step.choices)
@@ -187,7 +187,7 @@ class Engine:
         for row, samples in result.after_drafts.items():
             for sample in samples:
                 if choices[row].sequence.row is not None:
-                    self._scheduler.confirm_draft(choices[row].sequence)
+                    self.scheduler.confirm_draft(choices[row].sequence)
                     events += self._accept([(row, sample)], choices, now)
         return events
 
@@ -198,7 +198,7 @@ class Engine:
         now: float,
     ) -> list[Event]:
         events: list[Event] = []
-        firsts, gaps = self.latencies.first_token, self.latencies.between_tokens
+        firsts, gaps = self.latencies.time_to_first_token, self.latencies.inter_token_latency
         for row, sample in samples:
             choice = choices[row]
             if choice.sequence.row is None:  # it has ended since, or a sibling has failed
@@ -226,7 +226,7 @@ class Engine:
 
     def _end_with_no_token(self, choice: Choice) -> list[Event]:
         # A NaN may be in its blocks, where the next prompt like it would find it.
-        self._scheduler.kv.forget_prefixes(choice.sequence)
+        self.scheduler.kv.forget_prefixes(choice.sequence)
         if (guide := choice.request.guide) and guide.failure:
             return self.abort(Abort(choice.request, "invalid", guide.failure))
         return self.abort(Abort(choice.request, "error", _NO_TOKEN))
@@ -234,9 +234,9 @@ class Engine:
     def _retire(self, choice: Choice) -> None:
         if choice.sequence.row is not None:
             self._by_row.pop(choice.sequence.row, None)
-        self._scheduler.remove(choice.sequence)
-        if self._speculator:
-            self._speculator.forget(choice.sequence)
+        self.scheduler.remove(choice.sequence)
+        if self.speculator:
+            self.speculator.forget(choice.sequence)
         del self._choices[choice.sequence]
         choice.request.unfinished.remove(choice)
         if not choice.request.unfinished:

@@ -18,6 +18,7 @@ from headrace.engine.limits import Limits
 from headrace.engine.request import Choice, Request
 from headrace.errors import InvalidRequestError, about, bad_field
 from headrace.models.shape import ModelShape
+from headrace.options import EngineOptions
 from headrace.sampling_params import SamplingParams, StructuredOutputsParams
 from headrace.scheduling import sequence
 from headrace.step import SamplingSpec
@@ -88,8 +89,7 @@ class InputProcessor:
     limits: Limits
     defaults: GenerationDefaults
     tokenizer: Tokenizer | None
-    prefix_caching: bool = True
-    context_overflow: str = "error"
+    options: EngineOptions
 
     @property
     def vocab_size(self) -> int:
@@ -108,7 +108,7 @@ class InputProcessor:
         max_tokens = self.defaults.filled_in(params)["max_tokens"]
         if max_tokens is not None:
             max_tokens = max(max_tokens, params.min_tokens)
-        may_roll = (params.context_overflow or self.context_overflow) == "roll"
+        may_roll = (params.context_overflow or self.options.context_overflow) == "roll"
         rolls = may_roll and self.limits.must_roll(len(prompt), max_tokens)
         if not rolls:
             self.limits.check_prompt(len(prompt))
@@ -118,7 +118,7 @@ class InputProcessor:
         spec = self._sampling_spec(params, token_ids)
         # With the prefix cache off, a request's own sequences still share their prompt.
         private_salt = secrets.token_bytes(16) if params.n > 1 else None
-        salt = params.cache_salt.encode() if self.prefix_caching else private_salt
+        salt = params.cache_salt.encode() if self.options.enable_prefix_caching else private_salt
 
         columns = self.shape.columns_for(len(prompt))
         request = Request(token_ids, params)

@@ -25,7 +25,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         resolved = EngineOptions.resolve({"model": model, **options})
-        self._input_processor, self._engine = build_engine(resolved)
+        self.input_processor, self.engine = build_engine(resolved)
         self._lock = threading.Lock()
 
     def generate(
@@ -43,7 +43,7 @@ class LLM:
         requests = []
         for number, (prompt, params) in enumerate(zip(batch, all_params, strict=True)):
             try:
-                requests.append(self._input_processor.prepare(self._token_ids(prompt), params))
+                requests.append(self.input_processor.prepare(self._token_ids(prompt), params))
             except InvalidRequestError as error:
                 raise error.within(f"prompts[{number}]") from None
         with self._lock:
@@ -64,7 +64,7 @@ class LLM:
         if isinstance(prompt, str):
             if not checked_text("the prompt", prompt):
                 return []
-            return self._input_processor.text_for("a text prompt").encode(prompt)
+            return self.input_processor.text_for("a text prompt").encode(prompt)
         if not isinstance(prompt, list | tuple | range):
             raise bad_field("the prompt", prompt, "text or a list of token ids")
         return prompt
@@ -73,9 +73,9 @@ class LLM:
         tokens = defaultdict(list)
         try:
             for request in requests:
-                self._engine.add(request)
-            while self._engine.requests:
-                for event in self._engine.step():
+                self.engine.add(request)
+            while self.engine.requests:
+                for event in self.engine.step():
                     if isinstance(event, Abort):
                         number = requests.index(event.request)
                         kind = InvalidRequestError if event.reason == "invalid" else EngineError
@@ -84,13 +84,13 @@ class LLM:
         finally:
             # After an error or Ctrl-C, the next call must find the engine empty.
             for request in requests:
-                self._engine.abort(Abort(request, "cancelled", "the call was interrupted"))
+                self.engine.abort(Abort(request, "cancelled", "the call was interrupted"))
         return tokens
 
     def _completion(self, tokens: list[Token]) -> CompletionOutput:
         request, finish = tokens[-1].request, tokens[-1].finish
         assert finish is not None
-        params, tokenizer = request.params, self._input_processor.tokenizer
+        params, tokenizer = request.params, self.input_processor.tokenizer
         token_ids = [token.sample.token_id for token in tokens]
         text = ""
         if tokenizer is not None:
@@ -111,7 +111,7 @@ class LLM:
         )
 
     def _logprobs(self, sample: Sample) -> dict[int, Logprob]:
-        tokenizer = self._input_processor.tokenizer
+        tokenizer = self.input_processor.tokenizer
         return {
             token_id: Logprob(logprob, rank, tokenizer.piece(token_id) if tokenizer else None)
             for token_id, logprob, rank in sample.logprobs

@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
 from headrace.engine.admission import Admission
 from headrace.engine.core import Engine
@@ -149,10 +150,10 @@ class EngineLoop:
             elif isinstance(event, Token) and event.finish:
                 self._places[event.request.key] -= 1
                 self.admission.leave(1)
-        stats, endings = self._stats, self._endings
-        stats.completed, stats.cancelled = endings["completed"], endings["cancelled"]
-        stats.timed_out = endings["timeout"]
-        stats.failed = endings["error"] + endings["invalid"] + endings["shutdown"]
+        stats, ends = self._stats, self._endings
+        stats.requests_completed, stats.requests_cancelled = ends["completed"], ends["cancelled"]
+        stats.requests_timed_out = ends["timeout"]
+        stats.requests_failed = ends["error"] + ends["invalid"] + ends["shutdown"]
         self._report(events, stats, latencies)
 
     def _progress(self) -> object:
@@ -173,5 +174,7 @@ class EngineLoop:
         self._end = end = self._end or (reason, message)
         self._inbox.put(None)
         with self._reporting:
-            self._stats = self._stats.with_nothing_open()
+            self._stats = replace(
+                self._stats, requests_running=0, requests_waiting=0, kv_blocks_used=0
+            )
             self._settle([Abort(request, *end) for request in self._open.values()], Latencies())

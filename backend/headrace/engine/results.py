@@ -16,7 +16,7 @@ class CompletionOutput:
     index: int
     text: str
     token_ids: list[int]
-    # If asked for, one entry a token: the chosen id first, then the likeliest others.
+    # If asked for, one entry a token: the chosen id first, then the top logprobs.
     logprobs: list[dict[int, Logprob]] | None
     cumulative_logprob: float | None
     finish_reason: str

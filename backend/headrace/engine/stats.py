@@ -1,34 +1,59 @@
-"""What the engine measures of itself."""
+"""What the engine measures of itself. Each field is a metric, and a row in the docs' table."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+
+def _gauge(help: str) -> Any:
+    return field(default=0, metadata={"kind": "gauge", "help": help})
+
+
+def _counter(help: str) -> Any:
+    return field(default=0, metadata={"kind": "counter", "help": help})
+
+
+def _histogram(help: str) -> Any:
+    return field(default_factory=list, metadata={"kind": "histogram", "help": help})
 
 
 @dataclass
 class Stats:
-    requests_running: int = 0
-    requests_waiting: int = 0
-    kv_blocks_used: int = 0
-    kv_blocks: int = 0
-    prompt_tokens: int = 0
-    generated_tokens: int = 0
-    prefix_cache_hit_tokens: int = 0
-    preemptions: int = 0
-    draft_tokens: int = 0
-    accepted_draft_tokens: int = 0
-    # Requests by how they ended, which the loop counts.
-    completed: int = 0
-    cancelled: int = 0
-    timed_out: int = 0
-    failed: int = 0
-    refused: int = 0
-
-    def with_nothing_open(self) -> "Stats":
-        return replace(self, requests_running=0, requests_waiting=0, kv_blocks_used=0)
+    requests_running: int = _gauge("Requests in the running batch.")
+    requests_waiting: int = _gauge("Requests queued or preempted.")
+    kv_blocks_used: int = _gauge("KV blocks held by live requests.")
+    kv_blocks_capacity: int = _gauge("KV blocks in the pool.")
+    requests_completed: int = _counter("Requests that were answered.")
+    requests_cancelled: int = _counter("Requests that clients gave up.")
+    requests_timed_out: int = _counter("Requests ended by a deadline.")
+    requests_failed: int = _counter("Requests that the engine failed on.")
+    requests_refused: int = _counter("Requests that met a full queue.")
+    prompt_tokens: int = _counter("Prompt tokens accepted, once a request.")
+    generated_tokens: int = _counter("Tokens generated.")
+    prefix_cache_hit_tokens: int = _counter("Prompt tokens that a new sequence found in the cache.")
+    preemptions: int = _counter("Times a sequence gave its blocks back early.")
+    draft_tokens: int = _counter("Draft tokens that were checked.")
+    accepted_draft_tokens: int = _counter("Draft tokens that were right.")
 
 
 @dataclass
 class Latencies:
     """Seconds, one entry a token."""
 
-    first_token: list[float] = field(default_factory=list)
-    between_tokens: list[float] = field(default_factory=list)
+    time_to_first_token: list[float] = _histogram("From a request's arrival at the engine.")
+    inter_token_latency: list[float] = _histogram(
+        "Between two tokens of a sequence, in the engine."
+    )
+
+
+class Metric(NamedTuple):
+    field: str
+    kind: str
+    help: str
+
+    @property
+    def name(self) -> str:
+        suffix = {"counter": "_total", "histogram": "_seconds"}.get(self.kind, "")
+        return f"headrace_{self.field}{suffix}"
+
+
+METRICS = [Metric(each.name, **each.metadata) for each in (*fields(Stats), *fields(Latencies))]

@@ -44,20 +44,20 @@ class ModelRunner:
         max_outputs: int,
     ) -> None:
         """`table_shape` is the rows and the width of each cache group's block table."""
-        self._forward = model.compile(backend, pools, max_tokens, max_outputs)
+        self.forward = model.compile(backend, pools, max_tokens, max_outputs)
         self._block_tables = np.zeros((len({pool.group for pool in pools}), *table_shape), np.int32)
         rows = table_shape[0]
         self._retentions: list[tuple[Retention, ...]] = [()] * rows
         self._columns = [Columns()] * rows
-        self._sampler = Sampler(backend, rows)
-        self._backend = backend
+        self.sampler = Sampler(backend, rows)
+        self.backend = backend
 
     def progress(self) -> int:
         """A count that rises during a step. Any thread may ask."""
-        return self._backend.progress() + self._sampler.progress
+        return self.backend.progress() + self.sampler.progress
 
     def launch(self, plan: StepPlan, guides: Mapping[int, Guide | None]) -> Pending:
-        sampler, logits = self._sampler, self.logits(plan)
+        sampler, logits = self.sampler, self.logits(plan)
         for arrival in plan.arrivals:
             sampler.admit(arrival, guides.get(arrival.row))
         rows = plan.sampling_rows()
@@ -96,10 +96,10 @@ class ModelRunner:
         retentions = [self._retentions[row] for row in plan.rows]
         columns = [self._columns[row] for row in plan.rows]
         spans = Spans(plan.rows, plan.starts, lengths, retentions, columns)
-        latest = self._sampler.latest
+        latest = self.sampler.latest
         awaited = latest.token_ids if latest and min(token_ids) < 0 else None
         changed = self._enter(plan.new_blocks)
-        return self._forward(Batch(token_ids, spans, self._block_tables, outputs, changed, awaited))
+        return self.forward(Batch(token_ids, spans, self._block_tables, outputs, changed, awaited))
 
     def _enter(self, new_blocks: Sequence[NewBlock]) -> list[int]:
         """Writes blocks into the tables, and gives their flat indices."""

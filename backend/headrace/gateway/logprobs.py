@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace.gateway.bodies import Json
 
-# From Triton, for one token: itself, then the likeliest others.
+# From Triton, for one token: itself, then the top logprobs.
 TokenEntries = Sequence[Json]
 
 

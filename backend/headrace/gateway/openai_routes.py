@@ -24,10 +24,10 @@ class OpenAiRoutes:
         self._started_at = int(time.time())
 
     async def models(self, exchange: Exchange) -> None:
-        await exchange.send_json({"object": "list", "data": [self._device("")]})
+        await exchange.send_json({"object": "list", "data": [self._card("")]})
 
     async def model(self, exchange: Exchange) -> None:
-        await exchange.send_json(self._device(exchange.request.path.removeprefix(MODELS + "/")))
+        await exchange.send_json(self._card(exchange.request.path.removeprefix(MODELS + "/")))
 
     async def completions(self, exchange: Exchange) -> None:
         await self._answer(exchange, self._completion_job)
@@ -81,6 +81,6 @@ class OpenAiRoutes:
             raise ApiError(message, "model", 404, "model_not_found")
         return name or served
 
-    def _device(self, name: str) -> Json:
+    def _card(self, name: str) -> Json:
         card = {"id": self._known(name), "object": "model", "created": self._started_at}
         return card | {"owned_by": "headrace"}

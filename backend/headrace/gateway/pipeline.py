@@ -122,7 +122,7 @@ class Pipeline:
 
     async def _send_cancels(self) -> None:
         while tickets := self._abandoned[:_TICKETS_A_MESSAGE]:
-            error = await self.client._signal({CANCEL_TICKETS: " ".join(tickets)})
+            error = await self.client.signal({CANCEL_TICKETS: " ".join(tickets)})
             if error and error.code == OVERLOADED:
                 await asyncio.sleep(_RETRY_SECONDS)
             else:

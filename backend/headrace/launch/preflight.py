@@ -1,6 +1,5 @@
 """Refuses a model that cannot run before its weights download, and then downloads them."""
 
-import dataclasses
 import subprocess
 import sys
 from collections.abc import Callable
@@ -21,7 +20,7 @@ def fetch_checked(options: EngineOptions, show: Callable[[str], None]) -> Engine
     for each in sources:
         show(f"Fetching {each.options.model}")
         each.weights()
-    return EngineOptions.resolve(dataclasses.asdict(options) | folders)
+    return EngineOptions.resolve(dict(options) | folders)
 
 
 def checked_sources(options: EngineOptions) -> list[Source]:

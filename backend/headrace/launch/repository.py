@@ -97,9 +97,7 @@ def repository_files(
         )
     for name, config in ensembles.items():
         files[f"{name}/config.pbtxt"] = _text(platform="ensemble", **config)
-        files[f"{name}/1/.gitkeep"] = (
-            ""  # Triton wants a version folder, and git keeps no empty one
-        )
+        files[f"{name}/1/.gitkeep"] = ""  # Triton wants the folder, and git keeps no empty one
     return files
 
 

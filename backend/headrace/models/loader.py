@@ -32,6 +32,19 @@ class TunedModel:
     weights: list[dict[str, Packed]]
     max_model_len: int
 
+    @classmethod
+    def load(
+        cls,
+        decoder: Decoder,
+        files: Sequence[Path],
+        quantization: str,
+        backend: Backend,
+        max_model_len: int,
+        shard: Shard,
+    ) -> "TunedModel":
+        reader = WeightReader(Checkpoint(files, decoder.weight_map), quantization, backend, shard)
+        return cls(decoder, reader.packed(), max_model_len)
+
     def compile(
         self, backend: Backend, pools: Sequence[Pool], max_tokens: int, max_outputs: int
     ) -> Forward:
@@ -41,14 +54,6 @@ class TunedModel:
             max_tokens,
             max_outputs,
         )
-
-
-def load_weights(
-    decoder: Decoder, files: Sequence[Path], quantization: str, backend: Backend, shard: Shard
-) -> list[dict[str, Packed]]:
-    return WeightReader(
-        Checkpoint(files, decoder.weight_map), quantization, backend, shard
-    ).packed()
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,6 @@ def find_loader(source: Source) -> ModelLoader:
         )
 
     def load(backend: Backend, length: int) -> Model:
-        weights = load_weights(decoder, files(), quantization, backend, Shard())
-        return TunedModel(decoder, weights, length)
+        return TunedModel.load(decoder, files(), quantization, backend, length, Shard())
 
     return ModelLoader(decoder.shape, "the tuned decoder", load)

@@ -28,7 +28,7 @@ class Ops(ABC):
         self,
         tokens: Packed,
         positions: Packed | None,
-        scale: float = 1.0,
+        scale: float = 1,
         first_id: int | None = None,
     ) -> Rows:
         """Each token's row of `tokens` times `scale`, plus its position's row of `positions`.

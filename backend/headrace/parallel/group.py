@@ -3,14 +3,12 @@
 The groups are our own rather than torch's default one, so that a process may hold several models.
 """
 
-import ctypes
 import ipaddress
 import os
 import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from importlib import import_module
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -19,8 +17,10 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-# torch.distributed's own classes. Not all are exported there, and NCCL's needs a CUDA build.
-c10d: Any = import_module("torch._C._distributed_c10d")
+from headrace.system.allocator import keep_for_ever
+
+# Its type stubs lack the store, and NCCL's usual constructor.
+distributed: Any = torch.distributed
 CONNECT = timedelta(seconds=60)
 # A rank waits as long as the server is idle. Lifelines end the wait for one that is gone.
 _FOR_EVER = timedelta(days=3650)
@@ -40,10 +40,12 @@ class Group:
     ) -> None:
         """It listens on `ip` alone. `check` hears how long a wait has lasted, and may raise."""
         self.rank, self.size, self._check = rank, size, check
-        options = c10d.ProcessGroupGloo._Options()
-        options._devices = [c10d.ProcessGroupGloo.create_device(hostname=ip)]
-        options._timeout = CONNECT
-        self._gloo = c10d.ProcessGroupGloo(c10d.PrefixStore("gloo", store), rank, size, options)
+        # torch has no public way to name an address, and an interface may have a public one too.
+        gloo = distributed.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices, options._timeout = [gloo.create_device(hostname=ip)], CONNECT
+        self._gloo = gloo(distributed.PrefixStore("gloo", store), rank, size, options)
+        self._gloo.set_timeout(_FOR_EVER)
         self._nccl = None
         if device.type == "cuda":
             if ipaddress.ip_address(ip).is_loopback:
@@ -51,8 +53,9 @@ class Group:
             # Or torch would end this process on an error, before its requests were told why.
             os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
             with torch.cuda.device(device):
-                self._nccl = c10d.ProcessGroupNCCL(c10d.PrefixStore("nccl", store), rank, size)
-                _keep_for_ever(self._nccl)  # ending it waits for every graph that uses it
+                own = distributed.PrefixStore("nccl", store)
+                self._nccl = distributed.ProcessGroupNCCL(own, rank, size)
+                keep_for_ever(self._nccl)  # ending it waits for every graph that uses it
                 self.sum(torch.zeros(1, device=device))  # it connects at its first use
 
     def sum(self, rows: Tensor) -> None:
@@ -69,22 +72,18 @@ class Group:
 
     def from_all(self, own: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(own) for _ in range(self.size)]
-        self._run("allgather", c10d.AllgatherOptions(), [parts], [own])
+        self._run("allgather", own, [parts], [own])
         return parts
 
     def to_rank_0(self, own: Tensor) -> list[Tensor]:
         """Every rank's, on rank 0; nothing on the others."""
         parts = [torch.empty_like(own) for _ in range(self.size * (self.rank == 0))]
-        options = c10d.GatherOptions()
-        options.rootRank = 0
-        self._run("gather", options, [parts] if parts else [], [own])
+        self._run("gather", own, [parts] if parts else [], [own])
         return parts
 
     def from_rank_0(self, tensor: Tensor) -> Tensor:
-        options = c10d.BroadcastOptions()
-        options.rootRank = 0
         if tensor.numel():
-            self._run("broadcast", options, [tensor])
+            self._run("broadcast", tensor, [tensor])
         return tensor
 
     def send(self, arrays: Sequence[npt.ArrayLike]) -> None:
@@ -102,17 +101,17 @@ class Group:
 
     def abort(self) -> None:
         """Gives up on a rank that may never answer. Any thread may call it."""
-        _keep_for_ever(self._gloo)  # it cannot abort, and ending it would wait for that rank
+        keep_for_ever(self._gloo)  # it cannot abort, and ending it would wait for that rank
         if self._nccl:
             # That frees the GPU at once, but returns only when no graph is left.
             threading.Thread(target=self._nccl.abort, daemon=True).start()
 
-    def _run(self, name: str, options: Any, *tensors: list[Any]) -> None:
-        if self._nccl and tensors[-1][0].is_cuda:
-            getattr(self._nccl, name)(*tensors, options).wait()  # it is the stream that waits
+    def _run(self, name: str, own: Tensor, *tensors: list[Any]) -> None:
+        """The root is rank 0, by default."""
+        if self._nccl and own.is_cuda:
+            getattr(self._nccl, name)(*tensors).wait()  # it is the stream that waits
             return
-        options.timeout = _FOR_EVER
-        work, started = getattr(self._gloo, name)(*tensors, options), time.monotonic()
+        work, started = getattr(self._gloo, name)(*tensors), time.monotonic()
         while True:
             try:
                 work.wait(_LOOK_UP)
@@ -122,8 +121,3 @@ class Group:
                     work.wait()  # it has failed, or was done a moment too late
                     return
                 self._check(time.monotonic() - started)
-
-
-def _keep_for_ever(group: object) -> None:
-    """Its destructor never runs, not even as Python exits."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))

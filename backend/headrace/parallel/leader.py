@@ -12,14 +12,15 @@ from torch import Tensor
 from headrace.cache_spec import Pool
 from headrace.errors import EngineError, InvalidOptionError, ModelError, first_line
 from headrace.models.decoder import Decoder
+from headrace.models.loader import TunedModel
 from headrace.ops.backend import Backend, Forward
 from headrace.ops.batch import Batch
 from headrace.ops.device import CacheRoom
 from headrace.options import EngineOptions
 from headrace.parallel.commands import Command, least_room, send_step
 from headrace.parallel.followers import Followers, listen
-from headrace.parallel.group import CONNECT, Group, c10d
-from headrace.parallel.sharded import ShardedModel
+from headrace.parallel.group import CONNECT, Group, distributed
+from headrace.parallel.sharded import ShardedModel, fingerprint
 from headrace.store.source import Source
 from headrace.weights.sharding import Shard
 
@@ -43,7 +44,7 @@ class Leader:
     ) -> None:
         shard = Shard(0, options.tensor_parallel_size)
         self._backend, self._ranks_a_host = backend, options.ranks_a_host
-        _check_gpus(backend.device.torch_device, options.ranks_a_host)
+        _check_gpus(device := backend.device.torch_device, options.ranks_a_host)
         files = source.weights(verify=True)
         self._followers = followers = Followers(options)
         weakref.finalize(self, followers.end)
@@ -51,7 +52,7 @@ class Leader:
             # torch's store would listen on every interface, unless it is handed a socket.
             listener = listen(followers.ip, 0)
             port = listener.getsockname()[1]
-            store = c10d.TCPStore(
+            store = distributed.TCPStore(
                 followers.ip, port, None, True, CONNECT, False, master_listen_fd=listener.detach()
             )
             shared = {name: getattr(options, name) for name in _SHARED} | {
@@ -62,24 +63,17 @@ class Leader:
                 "max_model_len": length,
             }
             invitation = {"size": shard.ranks, "store_port": port, "options": shared}
-            followers.gather(invitation, first_gpu=backend.device.torch_device.index or 0)
-            self._shard = ShardedModel.load(
-                decoder, files, options.quantization, backend, shard, length
-            )
+            followers.gather(invitation, first_gpu=device.index or 0)
+            model = TunedModel.load(decoder, files, options.quantization, backend, length, shard)
+            self._shard, own = ShardedModel(model, shard), fingerprint(decoder, files)
             for rank, report in enumerate(followers.reports(), 1):
-                if report["fingerprint"] != self._shard.fingerprint:
+                if report["fingerprint"] != own:
                     raise ModelError(
                         f"{followers.name_of(rank)} has another model; give it rank 0's"
                     )
             followers.start_watch()
-            self._group = Group(
-                store,
-                0,
-                shard.ranks,
-                followers.ip,
-                backend.device.torch_device,
-                partial(_check, followers),
-            )
+            check = partial(_check, followers)
+            self._group = Group(store, 0, shard.ranks, followers.ip, device, check)
             followers.on_failure = self._group.abort
         except BaseException:
             followers.end()

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -12,7 +11,7 @@ from torch.nn import functional
 
 from headrace.cache_spec import Pool
 from headrace.models.decoder import Decoder
-from headrace.models.loader import load_weights
+from headrace.models.loader import TunedModel
 from headrace.ops.backend import Backend, Forward
 from headrace.ops.batch import Batch
 from headrace.ops.interface import Ops, Packed, Rows
@@ -52,42 +51,20 @@ class _ShardedOps:
         return x
 
 
-@dataclass(frozen=True)
 class ShardedModel:
-    decoder: Decoder
-    weights: list[dict[str, Packed]]
-    max_model_len: int
-    shard: Shard
-    # The same on ranks that have the same model.
-    fingerprint: str
-
-    @classmethod
-    def load(
-        cls,
-        decoder: Decoder,
-        files: Sequence[Path],
-        quantization: str,
-        backend: Backend,
-        shard: Shard,
-        max_model_len: int,
-    ) -> "ShardedModel":
-        weights = load_weights(decoder, files, quantization, backend, shard)
-        for part, packed in zip(decoder.weight_map.parts, weights, strict=True):
-            for name, weight in part.items():
+    def __init__(self, model: TunedModel, shard: Shard) -> None:
+        self._model, self._shard = model, shard
+        self._weights = [dict(part) for part in model.weights]
+        for declared, packed in zip(model.decoder.weight_map.parts, self._weights, strict=True):
+            for name, weight in declared.items():
                 if (matrix := matrix_of(weight)) and matrix.input_cut:
                     packed[name] = _Partial(packed[name])
-        return cls(decoder, weights, max_model_len, shard, _fingerprint(decoder, files))
 
     def compile(
-        self,
-        group: Group,
-        backend: Backend,
-        pools: Sequence[Pool],
-        max_tokens: int,
-        max_outputs: int,
+        self, group: Group, backend: Backend, pools: Sequence[Pool], max_tokens: int, max_rows: int
     ) -> Forward:
         """Every rank must call the function with the same batch. Rank 0 gets the logits."""
-        shape, (rank, ranks) = self.decoder.shape, self.shard
+        model, shape, (rank, ranks) = self._model, self._model.decoder.shape, self._shard
         specs = [spec.on_one_of(ranks) for spec in shape.caches]
         caches = list(map(backend.kv_cache, specs, pools))
         words = [Cut(shape.vocab_size).share(each, ranks) for each in range(ranks)]
@@ -95,9 +72,9 @@ class ShardedModel:
 
         def record(ops: Ops) -> Rows:
             sharded = cast(Ops, _ShardedOps(ops, words[rank].start, group))
-            return self.decoder.forward(sharded, self.weights, caches, self.max_model_len)
+            return model.decoder.forward(sharded, self._weights, caches, model.max_model_len)
 
-        forward = backend.compile(record, max_tokens, max_outputs)
+        forward = backend.compile(record, max_tokens, max_rows)
 
         def logits(batch: Batch) -> Tensor:
             own = forward(batch)
@@ -112,7 +89,7 @@ class ShardedModel:
         return logits
 
 
-def _fingerprint(decoder: Decoder, files: Sequence[Path]) -> str:
+def fingerprint(decoder: Decoder, files: Sequence[Path]) -> str:
     """Of the start of every tensor, since a merged adapter changes only some."""
     digest, stored = hashlib.sha256(repr(decoder).encode()), WeightFiles(files)
     for name in sorted(stored.homes):

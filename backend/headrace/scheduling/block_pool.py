@@ -34,7 +34,7 @@ class BlockPool:
         return self._block_by_hash.get(block_hash)
 
     def publish(self, block: int, block_hash: bytes) -> None:
-        """Makes a fully written block findable, unless its fallback already is."""
+        """Makes a fully written block findable, unless one with the same hash already is."""
         if self._block_by_hash.setdefault(block_hash, block) == block:
             self._hash_by_block[block] = block_hash
 

@@ -1,7 +1,8 @@
-"""glibc keeps what a large request took, in each thread that had one. These make it let go."""
+"""When memory is freed. glibc keeps what a large request took, in each thread that had one."""
 
 import ctypes
 import os
+import threading
 
 # For Triton, in which nothing of ours runs: blocks from this size on go back at once.
 _THRESHOLDS = {"MALLOC_MMAP_THRESHOLD_": "262143", "MALLOC_TRIM_THRESHOLD_": "1048576"}
@@ -21,3 +22,8 @@ def stop_being_thrifty() -> None:
             del os.environ[name]
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**26)
+
+
+def keep_for_ever(thing: object) -> None:
+    """Its destructor never runs: Python ends without unwinding a daemon thread."""
+    threading.Thread(target=lambda _: threading.Event().wait(), args=[thing], daemon=True).start()

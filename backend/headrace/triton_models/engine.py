@@ -1,6 +1,5 @@
 """The decoupled model that runs the in-flight batching loop: token ids in, token ids out."""
 
-from dataclasses import replace
 from typing import Any
 
 from headrace.engine.core import Engine
@@ -125,5 +124,5 @@ def _placed(options: EngineOptions, args: dict[str, str]) -> tuple[EngineOptions
     """The device that `instance_group` gives. With KIND_MODEL, the engine places itself."""
     kind = args["model_instance_kind"]
     if kind == "CPU" and options.device == "auto":
-        options = replace(options, device="cpu")
+        options = options.changed(device="cpu")
     return options, int(args["model_instance_device_id"]) if kind == "GPU" else None

@@ -4,7 +4,6 @@ Each update is a round trip to the server's process, so the engine's loop only l
 here, and another thread publishes what has changed.
 """
 
-import ctypes
 import fcntl
 import os
 import random
@@ -17,8 +16,8 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from headrace.engine.stats import Latencies, Stats
-from headrace.triton_models.contracts.metric_names import COUNTERS, GAUGES, HISTOGRAMS
+from headrace.engine.stats import METRICS, Latencies, Metric, Stats
+from headrace.system.allocator import keep_for_ever
 
 _PUBLISH_SECONDS = 0.1
 _LOCK_FLAGS = os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW
@@ -54,12 +53,7 @@ class Metrics:
         fcntl.flock(self._users, fcntl.LOCK_SH)
         self._labels = labels
         self._families: list[Any] = []
-        self._gauges = {m.source: self._metric(m.name, m.help, "GAUGE") for m in GAUGES}
-        self._counters = {m.source: self._metric(m.name, m.help, "COUNTER") for m in COUNTERS}
-        self._histograms = {
-            m.source: _Histogram(self._metric(m.name, m.help, "HISTOGRAM", buckets=_BUCKETS))
-            for m in HISTOGRAMS
-        }
+        self._series = {metric: self._register(metric) for metric in METRICS}
         self._latest = self._published = Stats()
         # Asked for, since refusals go on whatever the engine's loop does.
         self.count_refused: Callable[[], int] = lambda: 0
@@ -72,44 +66,46 @@ class Metrics:
     def record(self, stats: Stats, latencies: Latencies) -> None:
         with self._recording:
             self._latest = stats
-            self._latencies.first_token += latencies.first_token
-            self._latencies.between_tokens += latencies.between_tokens
+            for name, values in vars(latencies).items():
+                getattr(self._latencies, name).extend(values)
 
     def publish(self) -> None:
         with self._publishing:
             with self._recording:
                 stats, latencies, self._latencies = self._latest, self._latencies, Latencies()
-            stats = replace(stats, refused=self.count_refused())
-            for source, counter in self._counters.items():
-                if gain := max(0, getattr(stats, source) - getattr(self._published, source)):
-                    counter.increment(gain)
-            for source, histogram in self._histograms.items():
-                histogram.observe(getattr(latencies, source))
-            for source, gauge in self._gauges.items():
-                if change := getattr(stats, source) - getattr(self._published, source):
-                    gauge.increment(change)
+            stats = replace(stats, requests_refused=self.count_refused())
+            for (name, kind, _), series in self._series.items():
+                if kind == "histogram":
+                    series.observe(getattr(latencies, name))
+                    continue
+                change = getattr(stats, name) - getattr(self._published, name)
+                if change > 0 or (change and kind == "gauge"):
+                    series.increment(change)
             self._published = stats
 
     def close(self) -> None:
         self._closing.set()
         self._thread.join()
-        held = (self._gauges, self._counters, self._histograms, self._families)
+        held = (self._series, self._families)
         try:
             fcntl.flock(self._users, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self.record(Stats(), Latencies())
             self.publish()
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))  # so that it outlives Python's end
+            keep_for_ever(held)
         else:
             for metrics in held:  # Triton wants metrics deleted before their families
                 metrics.clear()
             self._lock_file.unlink(missing_ok=True)
         os.close(self._users)
 
-    def _metric(self, name: str, help: str, kind: str, **options: Any) -> Any:
-        kind = getattr(pb_utils.MetricFamily, kind)
-        self._families.append(pb_utils.MetricFamily(name=name, description=help, kind=kind))
-        return self._families[-1].Metric(labels=self._labels, **options)
+    def _register(self, metric: Metric) -> Any:
+        kind = getattr(pb_utils.MetricFamily, metric.kind.upper())
+        family = pb_utils.MetricFamily(name=metric.name, description=metric.help, kind=kind)
+        self._families.append(family)
+        if metric.kind == "histogram":
+            return _Histogram(family.Metric(labels=self._labels, buckets=_BUCKETS))
+        return family.Metric(labels=self._labels)
 
     def _run(self) -> None:
         while not self._closing.wait(_PUBLISH_SECONDS):

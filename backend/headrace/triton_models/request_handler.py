@@ -35,6 +35,7 @@ _log = logging.getLogger(__name__)
 _QUICK_BYTES, _QUICK_SEQUENCES = 4096, 256
 _LARGE_BYTES = 2**16
 _LOGGED_TOKENS = 1000
+_Started = list[tuple[Request, PromptRequest, Opening]]
 
 
 @dataclass
@@ -51,18 +52,9 @@ class Incoming:
 
 class RequestHandler:
     def __init__(
-        self,
-        options: EngineOptions,
-        input_processor: InputProcessor,
-        loop: EngineLoop,
-        outbox: Outbox,
+        self, options: EngineOptions, processor: InputProcessor, loop: EngineLoop, outbox: Outbox
     ) -> None:
-        self._options, self._input_processor, self._loop, self._outbox = (
-            options,
-            input_processor,
-            loop,
-            outbox,
-        )
+        self._options, self._processor, self._loop, self._outbox = options, processor, loop, outbox
         self._readers = Lanes([_LARGE_BYTES], 1, "large requests wait to be read")
         # A grammar can take seconds to compile, so nothing else waits for these threads.
         self._compilers = Lanes([_QUICK_BYTES, _LARGE_BYTES], 2, "grammars wait to be compiled")
@@ -115,7 +107,7 @@ class RequestHandler:
         for index, row in enumerate(rows):
             with about_prompt(index, len(rows)):
                 prompts.append(
-                    read_prompt(inputs | row, self._input_processor, self._options.echo_prompt)
+                    read_prompt(inputs | row, self._processor, self._options.echo_prompt)
                 )
         return prompts
 
@@ -125,9 +117,7 @@ class RequestHandler:
         for index, asked in enumerate(prompts):
             with about_prompt(index, len(prompts)):
                 request = self._prepare(asked, incoming)
-            opening = asked.opening(
-                self._input_processor.tokenizer, index if len(prompts) > 1 else None
-            )
+            opening = asked.opening(self._processor.tokenizer, index if len(prompts) > 1 else None)
             started.append((request, asked, opening))
         for request, asked, opening in started:
             call.add(request, opening, asked.keeps_tokens)
@@ -149,22 +139,20 @@ class RequestHandler:
         except Exception as error:
             self._refuse_held(started, error)
 
-    def _submit(self, started: list[tuple[Request, PromptRequest, Opening]]) -> None:
+    def _submit(self, started: _Started) -> None:
         try:
             for index, (request, asked, opening) in enumerate(started):
                 # The loop ends one that is too late before any step.
                 is_wanted = self._loop.is_held(request) and time.monotonic() < request.deadline
                 if asked.has_grammar and is_wanted:
                     with about_prompt(index, len(started)):
-                        asked.constrain(self._input_processor, request, opening)
+                        asked.constrain(self._processor, request, opening)
         except Exception as error:
             self._refuse_held(started, error)
         for request, _, _ in started:
             self._loop.submit(request)
 
-    def _refuse_held(
-        self, started: list[tuple[Request, PromptRequest, Opening]], error: Exception
-    ) -> None:
+    def _refuse_held(self, started: _Started, error: Exception) -> None:
         status, message = as_error(error)
         reasons: dict[str, Any] = {"INVALID_ARGUMENT": "refused", "UNAVAILABLE": "overloaded"}
         for request, _, _ in started:
@@ -172,13 +160,10 @@ class RequestHandler:
 
     def _prepare(self, asked: PromptRequest, incoming: Incoming) -> Request:
         timeouts = filter(None, (incoming.parameters.timeout, self._options.request_timeout))
-        request = self._input_processor.unconstrained(asked.prompt, asked.params)
+        request = self._processor.unconstrained(asked.prompt, asked.params)
         request.arrived_at, request.timeout = incoming.at, min(timeouts, default=math.inf)
         if self._options.enable_log_requests:
-            start, tokenizer = (
-                request.prompt[:_LOGGED_TOKENS].tolist(),
-                self._input_processor.tokenizer,
-            )
+            start, tokenizer = request.prompt[:_LOGGED_TOKENS].tolist(), self._processor.tokenizer
             shown = tokenizer.decode(start) if tokenizer else start
             _log.info("A prompt of %d tokens: %s", len(request.prompt), json.dumps(shown))
         return request

@@ -14,6 +14,10 @@ from headrace.scheduling.costs import StepCosts, Work
 from headrace.scheduling.sequence import Sequence
 from headrace.step import StepPlan
 
+# A first estimate that a guess is right, which the speculator corrects by each sequence's record.
+# Two models agree more often than either is sure, and even a sure one can be wrong.
+_LEAST_CHANCE, _MOST_CHANCE = 0.4, 0.95
+
 
 @dataclass
 class _Shadow:
@@ -31,21 +35,22 @@ class ModelDrafter:
         """A pass gets about so many `seconds`, going by the target's `costs` and its size."""
         self._costs = costs
         self._target_seconds = seconds * target.token_work / parts.shape.token_work
-        self._parts = parts
+        self.parts = parts
         self._shared_vocab_size = min(parts.shape.vocab_size, target.vocab_size)
         self._free_rows = list(range(parts.max_num_seqs))
         self._draws = Draws(parts.max_num_seqs)
         self._shadows: dict[Sequence, _Shadow] = {}
 
     def guess(self, drafts: Mapping[Sequence, list[int]]) -> dict[Sequence, Guess]:
-        affordable = self._target_seconds / (self._costs.seconds(Work(tokens=1)) or 1e-9)
+        # No step has a price at first, and then any number is affordable.
+        affordable = self._target_seconds / (self._costs.seconds(Work(tokens=1)) or math.ulp(1))
         # After a run of accepted drafts, each sequence is two tokens behind.
-        room = int(min(self._parts.kv.layout.max_chunk, max(affordable, 2 * len(drafts))))
+        room = int(min(self.parts.kv.layout.max_chunk, max(affordable, 2 * len(drafts))))
         plan, planned = StepPlan(), []
         for target, drafted in drafts.items():
             if self._plan_chunk(target, drafted, room - len(plan.token_ids), plan):
                 planned.append(target)
-        logits, backend = self._parts.runner.logits(plan), self._parts.backend
+        logits, backend = self.parts.runner.logits(plan), self.parts.backend
         if not (guessing := list(compress(planned, plan.samples))):
             return {}
         # With the target's own random numbers, a sampled guess has a chance too.
@@ -62,11 +67,11 @@ class ModelDrafter:
 
     def forget(self, sequence: Sequence) -> None:
         if (shadow := self._shadows.pop(sequence, None)) and shadow.sequence.row is not None:
-            self._parts.kv.release(shadow.sequence)
+            self.parts.kv.release(shadow.sequence)
             self._free_rows.append(shadow.sequence.row)
 
     def _plan_chunk(self, target: Sequence, drafted: list[int], room: int, plan: StepPlan) -> bool:
-        if len(target.tokens) + len(drafted) > self._parts.limits.sequence_tokens:
+        if len(target.tokens) + len(drafted) > self.parts.limits.sequence_tokens:
             if not drafted:  # it has outgrown this cache, whose blocks others can use
                 self.forget(target)
             return False
@@ -74,7 +79,7 @@ class ModelDrafter:
             row = self._free_rows.pop()
             self._draws.admit(row, target.sampling)
             fresh = Sequence(array("i"), cache_salt=None, row=row)
-            self._parts.kv.open(fresh)
+            self.parts.kv.open(fresh)
             self._shadows[target] = _Shadow(fresh)
             plan.arrivals.append(fresh.arrival())
         shadow = self._shadows[target]
@@ -82,7 +87,7 @@ class ModelDrafter:
         if not drafted:
             self._keep_what_was_right(shadow, target)
         own.tokens[own.computed :] = target.tokens[own.computed :] + array("i", drafted)
-        self._parts.kv.grow(own)
+        self.parts.kv.grow(own)
         end = min(own.computed + own.ready, shadow.written + room)
         if end <= shadow.written:
             return False
@@ -99,10 +104,9 @@ class ModelDrafter:
         right, most = own.computed, min(shadow.written, len(target.tokens) - 1)
         while right < most and own.tokens[right] == target.tokens[right]:
             right += 1
-        self._parts.kv.advance([(own, right - own.computed)])
+        self.parts.kv.advance([(own, right - own.computed)])
         shadow.written = right
 
 
 def _confidence(logprob: float) -> float:
-    """Two models agree more often than either is sure."""
-    return 0.4 + 0.55 * math.exp(logprob)
+    return _LEAST_CHANCE + (_MOST_CHANCE - _LEAST_CHANCE) * math.exp(logprob)

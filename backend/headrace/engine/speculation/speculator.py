@@ -49,7 +49,7 @@ class _Record:
 
 class Speculator:
     def __init__(self, drafter: Drafter, scheduler: Scheduler, costs: StepCosts) -> None:
-        self._drafter = drafter
+        self.drafter = drafter
         self._scheduler = scheduler
         self._costs = costs
         self._records: dict[Sequence, _Record] = defaultdict(_Record)
@@ -76,7 +76,7 @@ class Speculator:
 
     def forget(self, sequence: Sequence) -> None:
         self._records.pop(sequence, None)
-        self._drafter.forget(sequence)
+        self.drafter.forget(sequence)
 
     def _draft(self, decodes: list[Sequence]) -> dict[Sequence, list[int]]:
         drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in decodes}
@@ -95,7 +95,7 @@ class Speculator:
             if not room or sum(hopes) <= rate * self._guess_seconds:
                 break
             start = time.perf_counter()
-            guesses = self._drafter.guess({each: drafts[each] for each in chances})
+            guesses = self.drafter.guess({each: drafts[each] for each in chances})
             # A first guess may have had a whole prompt to catch up on, which is no guide.
             seconds = min(time.perf_counter() - start, step_seconds)
             self._guess_seconds += (seconds - self._guess_seconds) / 8

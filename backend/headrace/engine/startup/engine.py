@@ -2,7 +2,6 @@
 
 import logging
 import math
-from dataclasses import replace
 from functools import partial
 
 from headrace.engine.core import Engine, Vitals
@@ -37,9 +36,8 @@ def build_engine(options: EngineOptions, gpu: int | None = None) -> tuple[InputP
     tokenizer = Tokenizer(source) if options.tokenizer or has_tokenizer(source) else None
     if tokenizer:
         tokenizer.check_size(loader.shape.vocab_size)
-    defaults = read_defaults(
-        source.folder, tokenizer.pretrained.eos_token_id if tokenizer else None
-    )
+    end_token = tokenizer.pretrained.eos_token_id if tokenizer else None
+    defaults = read_defaults(source.folder, end_token)
     _log.info("Defaults, as transformers reads generation_config.json: %s", defaults)
     backend = backend_for(options, source.folder, gpu)
     return build_engine_on(backend, loader, options, defaults, tokenizer)
@@ -57,14 +55,7 @@ def build_engine_on(
     # The draft model goes first, since the other's cache takes the memory that is left.
     draft = _draft_model(options, loader, backend, tokenizer)
     parts = load_model(options, loader, backend)
-    input_processor = InputProcessor(
-        parts.shape,
-        parts.limits,
-        defaults,
-        tokenizer,
-        options.enable_prefix_caching,
-        options.context_overflow,
-    )
+    processor = InputProcessor(parts.shape, parts.limits, defaults, tokenizer, options)
     costs, target = StepCosts(parts.kv.layout), options.target_itl_ms
     budget = partial(ItlBudget, costs, target / 1000) if target else StepBudget
     scheduler = Scheduler(parts.kv, parts.max_num_seqs, budget)
@@ -72,14 +63,12 @@ def build_engine_on(
     stall_seconds = options.stall_timeout or (30 if backend.queues_work else 7)
     vitals = Vitals(parts.failure, parts.runner.progress, stall_seconds)
     if not (target or options.speculative):
-        return input_processor, Engine(
-            scheduler, parts.runner, None, None, backend.queues_work, vitals
-        )
-    # Streams wait while a draft model catches up on a prompt, so that gets a part of their target.
+        return processor, Engine(scheduler, parts.runner, None, None, backend.queues_work, vitals)
+    # Decodes wait while a draft model catches up on a prompt, so that gets a part of their target.
     seconds = target / 4000 if target else math.inf
     drafter = ModelDrafter(draft, parts.shape, costs, seconds) if draft else NgramDrafter()
     speculator = Speculator(drafter, scheduler, costs) if options.speculative else None
-    return input_processor, Engine(scheduler, parts.runner, costs, speculator, vitals=vitals)
+    return processor, Engine(scheduler, parts.runner, costs, speculator, vitals=vitals)
 
 
 def _draft_model(
@@ -94,9 +83,8 @@ def _draft_model(
         loader = find_loader(source)
         if tokenizer:
             tokenizer.check_draft_model(source)
-        draft = replace(
-            draft,
-            max_model_len=min(length, loader.shape.lengths.most),
-            kv_cache_tokens=min(options.kv_cache_tokens or 2**30, _DRAFT_CACHE_TOKENS),
+        length = min(length, loader.shape.lengths.most)
+        tokens = min(options.kv_cache_tokens or 2**30, _DRAFT_CACHE_TOKENS)
+        return load_model(
+            draft.changed(max_model_len=length, kv_cache_tokens=tokens), loader, backend
         )
-        return load_model(draft, loader, backend)

@@ -51,7 +51,7 @@ class RecordingOps(Ops):
         self,
         tokens: Packed,
         positions: Packed | None,
-        scale: float = 1.0,
+        scale: float = 1,
         first_id: int | None = None,
     ) -> Rows:
         return self._program.embed(tokens, positions, scale, first_id)

@@ -20,15 +20,15 @@ class KernelSet:
 
     def __init__(self, device: Gpu, dtype: torch.dtype) -> None:
         self._trials, self._tolerance = Trials(device, dtype), _TOLERANCES[dtype]
-        self._chosen: dict[Hashable, Kernel] = {}
+        self.chosen: dict[Hashable, Kernel] = {}
         # Why each kernel that failed did so.
         self.failures: dict[str, str] = {}
 
     def get(self, name: str, *shape: Hashable) -> Kernel:
         """`shape` is what the kernel's trial takes."""
-        if (name, shape) not in self._chosen:
-            self._chosen[name, shape] = self._choose(name, shape)
-        return self._chosen[name, shape]
+        if (name, shape) not in self.chosen:
+            self.chosen[name, shape] = self._choose(name, shape)
+        return self.chosen[name, shape]
 
     def _choose(self, name: str, shape: tuple[Hashable, ...]) -> Kernel:
         in_torch: Kernel = getattr(fallback, name)

@@ -1,4 +1,4 @@
-"""The model's ops on one metadata. Each only queues work, so a graph can record them all."""
+"""The model's ops for one batch. Each only queues work, so a graph can record them all."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ class CudaOps(Ops):
         self,
         tokens: Matrix,
         positions: Matrix | None,
-        scale: float = 1.0,
+        scale: float = 1,
         first_id: int | None = None,
     ) -> Tensor:
         if first_id is None:

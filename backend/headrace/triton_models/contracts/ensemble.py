@@ -24,16 +24,14 @@ _GUIDE_FIELDS = {kind: field for field, kind in GUIDE_TYPES.items()}
 
 
 def read_prompt(
-    inputs: Mapping[str, Any], input_processor: InputProcessor, echo_prompt: bool
+    inputs: Mapping[str, Any], processor: InputProcessor, echo_prompt: bool
 ) -> PromptRequest:
     extras = ["num_cached_tokens"] if inputs.get("return_num_cached_tokens") else []
     if "num_top_log_probs" in inputs:
         extras.append("top_log_probs")
         extras += ["prompt_top_log_probs"] * inputs.get("return_prompt_log_probs", False)
     keeps_tokens = whole_number("max_tokens", inputs.get("max_tokens", 1), 0) > 0
-    params = _sampling_params(
-        inputs if keeps_tokens else {**inputs, "max_tokens": 1}, input_processor
-    )
+    params = _sampling_params(inputs if keeps_tokens else {**inputs, "max_tokens": 1}, processor)
     if params.min_tokens and not keeps_tokens:
         raise bad_field("min_tokens", params.min_tokens, "at most max_tokens, which is 0")
     return PromptRequest(
@@ -47,7 +45,7 @@ def read_prompt(
     )
 
 
-def _sampling_params(inputs: Mapping[str, Any], input_processor: InputProcessor) -> SamplingParams:
+def _sampling_params(inputs: Mapping[str, Any], processor: InputProcessor) -> SamplingParams:
     if inputs.get("beam_width", 1) != 1:
         wanted = "1, since there is no beam search; use num_return_sequences to get several"
         raise bad_field("beam_width", inputs["beam_width"], wanted)
@@ -65,7 +63,7 @@ def _sampling_params(inputs: Mapping[str, Any], input_processor: InputProcessor)
         if fields.setdefault(spec.field, value) != value:
             raise bad_field(spec.name, value, f"left out or equal to {spec.field}, its new name")
     if "end_id" in inputs and not fields.get("ignore_eos"):
-        end_id = whole_number("end_id", inputs["end_id"], -1, input_processor.vocab_size - 1)
+        end_id = whole_number("end_id", inputs["end_id"], -1, processor.vocab_size - 1)
         stop_ids = [*fields.get("stop_token_ids", ()), *[end_id] * (end_id >= 0)]
         fields.update(ignore_eos=True, stop_token_ids=stop_ids)
     top = checked_field("logprobs", inputs.get("num_top_log_probs", 0), "num_top_log_probs")
@@ -74,7 +72,7 @@ def _sampling_params(inputs: Mapping[str, Any], input_processor: InputProcessor)
     if inputs.get("return_prompt_log_probs"):
         fields["prompt_logprobs"] = top
     return SamplingParams(
-        **fields, logit_bias=_biases(inputs, input_processor), structured_outputs=_structure(inputs)
+        **fields, logit_bias=_biases(inputs, processor), structured_outputs=_structure(inputs)
     )
 
 
@@ -100,7 +98,7 @@ def _structure(inputs: Mapping[str, Any]) -> StructuredOutputsParams | None:
         return StructuredOutputsParams(**{_GUIDE_FIELDS[kind]: guide})
 
 
-def _biases(inputs: Mapping[str, Any], input_processor: InputProcessor) -> dict[int, float]:
+def _biases(inputs: Mapping[str, Any], processor: InputProcessor) -> dict[int, float]:
     text = inputs.get("logit_bias") or "{}"
     try:
         by_id = {int(token): bias for token, bias in json.loads(text).items()}
@@ -116,7 +114,7 @@ def _biases(inputs: Mapping[str, Any], input_processor: InputProcessor) -> dict[
         raise bad_field("embedding_bias_weights", weights, wanted)
     for word, weight in zip(words, weights, strict=False):
         bias = checked_bias("a weight in embedding_bias_weights", weight)
-        for token in input_processor.text_for("embedding_bias_words").encode(
+        for token in processor.text_for("embedding_bias_words").encode(
             word, add_special_tokens=False
         ):
             biases[token] = biases.get(token, 0.0) + bias

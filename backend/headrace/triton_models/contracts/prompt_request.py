@@ -31,17 +31,15 @@ class PromptRequest:
     def has_grammar(self) -> bool:
         return bool(self.tool_choice or self.params.structured_outputs)
 
-    def constrain(
-        self, input_processor: InputProcessor, request: Request, opening: Opening
-    ) -> None:
+    def constrain(self, processor: InputProcessor, request: Request, opening: Opening) -> None:
         if self.tool_choice:
-            guide = input_processor.constrain_calls(request, self.tool_choice)
+            guide = processor.constrain_calls(request, self.tool_choice)
             opening.calls = guide.calls.syntax.encoded, guide.place.end_of_thought
         elif self.params.structured_outputs:
             with about(
                 "guided_decoding_guide" if self.contract == "ensemble" else "structured_outputs"
             ):
-                input_processor.constrain(request, self.params.structured_outputs)
+                processor.constrain(request, self.params.structured_outputs)
 
     def opening(self, tokenizer: Tokenizer | None, batch_index: int | None) -> Opening:
         echo = self.echo

@@ -4,6 +4,7 @@ Names are those of NVIDIA's TensorRT-LLM and vLLM back ends, with a few addition
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 from headrace.sampling_params import FIELDS
@@ -23,16 +24,16 @@ class TensorSpec:
     field: str | None = None
 
 
-_LIST = (-1,)
+_one, _list = TensorSpec, partial(TensorSpec, dims=(-1,))
 # Fills the shorter rows of token ids.
 PADDING = -1
 
-INPUT_IDS = TensorSpec("input_ids", "INT32", "Instead of `text_input`: token ids.", _LIST)
+INPUT_IDS = _list("input_ids", "INT32", "Instead of `text_input`: token ids.")
 PROMPT_INPUTS = (
-    TensorSpec("text_input", "STRING", "The prompt, used as it is, with no chat template."),
-    TensorSpec("messages", "STRING", "Instead of `text_input`: chat messages, as one JSON string."),
-    TensorSpec("tools", "STRING", "With `messages`: JSON list of the functions on offer."),
-    TensorSpec("chat_template_kwargs", "STRING", "With `messages`: JSON of template variables."),
+    _one("text_input", "STRING", "The prompt, used as it is, with no chat template."),
+    _one("messages", "STRING", "Instead of `text_input`: chat messages, as one JSON string."),
+    _one("tools", "STRING", "With `messages`: JSON list of the functions on offer."),
+    _one("chat_template_kwargs", "STRING", "With `messages`: JSON of template variables."),
     INPUT_IDS,
 )
 
@@ -45,7 +46,7 @@ SAMPLING_INPUTS = {
         _INPUT_NAMES.get(name, name),
         "UINT64" if name == "seed" else _DATATYPES[field.kind],
         field.help,
-        _LIST if field.is_list else (1,),
+        (-1,) if field.is_list else (1,),
         name,
     )
     for name, field in FIELDS.items()
@@ -60,145 +61,127 @@ GUIDE_TYPES = {
     "grammar": "ebnf_grammar",
 }
 GENERATION_INPUTS = (
-    TensorSpec("stream", "BOOL", "Send tokens as they come. Default false: one response."),
+    _one("stream", "BOOL", "Send tokens as they come. Default false: one response."),
     *SAMPLING_INPUTS.values(),
-    TensorSpec("min_length", "INT32", "Old name of `min_tokens`.", field="min_tokens"),
-    TensorSpec("random_seed", "UINT64", "Old name of `seed`.", field="seed"),
-    TensorSpec("logit_bias", "STRING", 'JSON from token ids to biases: `{"42": -5}`.'),
-    TensorSpec("embedding_bias_words", "STRING", "Words whose tokens get a bias.", _LIST),
-    TensorSpec("embedding_bias_weights", "FP32", "One bias for each of those words.", _LIST),
-    TensorSpec("end_id", "INT32", "Replaces the model's end-of-sequence tokens; -1 is none."),
-    TensorSpec("return_log_probs", "BOOL", "Fill `output_log_probs` and `cum_log_probs`."),
-    TensorSpec("return_prompt_log_probs", "BOOL", "Fill `prompt_log_probs`."),
-    TensorSpec(
+    _one("min_length", "INT32", "Old name of `min_tokens`.", field="min_tokens"),
+    _one("random_seed", "UINT64", "Old name of `seed`.", field="seed"),
+    _one("logit_bias", "STRING", 'JSON from token ids to biases: `{"42": -5}`.'),
+    _list("embedding_bias_words", "STRING", "Words whose tokens get a bias."),
+    _list("embedding_bias_weights", "FP32", "One bias for each of those words."),
+    _one("end_id", "INT32", "Replaces the model's end-of-sequence tokens; -1 is none."),
+    _one("return_log_probs", "BOOL", "Fill `output_log_probs` and `cum_log_probs`."),
+    _one("return_prompt_log_probs", "BOOL", "Fill `prompt_log_probs`."),
+    _one(
         "num_top_log_probs",
         "INT32",
         "Send `top_log_probs`, with this many top logprobs; from 0 to 100.",
     ),
-    TensorSpec("return_num_cached_tokens", "BOOL", "Send `num_cached_tokens`."),
-    TensorSpec(
+    _one("return_num_cached_tokens", "BOOL", "Send `num_cached_tokens`."),
+    _one(
         "guided_decoding_guide_type",
         "STRING",
         "`json`, `json_schema`, `regex`, `choice` or `ebnf_grammar`.",
     ),
-    TensorSpec("guided_decoding_guide", "STRING", "The schema, pattern, JSON list or grammar."),
-    TensorSpec(
+    _one("guided_decoding_guide", "STRING", "The schema, pattern, JSON list or grammar."),
+    _one(
         "exclude_input_in_output",
         "BOOL",
         "False puts the prompt before the text. Default true, unless the server has `echo_prompt`.",
     ),
-    TensorSpec("beam_width", "INT32", "Must be 1: there is no beam search."),
-    TensorSpec("return_context_logits", "BOOL", "Must be false: logits are not sent."),
-    TensorSpec("return_generation_logits", "BOOL", "Must be false: logits are not sent."),
-    TensorSpec("length_penalty", "FP32", "No effect: it belongs to beam search."),
-    TensorSpec("pad_id", "INT32", "No effect: batches are not padded."),
-    TensorSpec("return_num_input_tokens", "BOOL", "No effect: the count is always sent."),
-    TensorSpec("return_num_output_tokens", "BOOL", "No effect: the count is always sent."),
+    _one("beam_width", "INT32", "Must be 1: there is no beam search."),
+    _one("return_context_logits", "BOOL", "Must be false: logits are not sent."),
+    _one("return_generation_logits", "BOOL", "Must be false: logits are not sent."),
+    _one("length_penalty", "FP32", "No effect: it belongs to beam search."),
+    _one("pad_id", "INT32", "No effect: batches are not padded."),
+    _one("return_num_input_tokens", "BOOL", "No effect: the count is always sent."),
+    _one("return_num_output_tokens", "BOOL", "No effect: the count is always sent."),
 )
 
-TEXT_OUTPUT = TensorSpec(
-    "text_output", "STRING", "`[S]`. The text; in a stream, only what is new.", _LIST
-)
+TEXT_OUTPUT = _list("text_output", "STRING", "`[S]`. The text; in a stream, only what is new.")
 TOKEN_OUTPUTS = (
-    TensorSpec(
-        "finish_reason", "STRING", "`[S]`. `stop`, `length` or `capacity`; empty until then.", _LIST
-    ),
+    _list("finish_reason", "STRING", "`[S]`. `stop`, `length` or `capacity`; empty until then."),
     TensorSpec("output_ids", "INT32", "`[1,S,T]`. The new token ids, padded with -1.", (-1, -1)),
     TensorSpec(
         "output_log_probs", "FP32", "`[1,S,T]`, padded with 0; only if asked for.", (-1, -1)
     ),
-    TensorSpec("cum_log_probs", "FP32", "`[1,S]`. The sum so far; 0 unless asked for.", _LIST),
-    TensorSpec(
-        "prompt_log_probs",
-        "FP32",
-        "`[1,P]`, for each prompt token but the first; if asked, with sequence 0's first token.",
-        _LIST,
-    ),
-    TensorSpec(
-        "num_input_tokens", "INT32", "`[1,1]`. The prompt's length, on every response.", _LIST
-    ),
-    TensorSpec("num_output_tokens", "INT32", "`[1,S]`. Tokens in this response.", _LIST),
-    TensorSpec("sequence_index", "INT32", "`[1,S]`. Which of the prompt's sequences.", _LIST),
-    TensorSpec("batch_index", "INT32", "`[1,S]`. Which prompt; only if there are several.", _LIST),
-    TensorSpec(
+    _list("cum_log_probs", "FP32", "`[1,S]`. The sum so far; 0 unless asked for."),
+    _list("prompt_log_probs", "FP32", "`[1,P]`, for all but the first prompt token; if asked for."),
+    _list("num_input_tokens", "INT32", "`[1,1]`. The prompt's length, on every response."),
+    _list("num_output_tokens", "INT32", "`[1,S]`. Tokens in this response."),
+    _list("sequence_index", "INT32", "`[1,S]`. Which of the prompt's sequences."),
+    _list("batch_index", "INT32", "`[1,S]`. Which prompt; only if there are several."),
+    _list(
         "num_cached_tokens",
         "INT32",
         "`[1,1]`. Prompt tokens found in the prefix cache; only if asked for, as sequence 0 ends.",
-        _LIST,
     ),
 )
 OUTPUTS = (
     TEXT_OUTPUT,
     *TOKEN_OUTPUTS,
-    TensorSpec("top_log_probs", "STRING", "`[S]`. JSON; only with `num_top_log_probs`.", _LIST),
-    TensorSpec(
+    _list("top_log_probs", "STRING", "`[S]`. JSON; only with `num_top_log_probs`."),
+    _list(
         "prompt_top_log_probs",
         "STRING",
         "`[1]`. The same for the prompt; only if `return_prompt_log_probs` is set too.",
-        _LIST,
     ),
 )
 
 # The vLLM contract, which has no batch dimension.
-PLAIN_PROMPT = TensorSpec("text_input", "STRING", "The prompt, used as it is. Required.")
+PLAIN_PROMPT = _one("text_input", "STRING", "The prompt, used as it is. Required.")
 VLLM_INPUTS = (
     PLAIN_PROMPT,
-    TensorSpec(
-        "sampling_parameters", "STRING", "A JSON object. Default: the request's parameters."
-    ),
-    TensorSpec("stream", "BOOL", "Send tokens as they come. Default false: one response."),
-    TensorSpec("exclude_input_in_output", "BOOL", "Default: true in a stream, else false."),
-    TensorSpec("return_finish_reason", "BOOL", "Send `finish_reason`."),
-    TensorSpec("return_cumulative_logprob", "BOOL", "Send `cumulative_logprob`."),
-    TensorSpec("return_logprobs", "BOOL", "Send `logprobs`."),
-    TensorSpec("return_num_input_tokens", "BOOL", "Send `num_input_tokens`."),
-    TensorSpec("return_num_output_tokens", "BOOL", "Send `num_output_tokens`."),
+    _one("sampling_parameters", "STRING", "A JSON object. Default: the request's parameters."),
+    _one("stream", "BOOL", "Send tokens as they come. Default false: one response."),
+    _one("exclude_input_in_output", "BOOL", "Default: true in a stream, else false."),
+    _one("return_finish_reason", "BOOL", "Send `finish_reason`."),
+    _one("return_cumulative_logprob", "BOOL", "Send `cumulative_logprob`."),
+    _one("return_logprobs", "BOOL", "Send `logprobs`."),
+    _one("return_num_input_tokens", "BOOL", "Send `num_input_tokens`."),
+    _one("return_num_output_tokens", "BOOL", "Send `num_output_tokens`."),
 )
 VLLM_OUTPUTS = (
-    TensorSpec("text_output", "STRING", "`[n]`. The text; in a stream, only what is new.", _LIST),
-    TensorSpec("finish_reason", "STRING", "`[n]`. `stop` or `length`; `None` until then.", _LIST),
-    TensorSpec("cumulative_logprob", "FP32", "`[n]`. The sum so far.", _LIST),
-    TensorSpec(
+    _list("text_output", "STRING", "`[n]`. The text; in a stream, only what is new."),
+    _list("finish_reason", "STRING", "`[n]`. `stop` or `length`; `None` until then."),
+    _list("cumulative_logprob", "FP32", "`[n]`. The sum so far."),
+    _list(
         "logprobs",
         "STRING",
         "`[n]`. A JSON list: for each new token, `{id: {logprob, rank, decoded_token}}`.",
-        _LIST,
     ),
-    TensorSpec("num_input_tokens", "UINT32", "`[1]`. The prompt's length."),
-    TensorSpec("num_output_tokens", "UINT32", "`[n]`. Tokens in this response.", _LIST),
+    _one("num_input_tokens", "UINT32", "`[1]`. The prompt's length."),
+    _list("num_output_tokens", "UINT32", "`[n]`. Tokens in this response."),
 )
 
 # The contract of TensorRT-LLM's LLM API model, which has no batch dimension either.
 LLMAPI_INPUTS = (
     PLAIN_PROMPT,
-    TensorSpec("streaming", "BOOL", "Send the text so far as it grows. Default false."),
-    TensorSpec("sampling_param_max_tokens", "INT32", "Default 32."),
-    TensorSpec("sampling_param_temperature", "FP32", "Default 0, or 1 if top-k or top-p is given."),
-    TensorSpec("sampling_param_top_k", "INT32", "0 is no limit."),
-    TensorSpec("sampling_param_top_p", "FP32", "0 counts as not given."),
-    TensorSpec("sampling_param_frequency_penalty", "FP32", "0 is none."),
-    TensorSpec("sampling_param_presence_penalty", "FP32", "0 is none."),
-    TensorSpec("sampling_param_seed", "UINT64", "Without one, a random seed."),
-    TensorSpec("sampling_param_stop", "STRING", "Stop strings.", _LIST),
-    TensorSpec(
+    _one("streaming", "BOOL", "Send the text so far as it grows. Default false."),
+    _one("sampling_param_max_tokens", "INT32", "Default 32."),
+    _one("sampling_param_temperature", "FP32", "Default 0, or 1 if top-k or top-p is given."),
+    _one("sampling_param_top_k", "INT32", "0 is no limit."),
+    _one("sampling_param_top_p", "FP32", "0 counts as not given."),
+    _one("sampling_param_frequency_penalty", "FP32", "0 is none."),
+    _one("sampling_param_presence_penalty", "FP32", "0 is none."),
+    _one("sampling_param_seed", "UINT64", "Without one, a random seed."),
+    _list("sampling_param_stop", "STRING", "Stop strings."),
+    _one(
         "sampling_param_exclude_input_from_output",
         "BOOL",
         "Default false: an answer that is not streamed starts with the prompt.",
     ),
-    TensorSpec("sampling_param_best_of", "INT32", "Must be 1."),
-    TensorSpec("sampling_param_return_perf_metrics", "BOOL", "Must be false."),
-    TensorSpec("return_finish_reason", "BOOL", "Send `finish_reason`."),
-    TensorSpec("return_stop_reason", "BOOL", "Send `stop_reason`."),
-    TensorSpec("return_cumulative_logprob", "BOOL", "Send `cumulative_logprob`."),
-    TensorSpec("stop", "BOOL", "Must be false: stop a request by a cancel."),
+    _one("sampling_param_best_of", "INT32", "Must be 1."),
+    _one("sampling_param_return_perf_metrics", "BOOL", "Must be false."),
+    _one("return_finish_reason", "BOOL", "Send `finish_reason`."),
+    _one("return_stop_reason", "BOOL", "Send `stop_reason`."),
+    _one("return_cumulative_logprob", "BOOL", "Send `cumulative_logprob`."),
+    _one("stop", "BOOL", "Must be false: stop a request by a cancel."),
 )
 LLMAPI_OUTPUTS = (
-    TensorSpec("text_output", "STRING", "`[1]`. The whole text so far.", _LIST),
-    TensorSpec("finish_reason", "STRING", "`[1]`. `stop` or `length`; `None` until then.", _LIST),
-    TensorSpec(
-        "stop_reason", "STRING", "`[1]`. The stop string that ended it, else `None`.", _LIST
-    ),
-    TensorSpec("cumulative_logprob", "FP32", "`[1]`. The sum so far.", _LIST),
+    _list("text_output", "STRING", "`[1]`. The whole text so far."),
+    _list("finish_reason", "STRING", "`[1]`. `stop` or `length`; `None` until then."),
+    _list("stop_reason", "STRING", "`[1]`. The stop string that ended it, else `None`."),
+    _list("cumulative_logprob", "FP32", "`[1]`. The sum so far."),
 )
 
 
@@ -232,11 +215,11 @@ PROMPT_NAMES = frozenset(
 
 # These pass between our own models only; relay.py says why.
 # `input_ids` again. Asking for this name alone tells the tokenizer that the engine comes next.
-TOKENIZED = TensorSpec("tokenized", "INT32", "Internal.", _LIST)
-RELAY = TensorSpec("relay", "STRING", "Internal.")
-CANCEL_KEY = TensorSpec("cancel_key", "STRING", "Internal.")
-RECEIPT = TensorSpec("receipt", "INT64", "Internal.")
-ACKNOWLEDGE = TensorSpec("acknowledge", "BOOL", "Internal: send the first heartbeat at once.")
+TOKENIZED = _list("tokenized", "INT32", "Internal.")
+RELAY = _one("relay", "STRING", "Internal.")
+CANCEL_KEY = _one("cancel_key", "STRING", "Internal.")
+RECEIPT = _one("receipt", "INT64", "Internal.")
+ACKNOWLEDGE = _one("acknowledge", "BOOL", "Internal: send the first heartbeat at once.")
 
 # A request parameter: the engine only says whether it can serve. The client sends it by this name.
 HEALTH_CHECK = "headrace_health_check"

@@ -22,7 +22,7 @@ class ModelStatus(NamedTuple):
 def answer_launcher(
     model: str, status: Callable[[Phase], ModelStatus] = lambda _: ModelStatus()
 ) -> None:
-    """TritonCall it first of all. The launcher asks nothing until every model has loaded."""
+    """Call it first of all. The launcher asks nothing until every model has loaded."""
     if launcher := os.environ.pop(LAUNCHER_VARIABLE, None):
         port, secret, memory_prefix = json.loads(launcher)
         lifeline = Lifeline(socket.create_connection(("127.0.0.1", port)))

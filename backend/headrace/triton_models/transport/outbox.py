@@ -87,8 +87,8 @@ class _Mail:
             if token.ends_request:
                 self.ended, self.due_at = True, now
         if self.stream:
-            # A token waits only if, at the stream's pace, another will join it in time.
-            # One slow step, as when a prompt arrives, does not change the pace.
+            # A token waits only if, at the sequence's ITL, another will join it in time.
+            # One slow step, as when a prompt arrives, does not change that.
             gap = now - progress.last_at
             due_at = next_round if gap < delay or progress.last_gap < delay else now
             if due_at < self.due_at:

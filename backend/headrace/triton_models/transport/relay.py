@@ -14,7 +14,7 @@ from typing import Literal
 Status = Literal["INVALID_ARGUMENT", "CANCELLED", "DEADLINE_EXCEEDED", "UNAVAILABLE", "INTERNAL"]
 ContractName = Literal["ensemble", "vllm", "llmapi"]
 Error = tuple[Status, str]
-# A token's id, log probability and rank; then the same of the likeliest others.
+# A token's id, log probability and rank; then the same of the top logprobs.
 RankedTokens = Sequence[tuple[int, float, int]]
 
 

@@ -11,7 +11,7 @@ class EngineSignals:
 
     def __init__(self, engine: str) -> None:
         self._engine = engine
-        self._thread = ThreadPoolExecutor(1, "headrace-errands")
+        self._thread = ThreadPoolExecutor(1, "headrace-signals")
         self._lock = threading.Lock()
         self._calls: set[str] = set()
         self._receipt = 0

@@ -1,1 +1,1 @@
-"""Kernels in the Triton language, one a file. Each has a fallback of its name in `plain.py`."""
+"""Kernels in the Triton language, one a file. `fallback.py` has each in plain torch."""
