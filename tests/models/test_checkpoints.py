@@ -181,5 +181,5 @@ def test_a_tokenizers_own_code_runs_only_when_trusted(scripted, tmp_path):
     edit_json(folder / "config.json", model_type="internlm2")
     with pytest.raises(ModelError, match="pass --trust-remote-code"):
         Tokenizer(Source.named(folder))
-    trusted = Source.fetch(SourceOptions(str(folder), trust_remote_code=True))
+    trusted = Source.fetch(SourceOptions(model=str(folder), trust_remote_code=True))
     assert type(Tokenizer(trusted).pretrained).__name__ == "Own"

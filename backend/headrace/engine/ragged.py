@@ -67,7 +67,7 @@ class RaggedEngine:
         backend = backend_for(self._options, self._source.folder)
         parts = load_model(self._options, loader, backend, rows)
         self._max_seqs, self._device = parts.max_num_seqs, backend.device.torch_device
-        self._vocab_size, self._kv, self._runner = shape.vocab_size, parts.kv, parts.runner
+        self._vocab_size, self._kv, self.runner = shape.vocab_size, parts.kv, parts.runner
         self._columns = shape.columns_for(self._options.ntk_length or 0)
         self._rolls = self._options.context_overflow == "roll"
         self._max_length = _ANY_COUNT if self._rolls else self._kv.layout.max_model_len
@@ -105,7 +105,7 @@ class RaggedEngine:
             self._kv.grow(sequence)
             shares[sequence] = len(token_ids)
         try:
-            logits = self._runner.logits(plan_chunks(shares, arrivals))
+            logits = self.runner.logits(plan_chunks(shares, arrivals))
             # Copied in numpy, since torch would wake threads that compete with the kernels'.
             logits = logits.clone() if logits.is_cuda else torch.from_numpy(logits.numpy().copy())
         except BaseException:
