@@ -6,6 +6,7 @@ Run it on a machine that is doing nothing else.
 import argparse
 import statistics
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 from transformers.utils import logging as transformers_logging
@@ -33,7 +34,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dtypes", nargs="*", default=["float32", "bfloat16"], help="of the peer")
-    parser.add_argument("--cpu-isa", default="auto", help="of Headrace")
+    parser.add_argument("--also", nargs="*", default=[], help="more servers, as in dtype=bfloat16")
     parser.add_argument("--short", action="store_true", help="smaller workloads, for large models")
     arguments = parser.parse_args()
     workloads = [w for w in (SHORT_WORKLOADS if arguments.short else WORKLOADS) if w.name in _NAMES]
@@ -41,13 +42,16 @@ def main() -> None:
 
     folder = hub.fetch_description(arguments.model)
     weight_bytes = sum(file.stat().st_size for file in hub.fetch_weights(arguments.model, folder))
-    flags = [f"--kv-cache-tokens={_POOL_TOKENS}", f"--cpu-isa={arguments.cpu_isa}"]
-    with (
-        launched([HEADRACE, "serve", folder, *flags]) as server,
-        tempfile.TemporaryDirectory() as scratch,
-    ):
+    command = [HEADRACE, "serve", folder, f"--kv-cache-tokens={_POOL_TOKENS}"]
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
         probe, rates = Probe(Path(scratch), resources.usable_cores()), list[float]()
+        server = stack.enter_context(launched(command))
         sides: list[Side] = [ThroughTriton(f"127.0.0.1:{server.ports.grpc}")]
+        for option in arguments.also:
+            other = stack.enter_context(launched([*command, f"--{option}"]))
+            sides.append(ThroughTriton(f"127.0.0.1:{other.ports.grpc}"))
+            sides[-1].name += f", --{option}"
         sides += [TransformersGenerate(folder, dtype) for dtype in arguments.dtypes]
         speeds = take_turns(
             sides,

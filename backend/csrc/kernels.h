@@ -41,6 +41,7 @@ struct LinearTask {
   int depth;
   const char* panel;
   size_t panel_bytes;
+  const char* next_panel;  // what the next task reads, to fetch ahead
   const float* bias;
   float* y;
   size_t y_stride;

@@ -35,9 +35,11 @@ class Matrix {
 
   int panels() const { return divide_up(outputs, kPanelColumns); }
 
-  // Computes one panel's columns of `y`.
-  void multiply(int index, const float* x, size_t x_stride, int rows, float* y, size_t y_stride) const {
-    format.multiply({x, x_stride, rows, inputs, panel(index), panel_bytes_,
+  // Computes one panel's columns of `y`. After the last panel comes the first of `following`.
+  void multiply(int index, const Matrix& following, const float* x, size_t x_stride, int rows, float* y,
+                size_t y_stride) const {
+    const char* next = index + 1 < panels() ? panel(index + 1) : following.panel(0);
+    format.multiply({x, x_stride, rows, inputs, panel(index), panel_bytes_, next,
                      bias_.data() + index * kPanelColumns, y + index * kPanelColumns, y_stride});
   }
 

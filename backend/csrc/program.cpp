@@ -99,7 +99,8 @@ Buffer Program::multiply(const Buffer& x, const Matrices& matrices,
     }
     processor_->pool.run(int(bands.size()) * panels, [&](int task, int) {
       const auto [matrix, first, rows] = bands[task / panels];
-      matrix->multiply(task % panels, in.row(first), in.stride, rows, out.row(first), out.stride);
+      const Matrix& following = *bands[std::min<size_t>(task / panels + 1, bands.size() - 1)].matrix;
+      matrix->multiply(task % panels, following, in.row(first), in.stride, rows, out.row(first), out.stride);
     });
   });
   return result;

@@ -119,7 +119,9 @@ def test_what_would_give_a_useless_export_is_refused_first(tiny, tmp_path, monke
     with pytest.raises(ExportError, match="the current folder"):
         export_model(Source.named(tiny), Path())
     with pytest.raises(ModelError, match="has no tokenizer"):
-        export_model(Source.fetch(SourceOptions(model=str(tiny), tokenizer=".")), tmp_path / "export")
+        export_model(
+            Source.fetch(SourceOptions(model=str(tiny), tokenizer=".")), tmp_path / "export"
+        )
     with pytest.raises(InvalidOptionError, match=r"chat_template is '\{% if'"):
         Source.fetch(SourceOptions(model=str(tiny), chat_template="{% if"))
     assert not list(tmp_path.iterdir())

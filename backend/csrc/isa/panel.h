@@ -11,7 +11,7 @@ namespace {
 constexpr int kHalfPanel = kPanelColumns / 2;
 constexpr int kSlices = kHalfPanel / kLanes;
 constexpr size_t kCacheLine = 64;
-constexpr size_t kStreamAhead = 1280;
+constexpr size_t kStreamAhead = 4096;  // bytes; enough to cover memory's latency under load
 
 HEADRACE_INLINE void load_bf16_slice(const char* line, int slice, Vec& left, Vec& right) {
   const Bits pairs = load<Bits>(line + slice * kLanes * 4);
@@ -50,7 +50,7 @@ void multiply_panel(const LinearTask& task) {
   // Bound by arithmetic: the passes over this panel share out the fetching of the next.
   const int tiles = (task.rows + kTileRows - 1) / kTileRows;
   const int passes = tiles * kSlices;
-  Lookahead ahead{panel + task.panel_bytes, (kCacheLine + passes - 1) / passes};
+  Lookahead ahead{(uintptr_t)task.next_panel, (kCacheLine + passes - 1) / passes};
   for (int tile = 0; tile < tiles; ++tile) {
     const int first = task.rows * tile / tiles;
     with_count<kTileRows>(task.rows * (tile + 1) / tiles - first, [&](auto rows) {
