@@ -42,7 +42,7 @@ def main() -> None:
 
     folder = hub.fetch_description(arguments.model)
     weight_bytes = sum(file.stat().st_size for file in hub.fetch_weights(arguments.model, folder))
-    command = [HEADRACE, "serve", folder, f"--kv-cache-tokens={_POOL_TOKENS}"]
+    command = [str(HEADRACE), "serve", str(folder), f"--kv-cache-tokens={_POOL_TOKENS}"]
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
         probe, rates = Probe(Path(scratch), resources.usable_cores()), list[float]()
