@@ -40,6 +40,10 @@ def tiny_qwen3(folder, **config):
     return tiny_model(folder, "qwen3", **config)
 
 
+def tiny_starcoder2(folder, **config):
+    return tiny_model(folder, "starcoder2", **config)
+
+
 # How to write it; and settings that take its feature away, or the tensors that hold the feature.
 CASES = {
     "llama": (tiny_llama, {"rms_norm_eps": 0.1}, {"rms_norm_eps": 1e-6}),
@@ -74,6 +78,13 @@ CASES = {
         "qkv",
     ),
     "smollm3": (checkpoints.tiny_smollm3, {}, {"no_rope_layers": [1, 1]}),
+    "starcoder2": (tiny_starcoder2, {"tie_word_embeddings": True}, {"use_bias": False}),
+    "starcoder2, window": (tiny_starcoder2, {"sliding_window": 30}, {"sliding_window": None}),
+    "starcoder2, no biases": (
+        tiny_starcoder2,
+        {"use_bias": False, "tie_word_embeddings": False, "norm_epsilon": 0.1},
+        {"norm_epsilon": 1e-5},
+    ),
     "gpt2": (tiny_gpt2, {}, "wpe"),
     "gpt2, untied": (tiny_gpt2, {"tie_word_embeddings": False, "n_inner": 50}, "lm_head"),
     "gpt2, scaled by layer": (

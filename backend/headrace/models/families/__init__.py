@@ -27,6 +27,7 @@ FAMILIES = {
     "qwen3": "qwen3.describe",
     "qwen3_moe": "qwen3_moe.describe",
     "smollm3": "smollm3.describe",
+    "starcoder2": "starcoder2.describe",
 }
 
 
