@@ -1,20 +1,19 @@
 """What a layer keeps of a sequence. Layers with equal specs share a block table and a pool."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
 class CacheSpec:
     """Keys and values for each token, in pages. A back end gives their type, and so their bytes."""
 
-    # Whether its newest tokens can be dropped again, as rejected drafts must be.
-    can_rewind: ClassVar[bool] = True
-
     heads: int
     head_dim: int
     # The newest tokens that a query sees, itself included; 0 is all.
     window: int = 0
+    # Whether its newest tokens can be dropped again, as rejected drafts must be.
+    can_rewind: bool = True
 
     def on_one_of(self, ranks: int) -> "CacheSpec":
         """With fewer heads than ranks, each head is on several."""

@@ -44,6 +44,7 @@ class Option(NamedTuple):
         )
 
     def checked(self, value: object, source: str, from_text: bool = False) -> Any:
+        value = str(value).strip() if from_text and self.kind is not str else value
         try:
             return None if value is None is self.default else self.rule(source, value, from_text)
         except InvalidRequestError as error:

@@ -37,8 +37,8 @@ SEQUENCES = Limit(1024, "sequences", "`n`")
 BATCH_SEQUENCES = Limit(4096, "sequences", "All prompts of a batch together")
 SEQUENCE_TOKENS = Limit(2**25, "tokens", "A prompt, times `n`")
 TOP_LOGPROBS = Limit(100, "tokens", "Top logprobs, for each token")
-PROMPT_LOGPROBS = Limit(2**18, "log probabilities", "Those of a prompt, with its top logprobs")
-OUTPUT_LOGPROBS = Limit(2**20, "log probabilities", "The same for all of a prompt's `n` answers")
+PROMPT_LOGPROBS = Limit(2**18, "log probabilities", "Returned for one prompt, top ones included")
+OUTPUT_LOGPROBS = Limit(2**20, "log probabilities", "Returned for all of a prompt's `n` answers")
 OUTPUT_TOKENS = Limit(2**22, "tokens", "All of a prompt's `n` answers")
 
 

@@ -7,6 +7,7 @@ import json
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
+from numbers import Real
 from typing import Any, NamedTuple, get_args
 
 from headrace import request_limits
@@ -49,9 +50,8 @@ def _token_ids(name: str, value: Any) -> tuple[int, ...]:
 
 
 def checked_bias(name: str, value: Any) -> float:
-    return (
-        -math.inf if isinstance(value, float) and value == -math.inf else _FINITE_BIAS(name, value)
-    )
+    is_ban = isinstance(value, Real) and value == -math.inf
+    return -math.inf if is_ban else _FINITE_BIAS(name, value)
 
 
 def _biases(name: str, value: Any) -> dict[int, float]:
@@ -192,7 +192,7 @@ class SamplingParams:
     stop_token_ids: Collection[int] = _field((), _token_ids, "More tokens that end the sequence.")
     ignore_eos: bool = _field(False, FLAG, "The model's own end tokens do not end the sequence.")
     logprobs: int | None = _field(
-        None, _TOP_LOGPROBS, "Returns each token's log probability, and so many top logprobs."
+        None, _TOP_LOGPROBS, "Returns each token's log probability, and this many top logprobs."
     )
     prompt_logprobs: int | None = _field(
         None, _TOP_LOGPROBS, "The same for the prompt, which is then computed even if it is cached."

@@ -36,6 +36,8 @@ FILES = [
     ),
     ("misnamed.txt", lines({"messages": [USER, REPLY]}), [Prompt(messages=[USER])]),
     ("a.json", json.dumps(SHAREGPT, indent=2), [Prompt(FIRST), Prompt(SECOND)]),
+    ("jq.jsonl", json.dumps({"prompt": FIRST}, indent=2) * 2, [Prompt(FIRST)] * 2),
+    ("lists.jsonl", lines([FIRST], [SECOND]), [Prompt(FIRST), Prompt(SECOND)]),
     ("no suffix", lines(*SHAREGPT), [Prompt(FIRST), Prompt(SECOND)]),
 ]
 SAVED = {

@@ -155,6 +155,16 @@ def test_a_model_of_which_another_program_fetched_a_part_is_made_whole(hub, scri
     assert hub.fetched == {file.name for file in scripted.iterdir()}
 
 
+def test_so_is_a_pinned_commit(hub, scripted):
+    hub.models, commit = {"owner/model": {"main": scripted}}, commit_of(scripted)
+    printed(
+        hub,
+        f"hf_hub_download('owner/model', 'config.json', revision={commit!r})",
+        f"fetch_description('owner/model', {commit!r})",
+    )
+    assert hub.fetched == {file.name for file in scripted.iterdir()} - {"model.safetensors"}
+
+
 def test_a_download_cut_short_is_not_taken_for_the_model_offline(hub, scripted):
     hub.models, hub.failing = {"owner/model": {"main": scripted}}, {"tokenizer_config.json": 403}
     asked = [f"fetch_description('owner/model', {at!r}).name" for at in (None, commit_of(scripted))]

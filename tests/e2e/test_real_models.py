@@ -2,9 +2,11 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
+from openai import OpenAI
 from transformers import AutoTokenizer
 
 from tests.e2e.conftest import served
@@ -75,6 +77,25 @@ def test_other_models_match_transformers(model):
     with served(model, "--kv-cache-tokens=2048") as triton:
         assert_matches_transformers(triton, model)
         assert triton.metric("prefix_cache_hit_tokens_total") > 0
+
+
+@pytest.mark.slow
+def test_granite_calls_a_tool_and_reads_its_result():
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "weather", "description": "The weather in a city.", "parameters": city}
+    fields = {"tools": [{"type": "function", "function": function}], "temperature": 0}
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    with served(GRANITE, "--kv-cache-tokens=2048") as triton:
+        client = OpenAI(base_url=f"http://127.0.0.1:{triton.ports.http}/v1", api_key="unused")
+        ask = partial(client.chat.completions.create, model="ensemble", max_tokens=60, **fields)
+        said = ask(messages=messages).choices[0].message
+        [call] = said.tool_calls
+        assert (call.function.name, json.loads(call.function.arguments)) == (
+            "weather",
+            {"city": "Oslo"},
+        )
+        result = {"role": "tool", "tool_call_id": call.id, "content": "Snow, 17 degrees of frost"}
+        assert "17" in ask(messages=[*messages, said, result]).choices[0].message.content
 
 
 def test_chat_matches_transformers_and_ends_by_itself(smollm):

@@ -97,9 +97,15 @@ def test_a_crash_is_named_by_its_signal_and_a_cleaned_temporary_folder_does_no_h
 def test_while_a_step_is_paused_every_route_answers_503(narrow):
     detokenizer = narrow.process_of("detokenizer")
     detokenizer.suspend()
-    try:
+
+    def readiness():
         with narrow.http("http", "/v2/health/ready") as response:
-            assert response.status == 503
+            return response.status
+
+    try:
+        wait_for(
+            lambda: readiness() == 503, 5
+        )  # for a second after its last work it counts as busy
         assert narrow.refusal({"text_input": "count", "max_tokens": 1})[0] == 503
         assert narrow.complete(prompt="count", max_tokens=1)[0] == 503
     finally:

@@ -1,6 +1,7 @@
 """Drafts change how many steps a request takes, and nothing else."""
 
 from array import array
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from headrace import LLM, InvalidOptionError, SamplingParams
 from headrace.engine.speculation.drafter import Guess
 from headrace.engine.speculation.ngram import NgramDrafter
+from headrace.models.blocks import Attention
 from headrace.scheduling.costs import StepCosts
 from headrace.scheduling.sequence import Sequence
 from tests.support.checkpoints import (
@@ -141,3 +143,10 @@ def test_a_draft_model_with_another_vocabulary_is_refused(scripted):
 def test_lookup_takes_the_latest_of_the_longest_matches(tokens, expected):
     sequence = Sequence(array("i", tokens[:-1]))
     assert NgramDrafter().guess({sequence: tokens[-1:]}).get(sequence) == expected
+
+
+def test_a_block_whose_cache_cannot_rewind_rules_drafts_out(tiny, monkeypatch):
+    paged = Attention.cache.fget
+    monkeypatch.setattr(Attention, "cache", property(lambda a: replace(paged(a), can_rewind=False)))
+    with pytest.raises(InvalidOptionError, match="a cache that can drop drafts"):
+        LLM(tiny, speculative="ngram")

@@ -5,7 +5,14 @@ from safetensors import safe_open
 
 from headrace import LLM, ModelError, RaggedEngine, SamplingParams
 from headrace.scheduling.costs import StepCosts
-from tests.support.checkpoints import LLAMA_VARIANTS, MIXTURES, edit_tensors, oracle, tiny_mixtral
+from tests.support.checkpoints import (
+    LLAMA_VARIANTS,
+    MIXTURES,
+    edit_json,
+    edit_tensors,
+    oracle,
+    tiny_mixtral,
+)
 from tests.support.engines import random_prompt, stats
 
 PARAMS = SamplingParams(max_tokens=20, logprobs=2)
@@ -26,6 +33,14 @@ def test_the_hubs_names_and_those_of_transformers_5_give_the_same_bits(write, tm
     oracle(hub).bfloat16().save_pretrained(own, save_original_format=False)
     assert names(hub / "model.safetensors") != names(own / "model.safetensors")
     assert output(own) == output(hub) and "Warning" not in caplog.text
+
+
+@pytest.mark.parametrize("chosen", [0, 99])
+def test_an_impossible_routing_is_refused_by_name(tmp_path, chosen):
+    edit_json(tiny_mixtral(tmp_path) / "config.json", num_experts_per_tok=chosen)
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(ModelError, match=f"num_experts_per_tok is {chosen}"):
+        LLM(tmp_path)
 
 
 def test_a_missing_expert_is_named(tmp_path):

@@ -1,5 +1,6 @@
 """Chooses how a model runs: on the tuned decoder, or else on transformers' own modules."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,8 @@ from headrace.store.source import Source
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.loading import WeightReader
 from headrace.weights.sharding import Shard
+
+_log = logging.getLogger(__name__)
 
 
 class Model(Protocol):
@@ -42,6 +45,11 @@ class TunedModel:
         max_model_len: int,
         shard: Shard,
     ) -> "TunedModel":
+        for rope in {layer.attention.rope for layer in decoder.layers}:
+            if rope and 0 < rope.short[0] < max_model_len:
+                _log.info(
+                    "LongRoPE uses its long factors, as --max-model-len is over %d", rope.short[0]
+                )
         reader = WeightReader(Checkpoint(files, decoder.weight_map), quantization, backend, shard)
         return cls(decoder, reader.packed(), max_model_len)
 

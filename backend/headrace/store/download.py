@@ -79,14 +79,15 @@ def _file(model: str, revision: str | None, name: str, **options: Any) -> Any:
 
 
 def _matching(model: str, revision: str | None, names: Sequence[str]) -> list[str]:
-    """By the hub's list, which a cached commit does without unless code is wanted too."""
-    is_cached = _is_commit(revision) and try_to_load_from_cache(
-        model, "config.json", revision=revision
-    )
-    if is_cached and "*.py" not in names:
+    """The names to ask for. Another program may have cached only a part of a commit, so that is
+    asked for every plain name once. The cache then knows them all, also those that are absent.
+    """
+    plain = [name for name in names if "*" not in name] if _is_commit(revision) else []
+    known = (try_to_load_from_cache(model, name, revision=revision) for name in plain)
+    if plain and all(known) and "*.py" not in names:
         return []
     listed = list_repo_files(model, revision=revision)
-    return [file for file in listed if any(fnmatch(file, name) for name in names)]
+    return list({*plain, *(file for file in listed if any(fnmatch(file, n) for n in names))})
 
 
 def _is_commit(revision: str | None) -> bool:

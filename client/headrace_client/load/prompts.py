@@ -67,18 +67,19 @@ def _is_json(file: Path, text: str) -> bool:
 
 def _records(text: str) -> Iterator[tuple[str, Any]]:
     """Each with words that say where it is."""
-    is_list = text.lstrip().startswith("[")
-    for number, line in [(1, text)] if is_list else enumerate(text.split("\n"), 1):
+    decoder, end, counted, line = json.JSONDecoder(), 0, 0, 1
+    while found := _NOT_BLANK.search(text, end):
+        line, counted = line + text.count("\n", counted, found.start()), found.start()
         try:
-            value = json.loads(line.lstrip("\ufeff")) if _NOT_BLANK.search(line) else []
+            value, end = decoder.raw_decode(text, found.start())
         except json.JSONDecodeError as error:
-            raise ValueError(
-                f"line {number + error.lineno - 1} is not valid JSON: {error.msg}"
-            ) from None
+            # The fault of a line that was cut short shows only on the next.
+            at = error.lineno if found[0] == "[" else line
+            raise ValueError(f"line {at} is not valid JSON: {error.msg}") from None
         if isinstance(value, list):
-            yield from ((f"entry {place}", each) for place, each in enumerate(value, 1))
+            yield from ((f"entry {number}", each) for number, each in enumerate(value, 1))
         else:
-            yield f"line {number}", value
+            yield f"line {line}", value
 
 
 def _prompt(place: str, record: Any) -> Prompt | None:

@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+from headrace.errors import ModelError
 from headrace.models.blocks.block import Block, Context
 from headrace.models.blocks.mlp import Mlp
 from headrace.ops.interface import Ops, Routing, Rows
@@ -20,6 +21,13 @@ class Experts(Block):
     # One more that every token goes through, and the module that says how much it counts.
     shared: Mlp | None = None
     shared_gate_module: str | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < self.routing.top_k <= self.count:
+            wanted = f"it must be from 1 to the number of experts, {self.count}"
+            raise ModelError(
+                f"num_experts_per_tok is {self.routing.top_k} in config.json; {wanted}"
+            )
 
     @property
     def weights(self) -> Weights:

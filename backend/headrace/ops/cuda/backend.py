@@ -11,7 +11,7 @@ from headrace.ops.batch import Batch, EagerBatch
 from headrace.ops.cuda.device import Gpu
 from headrace.ops.cuda.kernel_set import KernelSet
 from headrace.ops.cuda.metadata import POSITION, AttentionMetadata, DeviceState
-from headrace.ops.cuda.operands import Cache, Matrix, Norm
+from headrace.ops.cuda.operands import Cache, Linear, NormWeights
 from headrace.ops.cuda.ops import CudaOps
 from headrace.ops.cuda.program import Program, graph_sizes
 from headrace.ops.interface import Ops
@@ -29,15 +29,17 @@ class CudaBackend(Backend):
         self.kernels = KernelSet(device, dtype)
         self.description = f"{str(dtype).removeprefix('torch.')} on {device.name}"
 
-    def pack_matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Matrix:
+    def pack_matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Linear:
         if isinstance(weight, Quantized):
             raise no_quantization(weight.format.name)
         shift = None if bias is None else bias.to(self._place, self.dtype, copy=True)
-        return Matrix(weight.to(self._place, self.dtype, copy=True).contiguous(), shift)
+        return Linear(weight.to(self._place, self.dtype, copy=True).contiguous(), shift)
 
-    def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Norm:
+    def pack_norm(
+        self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool
+    ) -> NormWeights:
         shift = None if bias is None else bias.to(self._place, torch.float32, copy=True)
-        return Norm(weight.to(self._place, torch.float32, copy=True), shift, eps, centered)
+        return NormWeights(weight.to(self._place, torch.float32, copy=True), shift, eps, centered)
 
     def pack_experts(self, weights: Iterable[Tensor | Quantized]) -> Tensor:
         return torch.stack([self.pack_matrix(weight).weight for weight in weights])

@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.ops.cuda.metadata import POSITION, ROW, SINKS, WINDOW, AttentionMetadata
-from headrace.ops.cuda.operands import Cache, Norm
+from headrace.ops.cuda.operands import Cache, NormWeights
 from headrace.ops.interface import Activation
 from headrace.step import BLOCK_TOKENS, table_entry
 
 _SCORES_AT_ONCE = 2**25
 
 
-def norm(update: Tensor | None, x: Tensor, weights: Norm, out: Tensor) -> None:
+def norm(update: Tensor | None, x: Tensor, weights: NormWeights, out: Tensor) -> None:
     """Adds `update` to `x`, and normalizes the last of its three dimensions into `out`."""
     rows = x.float()
     if update is not None:

@@ -5,12 +5,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Matrix(NamedTuple):
+class Linear(NamedTuple):
     weight: Tensor
     bias: Tensor | None
 
 
-class Norm(NamedTuple):
+class NormWeights(NamedTuple):
     # In float32.
     weight: Tensor
     bias: Tensor | None

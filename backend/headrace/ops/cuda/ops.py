@@ -13,7 +13,7 @@ from headrace.ops.cuda import fallback
 from headrace.ops.cuda.device import Gpu
 from headrace.ops.cuda.kernel_set import KernelSet
 from headrace.ops.cuda.metadata import POSITION, ROW, SINK_SHIFT, AttentionMetadata
-from headrace.ops.cuda.operands import Cache, Matrix, Norm, rotated_pairs
+from headrace.ops.cuda.operands import Cache, Linear, NormWeights, rotated_pairs
 from headrace.ops.interface import Activation, Ops, Routing
 
 
@@ -23,8 +23,8 @@ class CudaOps(Ops):
 
     def embed(
         self,
-        tokens: Matrix,
-        positions: Matrix | None,
+        tokens: Linear,
+        positions: Linear | None,
         scale: float = 1,
         first_id: int | None = None,
     ) -> Tensor:
@@ -40,15 +40,17 @@ class CudaOps(Ops):
             rows += functional.embedding(self._metadata.tokens[:, POSITION], positions.weight)
         return rows
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: Linear) -> Tensor:
         return functional.linear(x, matrix.weight, matrix.bias)
 
-    def add_norm(self, update: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
+    def add_norm(self, update: Tensor | None, residual: Tensor, norm: NormWeights) -> Tensor:
         out = torch.empty_like(residual)
         self._norm(None if update is None else update[:, None], residual[:, None], norm, out)
         return out
 
-    def norm_heads(self, qkv: Tensor, queries: Norm, keys: Norm, cache: Cache) -> None:
+    def norm_heads(
+        self, qkv: Tensor, queries: NormWeights, keys: NormWeights, cache: Cache
+    ) -> None:
         for heads, norm in zip(cache.split(qkv), (queries, keys), strict=False):
             self._norm(None, heads, norm, heads)
 
@@ -109,7 +111,7 @@ class CudaOps(Ops):
     def exchange(self, x: Tensor, change: Callable[[Tensor], None]) -> None:
         change(x)
 
-    def _norm(self, update: Tensor | None, x: Tensor, norm: Norm, out: Tensor) -> None:
+    def _norm(self, update: Tensor | None, x: Tensor, norm: NormWeights, out: Tensor) -> None:
         shape = *x.shape[1:], update is not None, norm.bias is not None, norm.centered
         self._kernel("norm", *shape)(update, x, norm, out.view(x.shape))
 

@@ -11,7 +11,7 @@ from headrace.ops.batch import Batch, Span
 from headrace.ops.cuda import fallback
 from headrace.ops.cuda.device import Gpu
 from headrace.ops.cuda.metadata import AttentionMetadata, DeviceState
-from headrace.ops.cuda.operands import Cache, Norm
+from headrace.ops.cuda.operands import Cache, NormWeights
 from headrace.ops.interface import Activation
 from headrace.ops.sampling import Draw
 from headrace.step import BLOCK_TOKENS, Retention, blocks_for, table_entry
@@ -53,7 +53,9 @@ class Trials:
         self, kernel: Kernel, parts: int, width: int, adds: bool, shifts: bool, centered: bool
     ) -> Sequence[Tensor]:
         x, update, out, (weight, bias, _) = self._random(4, 3, parts, width)
-        weights = Norm(weight[0].float(), bias[0].float() if shifts else None, 1e-3, centered)
+        weights = NormWeights(
+            weight[0].float(), bias[0].float() if shifts else None, 1e-3, centered
+        )
         kernel(update if adds else None, x, weights, out)
         return x, out
 

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.ops.cuda.operands import Norm
+from headrace.ops.cuda.operands import NormWeights
 
 
-def norm(update: Tensor | None, x: Tensor, weights: Norm, out: Tensor) -> None:
+def norm(update: Tensor | None, x: Tensor, weights: NormWeights, out: Tensor) -> None:
     parts, width = x.shape[1:]
     block = triton.next_power_of_2(parts), triton.next_power_of_2(width)
     _norm[(len(x),)](
