@@ -59,8 +59,7 @@ def small_files(
 
 def large_files(model: str, commit: str, names: Sequence[str]) -> None:
     """Those of them that the model has, if there is room."""
-    with _explained(model, commit), ThreadPoolExecutor(8) as pool, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Not enough free disk space")  # the error follows
+    with _explained(model, commit), ThreadPoolExecutor(8) as pool:
         plans = pool.map(lambda name: _file(model, commit, name, dry_run=True), names)
         if needed := [each for each in plans if each and each.will_download]:
             size = sum(each.file_size or 0 for each in needed)
@@ -103,7 +102,9 @@ class _NoProgress(tqdm):
 def _explained(model: str, revision: str | None) -> Iterator[None]:
     unknown = f"the model {model!r} is not a folder, and"
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Not enough free disk space")  # the error follows
+            yield
     except errors.HFValidationError as error:
         raise ModelError(f"{unknown} is no hub id such as owner/name; check the path") from error
     except Exception as error:

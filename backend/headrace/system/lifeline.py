@@ -30,7 +30,10 @@ class Lifeline:
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection, self._received, self._round = connection, b"", 0
-        # Or sending to a host that has vanished would succeed for a quarter of an hour.
+        # Or the end that only answers would wait for ever for a host that has vanished.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+        for seconds in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+            connection.setsockopt(socket.IPPROTO_TCP, seconds, 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * SILENCE_SECONDS)
         self.own_ip: str = connection.getsockname()[0]
         self.peer_ip: str = connection.getpeername()[0]
