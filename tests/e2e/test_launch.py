@@ -166,6 +166,7 @@ def test_the_checked_in_repository_loads_in_a_stock_tritonserver(scripted, tmp_p
             server.terminate()
     assert (answer["text_output"], answer["finish_reason"]) == (" one two three four", "capacity")
     assert server.returncode == 0 and "successfully unloaded 'engine'" in log.read_text()
+    assert "terminate called" not in log.read_text()
 
 
 @pytest.mark.slow

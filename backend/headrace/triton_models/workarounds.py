@@ -17,6 +17,7 @@ from collections import deque
 from collections.abc import Collection
 from typing import Any
 
+from headrace.system.allocator import keep_for_ever
 from headrace_client import ClientError
 
 _KEEP_SECONDS = 10
@@ -36,9 +37,11 @@ def is_safe_to_send(name: str, array: Any, wanted: Collection[str]) -> bool:
 
 def keep_for_a_while(responses: Any) -> None:
     """It lets go of a finished call's responses on a thread that lacks the GIL, and corrupts the
-    heap if it was the last to hold them.
+    heap if it was the last to hold them. Freed as Python ends, they abort or hang the process.
     """
     with _keeping:
+        if not _kept:
+            keep_for_ever(_kept)
         now = time.monotonic()
         _kept.append((now, responses))
         while _kept[0][0] < now - _KEEP_SECONDS:
