@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import struct
 import time
 from collections import Counter
 from contextlib import suppress
@@ -48,6 +49,14 @@ def model_of(size, folder):
     return sentencepiece_tokenizer(tiny_llama(folder, vocab_size=len(PIECES), **SIZES[size]))
 
 
+def in_use(region):
+    """By the header of Boost's allocator. The file's size only shows the largest moment so far."""
+    with region.open("rb") as file:
+        *_, allocated, size = struct.unpack("7q", file.read(56))
+    assert size == region.stat().st_size, "this Triton's pool has another header"
+    return allocated
+
+
 def megabytes(server):
     launcher, *others = server.processes()
     named = {"launcher": launcher}
@@ -61,7 +70,7 @@ def megabytes(server):
                 regions |= {m.path for m in process.memory_maps() if "/dev/shm" in m.path}
     # Their own pages: those of shared memory would count twice, as each process touches them.
     sizes = {name: (each := p.memory_info()).rss - each.shared for name, p in named.items()}
-    sizes["shared memory"] = sum(Path(region).stat().st_size for region in regions)
+    sizes["shared memory in use"] = sum(in_use(Path(r)) for r in regions if not r.endswith("_load"))
     return {name: size / 1e6 for name, size in sizes.items()}
 
 
@@ -73,7 +82,7 @@ async def watch_peak(server, peaks):
 
 
 async def capacity(load, count):
-    """Requests a second, from as many clients as keep every seat taken."""
+    """Requests a second, from as many clients as keep the batch full."""
     numbers, start = iter(range(-count, 0)), time.monotonic()
 
     async def client():
