@@ -16,12 +16,14 @@ set(flags -ffp-contract=off -fno-math-errno -Wall -Wextra)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   backend/csrc/bindings.cpp
   backend/csrc/formats/floats.cpp
+  backend/csrc/formats/int12.cpp
   backend/csrc/formats/integers.cpp
   backend/csrc/matrix.cpp
   backend/csrc/processor.cpp
   backend/csrc/program.cpp
   backend/csrc/program_attention.cpp
   backend/csrc/program_experts.cpp
+  backend/csrc/program_heads.cpp
   backend/csrc/thread_pool.cpp)
 target_compile_options(_native PRIVATE ${flags})
 target_link_libraries(_native PRIVATE Threads::Threads)
@@ -36,12 +38,15 @@ endfunction()
 add_kernels(portable table.cpp)
 add_kernels(portable_integers integer_table.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernels(avx2 table.cpp -mavx2 -mfma -mf16c)
-  add_kernels(avx2_integers integer_table.cpp -mavx2 -mfma -mf16c)
-  set(avx512 -mavx512f -mavx512dq -mavx512vl -mfma -mf16c)
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx2 table.cpp ${avx2})
+  add_kernels(avx2_integers integer_table.cpp ${avx2})
+  add_kernels(avx_vnni_integers integer_table.cpp ${avx2} -mavxvnni)
+  set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512vl -mavx512bw)
   add_kernels(avx512 table.cpp ${avx512})
-  add_kernels(vnni_integers integer_table.cpp ${avx512} -mavx512bw -mavx512vnni)
-  add_kernels(avx512_bf16 bfloat16_table.cpp ${avx512} -mavx512bw -mavx512bf16)
+  add_kernels(avx512_integers integer_table.cpp ${avx512})
+  add_kernels(vnni_integers integer_table.cpp ${avx512} -mavx512vnni)
+  add_kernels(avx512_bf16 bfloat16_table.cpp ${avx512} -mavx512bf16)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION headrace/ops/cpu)

@@ -32,6 +32,12 @@ class Probe:
         return Machine(*map(float, subprocess.check_output(self._command).split()))
 
 
+def share_of_16_bits() -> float:
+    """What 16-bit weights take in memory here, of their bytes in a checkpoint."""
+    is_rounded = CpuBackend(1, dtype="auto").arithmetic.weights == "int12"
+    return (12 + 16 / 256) / 16 if is_rounded else 1
+
+
 class Model(NamedTuple):
     shape: ModelShape
     head_weights: int
@@ -42,23 +48,26 @@ class Model(NamedTuple):
         self, jobs: list[Job], concurrency: int, machine: Machine
     ) -> tuple[float, float]:
         """If only reading memory took time, and if only arithmetic did."""
-        shape, layers = self.shape, len(self.shape.caches)
-        outputs = sum(job.output_tokens for job in jobs)
+        shape, layers, backend = self.shape, len(self.shape.caches), CpuBackend(1, dtype="auto")
+        outputs = sum(job.output_tokens - job.untimed_prompt for job in jobs)
         lengths = [len(job.token_ids) + job.output_tokens - 1 for job in jobs]
-        keys_scored = sum(length * (length + 1) // 2 for length in lengths)
         keys_read = sum(sum(range(len(j.token_ids), n)) for j, n in zip(jobs, lengths, strict=True))
-        key_bytes = sum(map(CpuBackend(1).block_bytes, shape.caches)) / BLOCK_TOKENS
-        read = outputs / concurrency * self.weight_bytes + keys_read * key_bytes
+        keys_scored = sum(length * (length + 1) // 2 for length in lengths)
+        if jobs[0].untimed_prompt:
+            lengths, keys_scored = [outputs], keys_read
+        key_bytes = sum(map(backend.block_bytes, shape.caches)) / BLOCK_TOKENS
+        weight_bytes = self.weight_bytes * (share_of_16_bits() if self.weights == "16-bit" else 1)
+        read = outputs / concurrency * weight_bytes + keys_read * key_bytes
 
-        rate = {"16-bit": machine.float32, "int8": machine.words, "int4": machine.bytes}[
-            self.weights
-        ]
-        head_rate = machine.float32 if self.weights == "16-bit" else machine.words
+        usual = machine.float32 if backend.arithmetic.weights == "float32" else machine.words
+        int8 = machine.bytes if backend.instruction_set.endswith("vnni") else machine.words
+        rate = {"16-bit": usual, "int8": int8, "int4": machine.bytes}[self.weights]
+        head_rate = usual if self.weights == "16-bit" else int8
         # A token that gives no logits needs little of the last layer, so that is left out for all.
         needed = (layers - 1) / layers
         multiply_adds_by_rate = (
             needed * sum(lengths) * shape.token_work / rate
             + outputs * self.head_weights / head_rate
-            + sum(shape.key_work) * keys_scored / machine.float32
+            + sum(shape.key_work) * keys_scored / usual
         )
         return read / machine.bytes_read, 2 * multiply_adds_by_rate

@@ -15,6 +15,8 @@ from headrace.text.tokenizer import Tokenizer
 class Quality(NamedTuple):
     kl: float
     perplexity: float
+    # The share of tokens at which both find the same token the likeliest.
+    same_top: float
 
 
 def english(model: str | Path, tokens: int) -> list[int]:
@@ -24,13 +26,21 @@ def english(model: str | Path, tokens: int) -> list[int]:
 
 
 class Judge:
-    def __init__(self, folder: Path, tokens: int) -> None:
-        self.token_ids = english(folder, tokens)
+    def __init__(self, folder: Path, tokens: int, every: int = 1) -> None:
+        """It judges the predictions after the last of `every` so many tokens."""
+        *self.token_ids, last = english(folder, tokens + 1)
+        self._following = [*self.token_ids, last][every::every]
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         with torch.inference_mode():
-            self._expected = model(torch.tensor([self.token_ids])).logits[0].log_softmax(-1)
+            kept = torch.arange(every - 1, tokens, every)
+            logits = model(
+                torch.tensor([self.token_ids]), logits_to_keep=kept, use_cache=False
+            ).logits
+            self._expected = logits[0].log_softmax(-1)
 
     def judge(self, logits: Tensor) -> Quality:
-        logprobs, following = logits.log_softmax(-1), self.token_ids[1:]
-        kl = (self._expected.exp() * (self._expected - logprobs)).sum(-1).mean()
-        return Quality(float(kl), float((-logprobs[range(len(following)), following].mean()).exp()))
+        logprobs, expected = logits.log_softmax(-1), self._expected
+        kl = (expected.exp() * (expected - logprobs)).sum(-1).mean()
+        perplexity = (-logprobs[range(len(logprobs)), self._following].mean()).exp()
+        same_top = (logprobs.argmax(-1) == expected.argmax(-1)).float().mean()
+        return Quality(float(kl), float(perplexity), float(same_top))

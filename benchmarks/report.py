@@ -1,6 +1,6 @@
 """The tables of `versus_peers`, in Markdown."""
 
-from statistics import median
+from statistics import geometric_mean, median
 from typing import Any
 
 from benchmarks.sides import InProcess, ThroughTriton
@@ -15,23 +15,33 @@ def print_report(results: dict[str, Any]) -> None:
         + "|---" * 10
         + "|"
     )
+    ratios = []
     for weights, result in results.items():
         for workload, cell in result["cells"].items():
             speed = {side: median(runs) for side, runs in cell["runs"].items()}
             ours, bare = speed[ThroughTriton.name], speed[InProcess.name]
+            ratios.append(ours / max(speed[peer] for peer in PEERS))
             figures = [
                 *(_speed(speed[side]) for side in (ThroughTriton.name, *PEERS)),
-                f"**{ours / max(speed[peer] for peer in PEERS):.2f}**",
+                f"**{ratios[-1]:.2f}**",
                 _speed(bare),
                 f"{1 - ours / bare:.0%}",
                 *(f"{ours / limit:.0%}" for limit in cell["limits"]),
             ]
             print(f"| {weights} | {workload} | " + " | ".join(figures) + " |")
+    print(f"\nGeometric mean of the ratios: {geometric_mean(ratios):.2f}")
 
-    print("\n| Weights | Engine | MB | KL from fp32 | Perplexity |\n" + "|---" * 5 + "|")
+    print(
+        "\n| Weights | Engine | MB | KL from fp32 | Perplexity | Same top token |\n"
+        + "|---" * 6
+        + "|"
+    )
     for weights, result in results.items():
-        for side, (size, kl, perplexity) in result["quality"].items():
-            print(f"| {weights} | {side} | {size / 1e6:.1f} | {abs(kl):.4f} | {perplexity:.2f} |")
+        for side, (size, kl, perplexity, same) in result["quality"].items():
+            print(
+                f"| {weights} | {side} | {size / 1e6:.1f} | {abs(kl):.5f} |"
+                f" {perplexity:.2f} | {same:.1%} |"
+            )
     print("\nLimits in billions a second (bytes read; operations on float32, words and bytes):")
     for weights, result in results.items():
         rates = ", ".join(f"{rate / 1e9:.0f}" for rate in result["machine"].values())

@@ -38,12 +38,18 @@ class ThroughTriton:
         return asyncio.run(self._run(jobs, concurrency))
 
     async def _run(self, jobs: list[Job], concurrency: int) -> float:
-        queue = iter(jobs)
+        queue, start = iter(jobs), 0.0
 
         async def user(client: AsyncClient) -> None:
+            nonlocal start
             for job in queue:
-                stream = client.stream(job.text, max_tokens=job.output_tokens, ignore_eos=True)
-                tokens = sum([len(chunk.token_ids) async for chunk in stream])
+                tokens = 0
+                async for chunk in client.stream(
+                    job.text, max_tokens=job.output_tokens, ignore_eos=True
+                ):
+                    if job.untimed_prompt and not tokens:
+                        start = time.perf_counter()
+                    tokens += len(chunk.token_ids)
                 if tokens != job.output_tokens:
                     raise RuntimeError(f"got {tokens} tokens instead of {job.output_tokens}")
 
@@ -94,20 +100,24 @@ class InProcess:
         )
 
     def run(self, jobs: list[Job], concurrency: int) -> float:
-        waiting, start = jobs[::-1], time.perf_counter()
+        waiting, restarts, start = jobs[::-1], jobs[0].untimed_prompt, time.perf_counter()
         while waiting or self.engine.requests:
             while waiting and len(self.engine.requests) < concurrency:
                 job = waiting.pop()
                 params = SamplingParams(max_tokens=job.output_tokens, ignore_eos=True)
                 self.engine.add(self._input_processor.prepare(job.token_ids, params))
-            if any(isinstance(event, Abort) for event in self.engine.step()):
+            events = self.engine.step()
+            if any(isinstance(event, Abort) for event in events):
                 raise RuntimeError("a request failed")
+            if restarts and events:
+                restarts, start = False, time.perf_counter()
         return time.perf_counter() - start
 
 
-def every_logit(model: Path, token_ids: list[int], **options: Any) -> Tensor:
-    engine = RaggedEngine(model, **options)
-    return torch.cat([engine.put([0], [[token]]) for token in token_ids])
+def every_logit(model: Path, token_ids: list[int], every: int = 1, **options: Any) -> Tensor:
+    engine = RaggedEngine(model, kv_cache_tokens=len(token_ids) + 1, **options)
+    ends = range(every, len(token_ids) + 1, every)
+    return torch.cat([engine.put([0], [token_ids[end - every : end]]) for end in ends])
 
 
 class TransformersGenerate:

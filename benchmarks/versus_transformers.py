@@ -11,7 +11,7 @@ from pathlib import Path
 
 from transformers.utils import logging as transformers_logging
 
-from benchmarks.limits import Probe
+from benchmarks.limits import Probe, share_of_16_bits
 from benchmarks.sides import Side, ThroughTriton, TransformersGenerate
 from benchmarks.turns import Speeds, take_turns
 from benchmarks.workloads import SHORT_WORKLOADS, WORKLOADS
@@ -63,7 +63,7 @@ def main() -> None:
         resident = sum(process.memory_info().rss for process in server.processes())
     print_speeds(sides, speeds)
     print_limit(folder, statistics.median(speeds["solo", sides[0].name]), statistics.median(rates))
-    print_memory(folder, weight_bytes, resident)
+    print_memory(folder, round(weight_bytes * share_of_16_bits()), resident)
 
 
 def print_speeds(sides: list[Side], speeds: Speeds) -> None:
@@ -84,15 +84,17 @@ def print_speeds(sides: list[Side], speeds: Speeds) -> None:
 def print_limit(folder: Path, solo: float, bytes_a_second: float) -> None:
     """A token needs the head, and of a mixture only the experts that it goes to."""
     decoder = read_decoder(folder)
-    needed = 2 * (decoder.shape.token_work + decoder.head.token_work)
+    needed = 2 * share_of_16_bits() * (decoder.shape.token_work + decoder.head.token_work)
     print(
-        f"\nA token reads {needed / 1e6:.0f} MB of 16-bit weights, and memory gives"
+        f"\nA token reads {needed / 1e6:.0f} MB of weights, and memory gives"
         f" {bytes_a_second / 1e9:.1f} GB/s: solo is at {solo * needed / bytes_a_second:.0%} of that"
     )
 
 
 def print_memory(folder: Path, weight_bytes: int, resident: int) -> None:
-    block_bytes = sum(map(CpuBackend(1).block_bytes, read_decoder(folder).shape.caches))
+    block_bytes = sum(
+        map(CpuBackend(1, dtype="auto").block_bytes, read_decoder(folder).shape.caches)
+    )
     pool_bytes = blocks_for(_POOL_TOKENS) * block_bytes
     rest = resident - weight_bytes - pool_bytes
     print(

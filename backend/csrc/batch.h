@@ -17,7 +17,7 @@ struct Retention {
 };
 
 // Consecutive tokens of one sequence, as one cache group holds it. Positions count from the start
-// of the first tile that is still visible, so they stay small however long the sequence gets.
+// of the first segment that is still visible, so they stay small however long the sequence gets.
 struct Span {
   int first_token;  // index in the batch
   int tokens;
@@ -40,7 +40,7 @@ struct GroupBatch {
     require(keep.sinks >= 0 && keep.sinks <= kBlockTokens, "the sinks must fit one block");
     const int64_t length = keep.window ? keep.window + keep.sinks : INT64_MAX;
     const int64_t first_visible = start < length ? 0 : start - keep.window + 1;
-    const int64_t origin = first_visible / kTileKeys * kTileKeys;
+    const int64_t origin = first_visible / kSegmentKeys * kSegmentKeys;
     const int64_t first = first_visible / kBlockTokens, last = (start + tokens - 1) / kBlockTokens;
     require(width > 0 && last - std::max<int64_t>(first, 1) + 1 < width && last - first < (1 << 26),
             "a span ends past its block table");

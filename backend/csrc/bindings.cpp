@@ -151,14 +151,20 @@ NB_MODULE(_native, module) {
   nb::class_<Norm>(module, "Norm")
       .def(nb::init<std::vector<float>, std::vector<float>, float, bool>(), "weight"_a, "bias"_a,
            "eps"_a, "centered"_a);
-  nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<int, int, int, int>(), "group"_a, "blocks"_a, "heads"_a, "head_dim"_a)
-      .def_static("block_bytes", &KvCache::block_bytes, "heads"_a, "head_dim"_a);
+  nb::class_<KvCache>(module, "KvCache");
 
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
       .def("has_format", [](const Processor& processor,
                             const std::string& name) { return processor.formats.count(name) > 0; })
+      .def("block_bytes",
+           [](const Processor& processor, const std::string& type, int heads, int head_dim) {
+             return KvCache::block_bytes(processor.cache_format(type), heads, head_dim);
+           })
+      .def("kv_cache",
+           [](const Processor& processor, const std::string& type, int group, int blocks, int heads, int head_dim) {
+             return std::make_shared<KvCache>(processor.cache_format(type), group, blocks, heads, head_dim);
+           })
       .def("ops_begun", [](const Processor& processor) { return processor.pool.runs(); })
       .def("pack", &pack, "weights"_a, "format"_a, "inputs"_a, "scales"_a.none(), "bias"_a.none(),
            WithoutGil())

@@ -13,30 +13,23 @@ constexpr int kPanelColumns = 32;  // output columns that are packed together
 constexpr int kBlockTokens = 16;   // tokens in a KV block
 constexpr int kTileKeys = 64;      // keys that attention takes at a time
 constexpr int kTileBlocks = kTileKeys / kBlockTokens;
+constexpr int kSegmentKeys = 512;  // keys that one thread sums at least; whole tiles
+constexpr int kMaxHeadDim = 4096;
 constexpr int kQueryRows = 6;      // that attention takes at a time; a row is a head of a token
 constexpr int kMaxLanes = 16;      // floats in the widest vector
 constexpr int kInt8Group = 64;     // inputs that share a scale in a column of int8 weights
 constexpr int kInt4Group = 32;
+constexpr int kInt12Group = 256;
 
 enum class Activation { silu, gelu_tanh };
 
 constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 constexpr int divide_up(int value, int unit) { return (value + unit - 1) / unit; }
 
-// A row of inputs for int8 weights is its scale, in a header of so many floats, and 16-bit codes.
-constexpr int kInt8InputHeader = 8;
-
-// One for int4 weights is these, a group each.
-struct Int4Inputs {
-  int8_t codes[kInt4Group];
-  int32_t offset;  // takes away what the weights' stored 8 adds to the products
-  float scale;
-};
-
 // One panel of a matrix product: y[rows, 32] = x[rows, depth] * panel + bias.
 struct LinearTask {
   const float* x;  // as the format has prepared it
-  size_t x_stride;
+  size_t x_stride;  // between rows; or if prepared, between groups
   int rows;
   int depth;
   const char* panel;
@@ -48,19 +41,14 @@ struct LinearTask {
 };
 
 // Consecutive tokens of one sequence, with all the query heads that share one KV head.
-// In a block, a head holds keys as [head_dim][16] and then values as [16][padded_dim].
 struct AttentionTask {
-  const float* q;
-  size_t q_stride;
-  float* out;
-  size_t out_stride;
   int tokens;
   int first_position;
   int group;
   int head_dim;
   int padded_dim;
-  float scale;
-  const float* head;  // this KV head in block 0
+  float scale;       // from a product to a score, which is in powers of two
+  const char* head;  // this KV head in block 0
   size_t block_stride;
   const int32_t* blocks;
   // From this position on, a query sees only the newest `window` keys and the sinks.
@@ -68,10 +56,26 @@ struct AttentionTask {
   int window;
   int sinks;
   int32_t sink_block;
-  const float* sink_q;  // the queries that score the sinks, laid out like `q`
-  size_t sink_q_stride;
-  float* scratch;  // (tokens * group + kQueryRows) * 2 * (padded_dim + kMaxLanes) floats
-  const float* following[kTileBlocks];  // what the next task reads first, to fetch ahead
+  float* queries;  // (rows + kQueryRows) * (padded_dim + 1) floats, for the format's own use
+};
+
+// The keys from the start of a tile to before `end`; or the sinks.
+struct Segment {
+  int first, end;
+  bool sinks;
+  const char* const* following;  // if not the next tile, the blocks to fetch ahead after it
+};
+
+// A type of KV cache on one instruction set. Sums take rows * (padded_dim + kMaxLanes + 1) +
+// kMaxLanes floats.
+struct CacheFormat {
+  const char* name;
+  size_t (*head_bytes)(int padded_dim);  // in a block
+  void (*store)(const float* key, const float* value, int head_dim, int slot, char* head);
+  void (*take_queries)(const AttentionTask&, const float* queries, size_t stride);
+  void (*attend)(const AttentionTask&, const Segment&, float* sums);
+  void (*merge)(const AttentionTask&, float* sums, float* more);
+  void (*finish)(const AttentionTask&, float* sums, float* out, size_t stride);
 };
 
 struct NormTask {
@@ -95,7 +99,9 @@ struct Draw {
 
 struct Layout;
 namespace layouts {
-extern const Layout float32, float16, bfloat16, bfloat16_pairs, int8, int4;
+extern const Layout float32, float16, bfloat16, bfloat16_pairs;
+extern const Layout float32_as_int12, float16_as_int12, bfloat16_as_int12;
+extern const Layout int8, uint8_pairs, uint8_quads, int4;
 }
 
 // A weight format on one instruction set.
@@ -103,21 +109,27 @@ struct Format {
   const char* name;
   const Layout& layout;
   void (*multiply)(const LinearTask&);
-  // Null if it takes floats. Otherwise a row becomes `prepared_floats` of whatever it needs.
-  void (*prepare_inputs)(const float* x, int width, float* out) = nullptr;
-  int (*prepared_floats)(int width) = nullptr;
+  // Null if it takes rows of floats. Otherwise each `input_group` of a row become `input_floats`,
+  // and those lie as [group][row], so that a tile finds its rows at fixed offsets.
+  void (*prepare_inputs)(const float* x, int width, float* out, size_t group_stride) = nullptr;
+  int input_group = 0, input_floats = 0;
   // For integers: a code for each weight of a padded row, and a bfloat16 scale for each group.
   void (*quantize)(const float* row, int groups, int8_t* codes, uint16_t* scales) = nullptr;
+  // If its weights are stored rotated: rotates a padded row, or rotates it back.
+  void (*mix)(float* row, int groups) = nullptr;
 };
 
 struct Formats {
   const Format* rows;
   size_t count;
+  const CacheFormat* caches = nullptr;
+  size_t cache_count = 0;
 };
 
 struct Kernels {
   Formats floats;
-  void (*attention)(const AttentionTask&);
+  // Turns dimension d of each head against d + half. A rotation is its cosines and then its sines.
+  void (*rotate)(float* heads, int count, int head_dim, const float* rotation, int half);
   void (*add_norm)(const NormTask&);
   // out = activation(gate) * up, or with no `up` the activation alone. Rows must be padded.
   void (*activate)(Activation, const float* gate, const float* up, float* out, int width);

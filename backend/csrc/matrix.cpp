@@ -14,6 +14,7 @@ void quantize(Processor& processor, const StoredMatrix& floats, const Format& fo
     float* row = processor.scratch(thread);
     floats.format.layout.widen(floats.row(output).weights, floats.inputs, row);
     std::fill(row + floats.inputs, row + padded, 0.0f);
+    if (format.mix) format.mix(row, int(groups));
     auto* whole = reinterpret_cast<int8_t*>(row + padded);
     format.quantize(row, int(groups), whole, scales + output * groups);
     format.layout.store(whole, padded, codes + output * result.row_bytes());
@@ -35,6 +36,15 @@ Matrix::Matrix(Processor& processor, const StoredMatrix& stored, const float* bi
     for (int column = 0; column < columns; ++column) rows[column] = stored.row(first + column);
     format.layout.pack(rows, columns, inputs, panel(index));
   });
+}
+
+void Matrix::add_output_to(int output, float* row) const {
+  const char* from = panel(output / kPanelColumns);
+  if (!format.mix) return format.layout.add_column(from, output % kPanelColumns, inputs, row);
+  std::vector<float> mixed(round_up(inputs, format.layout.group));
+  format.layout.add_column(from, output % kPanelColumns, int(mixed.size()), mixed.data());
+  format.mix(mixed.data(), int(mixed.size()) / format.layout.group);
+  for (int input = 0; input < inputs; ++input) row[input] += mixed[input];
 }
 
 }  // namespace headrace

@@ -43,9 +43,7 @@ class Matrix {
                      bias_.data() + index * kPanelColumns, y + index * kPanelColumns, y_stride});
   }
 
-  void add_output_to(int output, float* row) const {
-    format.layout.add_column(panel(output / kPanelColumns), output % kPanelColumns, inputs, row);
-  }
+  void add_output_to(int output, float* row) const;
 
   const Format& format;
   const int outputs, inputs;

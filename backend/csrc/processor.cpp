@@ -1,13 +1,16 @@
 #include "processor.h"
 
 #include <algorithm>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 #include "require.h"
 
 namespace headrace {
 namespace isa {
 extern const Kernels portable, avx2, avx512;
-extern const Formats portable_integers, avx2_integers, vnni_integers, avx512_bf16;
+extern const Formats portable_integers, avx2_integers, avx_vnni_integers, avx512_integers, vnni_integers, avx512_bf16;
 }
 namespace {
 
@@ -29,9 +32,13 @@ std::vector<InstructionSet> runnable() {
   // Every processor with AVX2 and FMA has F16C too.
   if (!HAS("avx2") || !HAS("fma")) return found;
   add({"avx2", &isa::avx2, {isa::avx2_integers}});
-  if (!HAS("avx512f") || !HAS("avx512dq") || !HAS("avx512vl")) return found;
-  add({"avx512", &isa::avx512, {isa::avx2_integers}});
-  if (!HAS("avx512bw") || !HAS("avx512vnni")) return found;
+  // AVX-VNNI, by its bit, since older compilers have no name for it.
+  if (unsigned a, b, c, d; __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4) {
+    add({"avx_vnni", &isa::avx2, {isa::avx_vnni_integers}});
+  }
+  if (!HAS("avx512f") || !HAS("avx512dq") || !HAS("avx512vl") || !HAS("avx512bw")) return found;
+  add({"avx512", &isa::avx512, {isa::avx512_integers}});
+  if (!HAS("avx512vnni")) return found;
   add({"avx512_vnni", &isa::avx512, {isa::vnni_integers}});
   if (HAS("avx512bf16")) found[0].formats.push_back(isa::avx512_bf16);
 #endif
@@ -63,12 +70,18 @@ Processor::Processor(const std::string& instruction_set, int threads)
     : kernels(*named(instruction_set).kernels), pool(checked_threads(threads)) {
   for (const Formats& some : named(instruction_set).formats) {
     for (size_t i = 0; i < some.count; ++i) formats[some.rows[i].name] = &some.rows[i];
+    for (size_t i = 0; i < some.cache_count; ++i) cache_formats_[some.caches[i].name] = &some.caches[i];
   }
 }
 
 const Format& Processor::format(const std::string& name) const {
   require(formats.count(name), "this instruction set lacks that weight format");
   return *formats.at(name);
+}
+
+const CacheFormat& Processor::cache_format(const std::string& name) const {
+  require(cache_formats_.count(name), "there is no such type of KV cache");
+  return *cache_formats_.at(name);
 }
 
 std::shared_ptr<char> Processor::allocate(size_t bytes) {
@@ -89,6 +102,12 @@ void Processor::reserve_scratch(size_t floats) {
   if (floats <= scratch_floats_) return;
   scratch_ = std::make_unique<Pages>(floats * sizeof(float) * pool.size());
   scratch_floats_ = floats;
+}
+
+void Processor::reserve_shared(size_t floats) {
+  if (floats <= shared_floats_) return;
+  shared_ = std::make_unique<Pages>(2 * floats * sizeof(float));
+  shared_floats_ = 2 * floats;
 }
 
 }  // namespace headrace

@@ -73,15 +73,18 @@ Buffer Program::embed(std::shared_ptr<Matrix> tokens, std::shared_ptr<Matrix> po
 
 Buffer Program::prepared(const Buffer& x, const Format& format) {
   if (!format.prepare_inputs) return x;
-  const Buffer result = claim(format.prepared_floats(x.width), x.per_output, x.copies);
-  record_rowwise(x, [&format, in = own(x), out = result.view()](const Batch&, int row) {
-    format.prepare_inputs(in.row(row), in.width, out.row(row));
+  const Buffer result = claim(divide_up(x.width, format.input_group) * format.input_floats, x.per_output, x.copies);
+  record_rowwise(x, [&format, in = own(x), out = result.data](const Batch& batch, int row) {
+    const size_t floats = format.input_floats;
+    format.prepare_inputs(in.row(row), in.width, out + row * floats, in.rows(batch) * floats);
   });
   return result;
 }
 
-Buffer Program::multiply(const Buffer& x, const Matrices& matrices,
+Buffer Program::multiply(const Buffer& rows_of_floats, const Matrices& matrices,
                          std::shared_ptr<std::vector<int>> bounds) {
+  const Buffer x = prepared(rows_of_floats, matrices[0]->format);
+  const size_t floats = matrices[0]->format.input_floats;
   const Buffer result = claim(matrices[0]->outputs, x.per_output, x.copies);
   const int panels = matrices[0]->panels();
   const int most_rows =
@@ -93,14 +96,17 @@ Buffer Program::multiply(const Buffer& x, const Matrices& matrices,
       const int start = bounds ? (*bounds)[i] : 0;
       const int64_t rows = bounds ? (*bounds)[i + 1] - start : in.rows(batch);
       for (int band = 0, count = divide_up(int(rows), most_rows); band < count; ++band) {
-        const int first = int(rows * band / count), end = int(rows * (band + 1) / count);
+        const int64_t units = divide_up(int(rows), kLinearRowUnit);
+        const int first = int(units * band / count) * kLinearRowUnit;
+        const int end = int(std::min(units * (band + 1) / count * kLinearRowUnit, rows));
         bands.push_back({matrices[i].get(), start + first, end - first});
       }
     }
     processor_->pool.run(int(bands.size()) * panels, [&](int task, int) {
       const auto [matrix, first, rows] = bands[task / panels];
       const Matrix& following = *bands[std::min<size_t>(task / panels + 1, bands.size() - 1)].matrix;
-      matrix->multiply(task % panels, following, in.row(first), in.stride, rows, out.row(first), out.stride);
+      const float* inputs = floats ? in.data + first * floats : in.row(first);
+      matrix->multiply(task % panels, following, inputs, floats ? in.rows(batch) * floats : in.stride, rows, out.row(first), out.stride);
     });
   });
   return result;
@@ -108,7 +114,7 @@ Buffer Program::multiply(const Buffer& x, const Matrices& matrices,
 
 Buffer Program::linear(const Buffer& x, std::shared_ptr<Matrix> matrix) {
   require(x.width == matrix->inputs, "the input's width is not the matrix's");
-  return multiply(prepared(x, matrix->format), {matrix}, nullptr);
+  return multiply(x, {matrix}, nullptr);
 }
 
 Buffer Program::add_norm(const Buffer* update, const Buffer& residual, const Norm& norm) {

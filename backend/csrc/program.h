@@ -63,7 +63,7 @@ class Program {
   Buffer select_outputs(const Buffer& x);
   // Calls the batch's `pause` with `number` and the buffer's rows, and then goes on.
   void pause(const Buffer& x, int number);
-  // These are in program_attention.cpp.
+  // These are in program_heads.cpp and program_attention.cpp.
   void norm_heads(const Buffer& qkv, const Norm& queries, const Norm& keys, const KvCache& cache);
   Buffer rotation(std::vector<double> frequencies, double amplitude, std::optional<int> stretch);
   void rotate_and_store(const Buffer& qkv, const Buffer* rotation, std::shared_ptr<KvCache> cache);

@@ -49,8 +49,7 @@ Buffer Program::mix_experts(const Buffer& x, const Buffer& logits, const Matrice
   require(top_k > 0 && top_k <= experts && x.per_output == logits.per_output, "the routing is wrong");
   require(up[0]->inputs == x.width && up[0]->outputs == 2 * down[0]->inputs,
           "the experts' widths do not fit");
-  const Buffer router = own(logits), inputs = prepared(x, up[0]->format);
-  const Buffer sorted = claim(inputs.width, x.per_output, top_k);
+  const Buffer router = own(logits), sorted = claim(x.width, x.per_output, top_k);
   const auto choices = std::make_shared<std::vector<Choice>>();
   // Where each expert's rows start, and where the last one's end.
   const auto bounds = std::make_shared<std::vector<int>>(experts + 1);
@@ -65,11 +64,11 @@ Buffer Program::mix_experts(const Buffer& x, const Buffer& logits, const Matrice
     std::partial_sum(bounds->begin(), bounds->end(), bounds->begin());
     for (Choice& choice : *choices) choice.place += (*bounds)[choice.expert];
   });
-  record_rowwise(sorted, [=, in = own(inputs), out = sorted.view()](const Batch&, int choice) {
+  record_rowwise(sorted, [=, in = own(x), out = sorted.view()](const Batch&, int choice) {
     std::copy_n(in.row(choice / top_k), in.width, out.row((*choices)[choice].place));
   });
   const Buffer hidden = activate(multiply(sorted, up, bounds), kind, true);
-  const Buffer answers = multiply(prepared(hidden, down[0]->format), down, bounds);
+  const Buffer answers = multiply(hidden, down, bounds);
   const Buffer result = buffer(answers.width, x.per_output);
   record_rowwise(result, [=, in = answers.view(), out = result.view()](const Batch&, int row) {
     float* __restrict sum = out.row(row);

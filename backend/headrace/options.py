@@ -121,9 +121,10 @@ class EngineOptions(SourceOptions, frozen=True):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where the model runs; auto takes a GPU if torch sees one."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """Type of the weights, activations and KV cache on a GPU; auto is float16 for a float16
-    checkpoint, else bfloat16. A CPU computes in float32, except that with bfloat16 one that has
-    AVX512-BF16 multiplies bfloat16 weights in that type."""
+    """The arithmetic. On a GPU, auto is float16 for a float16 checkpoint, else bfloat16. On a CPU,
+    auto gives a 16-bit checkpoint 16-bit integer products, and keeps a float32 one in float32."""
+    kv_cache_dtype: Literal["auto", "float32", "int16", "int8"] = "auto"
+    """Type of the KV cache on a CPU; auto is float32 if the arithmetic is, else int16."""
     gpu_memory_utilization: float = 0.9
     """Share of a GPU's memory to take. The KV cache gets what the weights and a step leave."""
     enforce_eager: bool = False
@@ -146,7 +147,7 @@ class EngineOptions(SourceOptions, frozen=True):
     """Reuse the cached start of a prompt across requests."""
     num_threads: Annotated[int | None, "the cores that this process may use", _FEW] = None
     """Threads for the CPU kernels."""
-    cpu_isa: Literal["auto", "avx512_vnni", "avx512", "avx2", "portable"] = "auto"
+    cpu_isa: Literal["auto", "avx512_vnni", "avx512", "avx_vnni", "avx2", "portable"] = "auto"
     """Instruction set of the CPU kernels; auto takes the fastest that runs here."""
     tensor_parallel_size: Annotated[int, _FEW] = 1
     """Ranks to share the model among: GPUs, or processes on CPUs."""

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import platform
+import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -49,8 +50,9 @@ class Peer:
     def prepare(self, jobs: list[Job], concurrency: int) -> None:
         self._prepared = self._context(concurrency, max(len(ids) + count for ids, count in jobs))
 
-    def run(self, jobs: list[Job], concurrency: int) -> int:
-        context = self._prepared
+    def run(self, jobs: list[Job], concurrency: int) -> tuple[int, float]:
+        """The tokens made, and when the first was."""
+        context, first_at = self._prepared, 0.0
         waiting, slots, made = jobs[::-1], dict[int, _Slot](), 0
         while waiting or slots:
             for free in sorted(set(range(concurrency)) - set(slots))[: len(waiting)]:
@@ -59,10 +61,11 @@ class Peer:
             for number, row in self._step(context, slots).items():
                 slot, made = slots[number], made + 1
                 slot.unread, slot.wanted = [int(self._row(context, row).argmax())], slot.wanted - 1
+                first_at = first_at or time.perf_counter()
                 if not slot.wanted:
                     llama.llama_memory_seq_rm(llama.llama_get_memory(context), number, -1, -1)
                     del slots[number]
-        return made
+        return made, first_at
 
     def logits(self, token_ids: list[int]) -> Any:
         context, slot, rows = self._context(1, len(token_ids)), _Slot(token_ids, 0, 0), []

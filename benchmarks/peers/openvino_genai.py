@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,9 @@ class Peer:
     def prepare(self, jobs: list[Job], concurrency: int) -> None:
         """Its cache serves any workload."""
 
-    def run(self, jobs: list[Job], concurrency: int) -> int:
-        waiting, running, made = jobs[::-1], list[Any](), 0
+    def run(self, jobs: list[Job], concurrency: int) -> tuple[int, float]:
+        """The tokens made, and when the first was."""
+        waiting, running, made, first_at = jobs[::-1], list[Any](), 0, 0.0
         while waiting or running:
             while waiting and len(running) < concurrency:
                 token_ids, wanted = waiting.pop()
@@ -46,11 +48,13 @@ class Peer:
                 prompt = openvino.Tensor(np.array([token_ids]))
                 running.append(self._pipeline.add_request(len(waiting), prompt, settings))
             self._pipeline.step()
+            if not first_at and running[0].can_read():
+                first_at = time.perf_counter()
             for handle in running[:]:
                 if handle.get_status() != genai.GenerationStatus.RUNNING:
                     made += len(handle.read_all()[0].generated_ids)
                     running.remove(handle)
-        return made
+        return made, first_at
 
     def logits(self, token_ids: list[int]) -> Any:
         file = self._folder / "openvino_model.xml"

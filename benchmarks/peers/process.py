@@ -40,7 +40,7 @@ class PeerProcess:
         answer = self._ask(jobs=pairs, concurrency=concurrency)
         if answer["tokens"] != sum(job.output_tokens for job in jobs):
             raise RuntimeError(f"{self.name} gave the wrong number of tokens")
-        return float(answer["seconds"])
+        return float(answer["after_first_token" if jobs[0].untimed_prompt else "seconds"])
 
     def logits(self, token_ids: list[int]) -> Tensor:
         with tempfile.NamedTemporaryFile(suffix=".npy") as file:

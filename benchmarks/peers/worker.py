@@ -36,8 +36,9 @@ def answers(peer: Any) -> Iterator[dict[str, Any]]:
         jobs = [Job(*job) for job in command["jobs"]]
         peer.prepare(jobs, command["concurrency"])
         start = time.perf_counter()
-        tokens = peer.run(jobs, command["concurrency"])
-        yield {"seconds": time.perf_counter() - start, "tokens": tokens}
+        tokens, first_at = peer.run(jobs, command["concurrency"])
+        end = time.perf_counter()
+        yield {"seconds": end - start, "after_first_token": end - first_at, "tokens": tokens}
 
 
 if __name__ == "__main__":

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from headrace import LLM, RaggedEngine, SamplingParams, StructuredOutputsParams
+from headrace import RaggedEngine, SamplingParams, StructuredOutputsParams
 from headrace.scheduling.costs import StepCosts
 from tests.support import checkpoints
 from tests.support.checkpoints import PIECES, oracle, tiny_llama, tiny_model
-from tests.support.cuda import DTYPES, assert_same_answers, cuda_llm, graph_replays
+from tests.support.cuda import DTYPES, assert_same_answers, cpu_llm, cuda_llm, graph_replays
 from tests.support.engines import assert_idle, chosen, random_prompt, stats
 
 pytestmark = [pytest.mark.triton_kernels, pytest.mark.usefixtures("on_kernels")]
@@ -66,7 +66,7 @@ def test_sixteen_bits_stay_close(tmp_path, write, dtype):
 
 def test_every_sampling_field_and_a_grammar(tmp_path):
     folder = checkpoints.sentencepiece_tokenizer(tiny_llama(tmp_path, vocab_size=len(PIECES) + 9))
-    cpu, prompt = LLM(folder), [20, 30, 40]
+    cpu, prompt = cpu_llm(folder), [20, 30, 40]
     usual = cpu.generate([prompt], SamplingParams(max_tokens=4))[0].token_ids
     liked = dict.fromkeys(checkpoints.piece_ids("▁one", "▁two", "▁three"), 30.0)
     fields = [
@@ -89,23 +89,25 @@ def test_every_sampling_field_and_a_grammar(tmp_path):
 def test_padding_in_a_graph_leaves_the_experts_right(tmp_path):
     llm, prompts = cuda_llm(checkpoints.tiny_granite_moe(tmp_path)), [[5], [6], [7]]
     params = SamplingParams(max_tokens=2, logprobs=0)
-    assert_same_answers(llm.generate(prompts, params), LLM(tmp_path).generate(prompts, params))
+    assert_same_answers(llm.generate(prompts, params), cpu_llm(tmp_path).generate(prompts, params))
     assert graph_replays(llm) > 1
 
 
 def test_a_sequence_rolls(tiny):
     options, prompt = {"max_model_len": 12, "context_overflow": "roll"}, random_prompt(10)
     params = SamplingParams(max_tokens=9, logprobs=0)
-    expected = LLM(tiny, **options).generate([prompt], params)
+    expected = cpu_llm(tiny, **options).generate([prompt], params)
     assert_same_answers(cuda_llm(tiny, **options).generate([prompt], params), expected)
-    assert chosen(expected[0].logprobs) != chosen(LLM(tiny).generate([prompt], params)[0].logprobs)
+    assert chosen(expected[0].logprobs) != chosen(
+        cpu_llm(tiny).generate([prompt], params)[0].logprobs
+    )
 
 
 def test_dynamic_ntk_stretches_each_sequence_by_its_own_prompt(tmp_path):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     folder = tiny_llama(tmp_path, rope_parameters=rope, max_position_embeddings=4)
     prompts, params = [random_prompt(9), random_prompt(3)], SamplingParams(max_tokens=2, logprobs=0)
-    expected = LLM(folder).generate(prompts, params)
+    expected = cpu_llm(folder).generate(prompts, params)
     assert_same_answers(cuda_llm(folder).generate(prompts, params), expected)
 
 
@@ -116,14 +118,19 @@ def test_drafts(tiny, monkeypatch, drafter):
     repeating = {20: 30.0} if drafter == "ngram" else {}
     # With a processor each draft is sampled in turn, and with none all at once.
     params = SamplingParams(max_tokens=9, logprobs=1, logit_bias=repeating, temperature=1, seed=0)
-    assert_same_answers(llm.generate([[20] * 3], params), LLM(tiny).generate([[20] * 3], params))
+    assert_same_answers(
+        llm.generate([[20] * 3], params), cpu_llm(tiny).generate([[20] * 3], params)
+    )
     assert stats(llm).accepted_draft_tokens >= 3
     assert_idle(llm)
 
 
 def test_the_ragged_engine_gives_logits_on_the_device(tiny):
     small = {"max_num_batched_tokens": 4, "kv_cache_tokens": 64}
-    ours, cpu = RaggedEngine(tiny, device="cuda", dtype="float32", **small), RaggedEngine(tiny)
+    ours, cpu = (
+        RaggedEngine(tiny, device="cuda", dtype="float32", **small),
+        RaggedEngine(tiny, dtype="float32"),
+    )
     steps = [([0, 1], [[5, 6], [7]]), ([1], [[8, 9]])]
     results = [ours.put(*step) for step in steps]  # the second must leave the first as it is
     for result, step in zip(results, steps, strict=True):

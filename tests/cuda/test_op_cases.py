@@ -18,6 +18,11 @@ def target(request):
 
 
 @pytest.fixture
+def cached(target):
+    return target
+
+
+@pytest.fixture
 def formatted(target):
     return target._replace(format=str(target.backend.dtype).removeprefix("torch."))
 

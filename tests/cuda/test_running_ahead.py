@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from headrace import LLM, EngineError, SamplingParams
+from headrace import EngineError, SamplingParams
 from headrace.engine.request import Abort
 from headrace.execution.runner import Pending
 from tests.support.checkpoints import tiny_gemma3, tiny_llama
-from tests.support.cuda import assert_same_answers, cuda_llm, graph_replays
+from tests.support.cuda import assert_same_answers, cpu_llm, cuda_llm, graph_replays
 from tests.support.engines import assert_idle, random_prompt, stats
 
 pytestmark = pytest.mark.usefixtures("on_fallbacks")
@@ -41,7 +41,7 @@ def record_calls(llm, monkeypatch):
 @pytest.mark.parametrize("write", [tiny_llama, tiny_gemma3])
 def test_it_gives_the_plain_loops_tokens_through_stops_and_preemptions(tmp_path, write):
     llm = cuda_llm(write(tmp_path), **CRAMPED)
-    expected = LLM(tmp_path, **CRAMPED).generate(PROMPTS, PARAMS)
+    expected = cpu_llm(tmp_path, **CRAMPED).generate(PROMPTS, PARAMS)
     assert_same_answers(llm.generate(PROMPTS, PARAMS), expected)
     assert {each.finish_reason for each in expected} == {"stop", "length", "capacity"}
     assert stats(llm).preemptions > 0 and stats(llm).prefix_cache_hit_tokens > 0
@@ -52,7 +52,7 @@ def test_it_gives_the_plain_loops_tokens_through_stops_and_preemptions(tmp_path,
 def test_blocks_that_filled_a_step_ahead_are_found_by_their_real_tokens(tiny):
     llm, params = cuda_llm(tiny), SamplingParams(max_tokens=40, logprobs=0)
     longer = PROMPTS[0] + llm.generate([PROMPTS[0]], params)[0].token_ids
-    assert_same_answers(llm.generate([longer], params), LLM(tiny).generate([longer], params))
+    assert_same_answers(llm.generate([longer], params), cpu_llm(tiny).generate([longer], params))
     assert stats(llm).prefix_cache_hit_tokens == 48
 
 
@@ -68,7 +68,7 @@ def test_a_step_is_launched_before_the_last_is_read_and_none_is_wasted(tiny, mon
 def test_cancels_harm_no_other_request(tiny):
     llm, rng = cuda_llm(tiny, **CRAMPED), random.Random(0)
     engine, params = llm.engine, SamplingParams(max_tokens=30)
-    expected = [each.token_ids for each in LLM(tiny).generate(PROMPTS[:4], params)]
+    expected = [each.token_ids for each in cpu_llm(tiny).generate(PROMPTS[:4], params)]
     outputs, cancelled = defaultdict(list), Counter()
     for step in range(400):
         while step < 300 and len(engine.requests) < 6:
@@ -99,7 +99,7 @@ def test_a_sequence_with_no_token_left_fails_alone(tiny):
         events += llm.engine.step()
     failure, *tokens = events
     assert failure.request is requests[0] and "no token could be chosen" in failure.message
-    assert [e.sample.token_id for e in tokens] == LLM(tiny).generate([7], plain)[0].token_ids
+    assert [e.sample.token_id for e in tokens] == cpu_llm(tiny).generate([7], plain)[0].token_ids
 
 
 @pytest.mark.parametrize("when", ["launch", "read"])
@@ -115,7 +115,7 @@ def test_a_step_that_fails_leaves_no_block_to_be_hit(tiny, monkeypatch, when):
     with pytest.raises(EngineError, match="failed in a step: the device is lost"):
         llm.generate([PROMPTS[3]], params)
     assert_same_answers(
-        llm.generate([PROMPTS[3]], params), LLM(tiny).generate([PROMPTS[3]], params)
+        llm.generate([PROMPTS[3]], params), cpu_llm(tiny).generate([PROMPTS[3]], params)
     )
     assert stats(llm).prefix_cache_hit_tokens == 0
     assert_idle(llm)

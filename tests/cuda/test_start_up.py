@@ -14,7 +14,7 @@ from headrace.ops.cuda.device import HostDouble
 from headrace.ops.device import CacheRoom
 from headrace.options import SourceOptions
 from headrace.store.source import Source
-from tests.support.cuda import assert_same_answers, cuda_llm, graph_replays
+from tests.support.cuda import assert_same_answers, cpu_llm, cuda_llm, graph_replays
 from tests.support.engines import stats
 
 pytestmark = pytest.mark.triton_kernels
@@ -27,7 +27,7 @@ def kernels_of(llm):
 
 
 def assert_serves_right(llm, folder):
-    assert_same_answers(llm.generate([[5, 6]], PARAMS), LLM(folder).generate([[5, 6]], PARAMS))
+    assert_same_answers(llm.generate([[5, 6]], PARAMS), cpu_llm(folder).generate([[5, 6]], PARAMS))
 
 
 def test_sound_kernels_are_all_checked_at_start_up_and_pass(tiny, caplog):

@@ -8,7 +8,7 @@ from benchmarks.long_prompts import LAYERS, WINDOW, measure, text_of, write_mode
 from headrace import LLM, SamplingParams
 from headrace_client import Client, ClientError
 from scripts.server import HEADRACE, launched
-from tests.support.checkpoints import SMOLLM, oracle
+from tests.support.checkpoints import ROUNDING, SMOLLM, oracle
 
 
 def test_a_request_may_roll_where_the_server_would_refuse(smollm):
@@ -31,7 +31,7 @@ def test_prompt_log_probabilities_come_once_and_only_on_request(smollm):
     logprobs = oracle(SMOLLM)(torch.tensor([ids])).logits[0].log_softmax(-1)
     first, *rest = smollm.client.stream(prompt, max_tokens=6, return_prompt_log_probs=True)
     expected = logprobs[range(len(ids) - 1), ids[1:]].tolist()
-    assert first.prompt_logprobs == pytest.approx(expected, abs=1e-3)
+    assert first.prompt_logprobs == pytest.approx(expected, abs=ROUNDING)
     assert rest and not any(piece.prompt_logprobs for piece in rest)
     # Triton leaks for an output that is empty.
     assert [] not in smollm.generate(text_input=prompt, max_tokens=1).values()

@@ -14,7 +14,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from transformers import AutoTokenizer
 
-from tests.support.checkpoints import PIECES, SMOLLM, oracle, piece_ids
+from tests.support.checkpoints import PIECES, ROUNDING, SMOLLM, oracle, piece_ids
 from tests.support.triton import strict_json, wait_for
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -138,9 +138,9 @@ def test_echoed_log_probabilities_are_those_of_transformers(smollm, max_tokens):
         rows = oracle(SMOLLM)(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
     assert (got.token_logprobs[0], got.top_logprobs[0]) == (None, None)
     expected = [row[token].item() for row, token in zip(rows, ids[1:], strict=True)]
-    assert got.token_logprobs[1:] == pytest.approx(expected, abs=1e-3)
+    assert got.token_logprobs[1:] == pytest.approx(expected, abs=ROUNDING)
     for row, top, token in zip(rows, got.top_logprobs[1:], got.tokens[1:], strict=True):
-        assert list(top.values())[:3] == pytest.approx(row.topk(3).values.tolist(), abs=1e-3)
+        assert list(top.values())[:3] == pytest.approx(row.topk(3).values.tolist(), abs=ROUNDING)
         assert token in top and len(top) <= 4
     assert "bytes:\\x9c" in got.tokens
     for token, offset in zip(got.tokens, got.text_offset, strict=True):

@@ -10,7 +10,7 @@ from openai import OpenAI
 from transformers import AutoTokenizer
 
 from tests.e2e.conftest import served
-from tests.support.checkpoints import GPT2, SMOLLM, oracle
+from tests.support.checkpoints import GPT2, ROUNDING, SMOLLM, oracle
 from tests.support.triton import Triton, as_list
 
 PROMPTS = [
@@ -37,11 +37,9 @@ def greedy(model, prompt_ids):
     return ids, torch.cat(output.logits).log_softmax(-1)[range(len(ids)), ids].tolist()
 
 
-def assert_matches_transformers(triton: Triton, name):
+def assert_matches_transformers(triton: Triton, name, tolerance):
     model, tokenizer = oracle(name), AutoTokenizer.from_pretrained(name)
     fields = {"max_tokens": TOKENS, "return_log_probs": True}
-    # Pythia's logits pass 1,000, where fp32 rounding alone moves transformers' own by 7e-4.
-    tolerance = 5e-3 if name == PYTHIA else 1e-3
     with ThreadPoolExecutor(12) as pool:
         whole = pool.map(lambda text: triton.generate(text_input=text, **fields), PROMPTS)
         events = pool.map(lambda text: triton.generate_stream(text_input=text, **fields), PROMPTS)
@@ -68,14 +66,15 @@ def assert_matches_transformers(triton: Triton, name):
 
 
 def test_smollm2_matches_transformers(smollm):
-    assert_matches_transformers(smollm, SMOLLM)
+    assert_matches_transformers(smollm, SMOLLM, ROUNDING)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [GPT2, PYTHIA, GRANITE])
-def test_other_models_match_transformers(model):
-    with served(model, "--kv-cache-tokens=2048") as triton:
-        assert_matches_transformers(triton, model)
+@pytest.mark.parametrize("model", [SMOLLM, GPT2, PYTHIA, GRANITE])
+def test_in_float32_models_match_transformers_closely(model):
+    with served(model, "--kv-cache-tokens=2048", "--dtype=float32") as triton:
+        # Pythia's logits pass 1,000, where fp32 rounding alone moves transformers' own by 7e-4.
+        assert_matches_transformers(triton, model, 5e-3 if model == PYTHIA else 1e-3)
         assert triton.metric("prefix_cache_hit_tokens_total") > 0
 
 

@@ -14,7 +14,10 @@ ROLL = SamplingParams(max_tokens=150, logprobs=0, prompt_logprobs=0, context_ove
 @pytest.mark.parametrize("write", [tiny_mistral, tiny_gemma3])
 def test_a_window_matches_transformers_chunked_with_the_cache_cold_and_warm(write, tmp_path):
     folder, prompt = write(tmp_path), random_prompt(150)
-    llm, params = LLM(folder, max_num_batched_tokens=29), SamplingParams(max_tokens=40, logprobs=0)
+    llm, params = (
+        LLM(folder, dtype="float32", max_num_batched_tokens=29),
+        SamplingParams(max_tokens=40, logprobs=0),
+    )
     [cold], [warm] = (llm.generate([prompt], params) for _ in range(2))
     assert warm == cold and stats(llm).prefix_cache_hit_tokens == 144
     logits = oracle(folder)(torch.tensor([prompt + cold.token_ids[:-1]])).logits[0, 149:]
@@ -35,7 +38,7 @@ def test_a_windowed_model_takes_a_prompt_larger_than_its_cache(tmp_path):
 def test_rolling_keeps_the_sinks_and_the_newest_tokens(tmp_path):
     """With one layer, keys do not depend on context, so a rolled cache equals a shortened text."""
     folder, prompt = tiny_llama(tmp_path, num_hidden_layers=1), random_prompt(700)
-    [result] = LLM(folder, max_model_len=50).generate([prompt], ROLL)
+    [result] = LLM(folder, dtype="float32", max_model_len=50).generate([prompt], ROLL)
     tokens = prompt + result.token_ids
     contexts = [tokens[:4] + tokens[end - 46 : end] for end in range(50, len(tokens))]
     logprobs = oracle(folder)(torch.tensor(contexts)).logits[:, -1].log_softmax(-1)
@@ -82,7 +85,7 @@ def test_what_cannot_roll_says_why(tiny, tmp_path):
 
 @pytest.mark.parametrize("chunk", [5, 512])
 def test_prompt_logprobs_match_transformers_though_the_prompt_is_cached(tiny, chunk):
-    llm, prompt = LLM(tiny, max_num_batched_tokens=chunk), random_prompt(300)
+    llm, prompt = LLM(tiny, dtype="float32", max_num_batched_tokens=chunk), random_prompt(300)
     assert llm.generate([prompt], SamplingParams(max_tokens=1))[0].prompt_logprobs is None
     [result] = llm.generate([prompt], SamplingParams(max_tokens=2, prompt_logprobs=2, n=2))
     logprobs = oracle(tiny)(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)

@@ -28,7 +28,7 @@ def gemma(tmp_path_factory):
 @pytest.mark.parametrize("family", ["tiny", "gemma"])
 def test_can_schedule_and_query_agree_with_put_and_a_refusal_changes_nothing(family, request):
     folder = request.getfixturevalue(family)
-    engine, seen = RaggedEngine(folder, **LIMITS), Counter()
+    engine, seen = RaggedEngine(folder, dtype="float32", **LIMITS), Counter()
     empty, texts = engine.free_blocks, [random_prompt(100, uid) for uid in range(6)]
     expected = oracle(folder)(torch.tensor(texts)).logits.detach()
     uid = st.integers(0, 5)

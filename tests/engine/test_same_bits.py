@@ -31,6 +31,12 @@ CASES = [
 CASES += [(model, "auto", "none", "auto") for model in (*list(WRITERS)[2:], SMOLLM)]
 CASES += [("qwen2_moe", "auto", "int8", "auto"), ("granite_moe", "portable", "int4", "auto")]
 CASES += [
+    ("llama", isa, "none", "float32")
+    for isa in ("auto", "avx2")
+    if isa in ("auto", *instruction_sets())
+]
+CASES += [("llama", "portable", "none", "float16"), ("granite_moe", "auto", "none", "float32")]
+CASES += [
     pytest.param((model, "auto", "none", "bfloat16"), marks=needs_bfloat16)
     for model in ("llama", "mixtral")
 ]

@@ -67,7 +67,7 @@ def test_output_is_the_same_to_the_bit(tmp_path, write, options, drafter):
     for _ in range(2):  # the second time from blocks that drafts have been through
         assert llm.generate(PROMPTS, PARAMS) == expected
     counts = stats(llm)
-    assert 40 < counts.accepted_draft_tokens < counts.draft_tokens
+    assert 30 < counts.accepted_draft_tokens < counts.draft_tokens
     assert counts.prefix_cache_hit_tokens > 0
     assert (counts.preemptions > 0) == ("kv_cache_tokens" in options)
     assert_idle(llm)

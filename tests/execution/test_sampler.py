@@ -21,7 +21,7 @@ LENGTH = 60
 
 @pytest.fixture(scope="module")
 def llm(tiny):
-    return LLM(tiny)
+    return LLM(tiny, dtype="float32")
 
 
 @pytest.fixture(scope="module")

@@ -36,7 +36,7 @@ def output(folder):
 @pytest.mark.parametrize("model_type", ["llama", "cohere2"])
 def test_the_index_decides_and_a_bad_shard_is_named(tmp_path, model_type):
     whole, folder = tiny_model(tmp_path / "whole", model_type), tmp_path / "sharded"
-    oracle(whole).save_pretrained(folder, max_shard_size="100KB")
+    oracle(whole).bfloat16().save_pretrained(folder, max_shard_size="50KB")
     shards = sorted(folder.glob("*.safetensors"))
     assert len(shards) > 2
     zeros = {name: 0 * tensor for name, tensor in load_file(whole / "model.safetensors").items()}

@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from headrace import LLM, ExportError, InvalidOptionError, ModelError, RaggedEngine, SamplingParams
 from headrace.engine.export import export_model
@@ -63,10 +65,31 @@ def test_an_export_that_the_release_wrote_still_opens(kind, caplog):
     caplog.set_level(logging.INFO)
     expected = json.loads((FIXTURES / f"export-format-1{kind}.json").read_text())
     params = SamplingParams(max_tokens=len(expected["token_ids"]), logprobs=0, ignore_eos=True)
-    [result] = LLM(FIXTURES / f"export-format-1{kind}").generate(expected["prompt"], params)
-    assert result.token_ids == expected["token_ids"]
-    assert result.outputs[0].cumulative_logprob == pytest.approx(expected["logprob"], abs=1e-3)
+    for dtype, tolerance in (("float32", 1e-3), ("auto", 0.02)):
+        [result] = LLM(FIXTURES / f"export-format-1{kind}", dtype=dtype).generate(
+            expected["prompt"], params
+        )
+        assert result.token_ids == expected["token_ids"]
+        assert result.outputs[0].cumulative_logprob == pytest.approx(
+            expected["logprob"], abs=tolerance
+        )
     assert "runs on the tuned decoder" in caplog.text and "Warning" not in caplog.text
+
+
+def test_the_releases_int8_weights_are_never_rounded_again(tmp_path):
+    released = FIXTURES / "export-format-1-gpt2-int4"  # whose head is int8
+    RaggedEngine(released, quantization="int4").serialize(tmp_path / "again")
+    before, after = (
+        {
+            name: each
+            for file in folder.glob("*.safetensors")
+            for name, each in load_file(file).items()
+        }
+        for folder in (released, tmp_path / "again")
+    )
+    assert any(each.dtype == torch.int8 for each in before.values())
+    assert before.keys() == after.keys() and all(before[name].equal(after[name]) for name in before)
+    assert output(tmp_path / "again") == output(released)
 
 
 def flip_last_byte(file):

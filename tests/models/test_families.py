@@ -22,8 +22,10 @@ from tests.support.checkpoints import (
     tiny_mistral,
     tiny_model,
 )
-from tests.support.engines import distance
+from tests.support.engines import distance, divergence
 
+# Those with VNNI differ from these only in their integer kernels.
+FLOAT_KERNELS = [name for name in instruction_sets() if "vnni" not in name]
 LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
 ALL_FULL = {"layer_types": ["full_attention"] * 2}
 GEMMA_ROPES = {
@@ -101,8 +103,9 @@ def test_logits_match_transformers_and_would_not_without_the_feature(case, tmp_p
     write, config, feature = CASES[case]
     folder = write(tmp_path / "model", **config)
     with caplog.at_level(logging.INFO, "headrace"):
-        for name in instruction_sets():
+        for name in FLOAT_KERNELS:
             assert distance(folder, oracle(folder), cpu_isa=name) < 1e-3
+        assert divergence(folder, oracle(folder), dtype="float16") < 2e-4
     assert "runs on the tuned decoder" in caplog.text and "Warning" not in caplog.text
 
     without = shutil.copytree(folder, tmp_path / "without")
@@ -122,6 +125,24 @@ def test_shapes_that_fill_no_tile(tmp_path, head_dim, heads, kv_heads):
     folder = tiny_qwen3(tmp_path, hidden_size=105, intermediate_size=131, vocab_size=1009, **shape)
     for name in instruction_sets():
         assert distance(folder, oracle(folder), cpu_isa=name) < 1e-3
+        assert divergence(folder, oracle(folder), cpu_isa=name, dtype="float16") < 2e-4
+
+
+@pytest.mark.parametrize(
+    ("stored", "rounds"), [(torch.bfloat16, True), (torch.float16, True), (torch.float32, False)]
+)
+def test_by_default_only_a_16_bit_checkpoint_is_rounded(tmp_path, caplog, stored, rounds):
+    folder = tiny_llama(tmp_path, dtype=stored)
+    with caplog.at_level(logging.INFO, "headrace"):
+        gap = distance(folder, oracle(folder), dtype="auto")
+    if rounds and instruction_sets() != ["portable"]:
+        assert 1e-4 < gap < 0.05 and "as 12-bit integers, int16 KV cache" in caplog.text
+    else:
+        assert gap < 1e-4 and "in float32, float32 KV cache" in caplog.text
+
+
+def test_an_int8_cache_stays_close(tiny):
+    assert 1e-5 < divergence(tiny, oracle(tiny), kv_cache_dtype="int8") < 3e-3
 
 
 def test_gemma3_with_a_vision_tower_runs_as_text(tmp_path, caplog):

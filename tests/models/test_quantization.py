@@ -34,7 +34,7 @@ def test_an_export_keeps_the_quantization_to_the_bit(write, tmp_path):
         )
         # The typical row, since rounding now and then sends a token to another expert.
         errors.append(((ours - whole).norm(dim=1) / whole.norm(dim=1)).median())
-    assert 1e-3 < errors[0] < 0.05 and 3 * errors[0] < errors[1] < 0.7
+    assert 1e-3 < errors[0] < 0.08 and 3 * errors[0] < errors[1] < 0.7
     assert size(tmp_path / "int4") < size(tmp_path / "int8") < size(source)
     with pytest.raises(InvalidOptionError, match="'int4', but this export is int8 already"):
         LLM(tmp_path / "int8", quantization="int4")

@@ -73,7 +73,7 @@ def test_longrope_takes_its_factors_from_max_model_len_and_rotates_a_part_of_eac
     folder, long, short = tiny_phi4(tmp_path), random_prompt(100), random_prompt(20)
 
     def gap(prompt, **options):
-        ours = RaggedEngine(folder, **options).put([0], [prompt])[0]
+        ours = RaggedEngine(folder, dtype="float32", **options).put([0], [prompt])[0]
         return (ours - oracle(folder)(torch.tensor([prompt])).logits[0, -1]).abs().max()
 
     # transformers goes by the prompt's own length.
@@ -100,7 +100,7 @@ def pinned(folder, length):
 def test_dynamic_ntk_is_fixed_by_each_prompt_through_preemption_and_the_prefix_cache(dynamic):
     # They start alike, but only the two within the trained length may share blocks.
     prompts = [random_prompt(150)[:length] for length in (40, 60, 100, 150)]
-    llm = LLM(dynamic, max_num_batched_tokens=23, kv_cache_tokens=208)
+    llm = LLM(dynamic, dtype="float32", max_num_batched_tokens=23, kv_cache_tokens=208)
     results = llm.generate(prompts, SamplingParams(max_tokens=40, logprobs=0))
     assert stats(llm).preemptions > 0 and stats(llm).prefix_cache_hit_tokens == 32
     for prompt, result in zip(prompts, results, strict=True):

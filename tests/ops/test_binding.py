@@ -57,7 +57,9 @@ class Caller:
         if isinstance(value, float):
             return rng.choice(REALS)
         if isinstance(value, str):
-            return rng.choice(["float32", "bfloat16", "bfloat16_pairs", "int8", "int4", "", 5])
+            return rng.choice(
+                ["float32", "bfloat16", "bfloat16_pairs", "float32_as_int12", "int8", "int4", "", 5]
+            )
         if isinstance(value, int):
             return rng.choice([value - 1, value + 1, value * 2, rng.choice(EDGES)])
         return None
@@ -85,11 +87,20 @@ def test_packing_and_quantizing(processor):
     for _ in range(60):
         outputs, inputs = call.rng.randint(1, 70), call.rng.randint(1, 140)
         weights = floats(outputs, inputs).view(np.uint8)
-        kind, size, width = call.rng.choice([(INT8, 64, 64), ("int4", 32, 16)])
+        kind, size, width = call.rng.choice(
+            [(INT8, 64, 64), ("int8_rotated", 64, 64), ("int4", 32, 16)]
+        )
         groups = -(-inputs // size)
         codes = np.zeros((outputs, groups * width), np.uint8)
         scales = np.zeros((outputs, groups * 2), np.uint8)
-        call(processor.pack, weights, F32, inputs, None, floats(outputs))
+        call(
+            processor.pack,
+            weights,
+            call.rng.choice([F32, "float32_as_int12"]),
+            inputs,
+            None,
+            floats(outputs),
+        )
         call(processor.quantize, weights, F32, inputs, kind, codes, scales)
         call(processor.pack, codes, kind, inputs, scales, floats(outputs))
     call.assert_both_took_and_refused("pack", "quantize")
@@ -117,7 +128,7 @@ def test_batches(processor):
         qkv = program.embed(matrix(processor, 9, 4 * dim), learned, 1.0, first_id)
         rotation = program.rotation([0.5] * (dim // 2), 1.0, 0)
         for group in range(2):
-            cache = _native.KvCache(group, blocks, 1, dim)
+            cache = processor.kv_cache(rng.choice([F32, "int16", INT8]), group, blocks, 1, dim)
             program.rotate_and_store(qkv, rotation, cache)
             program.pause(program.select_outputs(program.attention(qkv, rotation, cache, 1.0)), 0)
         keeps = [(rng.choice([0, 1, 20, 70]), rng.choice([0, 4])) for _ in range(2)]
@@ -133,7 +144,9 @@ def test_ops_in_any_order_on_any_buffers(processor):
     widths = [1, 4, 8, 12, 16, 33]
     matrices = [matrix(processor, outputs, inputs) for outputs in widths for inputs in widths]
     norms = [_native.Norm([1.0] * n, [0.0] * m, 1e-5, True) for n in widths for m in (0, 4)]
-    caches = [_native.KvCache(0, 1, *shape) for shape in [(1, 4), (2, 1), (1, 11), (2, 2)]]
+    caches = [
+        processor.kv_cache("int16", 0, 1, *shape) for shape in [(1, 4), (2, 1), (1, 11), (2, 2)]
+    ]
     ups = [[matrix(processor, 8, 4)] * count for count in (0, 1, 4, 4)] + [matrices[:4]]
     downs = [[matrix(processor, 12, 4)] * count for count in (1, 4, 4)] + [[None] * 4]
     foreign = _native.Program(processor, 1, 1).buffer(12)
@@ -177,12 +190,12 @@ def test_ops_in_any_order_on_any_buffers(processor):
 
 
 def test_sizes_that_would_overflow_are_refused(processor):
-    wide, one_head = _native.Program(processor, 1, 1), _native.KvCache(0, 1, 1, 1)
+    wide, one_head = _native.Program(processor, 1, 1), processor.kv_cache("int16", 0, 1, 1, 1)
     for make, message in [
         (lambda: _native.Processor("portable", 2**31 - 1), "threads"),
         (lambda: _native.Program(processor, 2**31 - 1, 1), "too many rows"),
         (lambda: _native.Program(processor, 2**20, 1).buffer(2**22), "too large"),
-        (lambda: _native.KvCache.block_bytes(-1, 8), "heads"),
+        (lambda: processor.block_bytes(F32, -1, 8), "heads"),
         (lambda: wide.attention(wide.buffer(2**27), None, one_head, 1.0), "too many heads"),
     ]:
         with pytest.raises(ValueError, match=message):

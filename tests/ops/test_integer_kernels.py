@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from headrace.ops.cpu.backend import CpuBackend
-from headrace.ops.quantized import FORMATS, INT4, Quantized
+from headrace.ops.quantized import FORMATS, INT4, INT8_ROTATED, Quantized
 from tests.support.kernels import assert_matches, rows_of, run, seeded
-from tests.support.reference import dequantized
+from tests.support.reference import dequantized, hadamard
 
 pytestmark = pytest.mark.parametrize("to", FORMATS.values(), ids=FORMATS)
 
@@ -15,11 +15,11 @@ def product(weight, bias=None):
 
 def test_the_largest_codes_overflow_no_sum(cpu, to):
     (_, width), scales = to.shapes(1, 256)[0], torch.ones(to.shapes(4, 256)[1]).bfloat16()
-    patterns = (
-        [[0, 0], [255, 255], [255, 0], [0, 255]] if to is INT4 else [[-128, 127], [127] * 2] * 2
-    )
+    low, high = torch.iinfo(to.dtype).min, torch.iinfo(to.dtype).max
+    patterns = [[low, low], [high, high], [high, low], [low, high]]
     codes = torch.tensor(patterns, dtype=to.dtype).repeat(1, width // 2)
     x = torch.tensor([[1.0] * 4, [-1.0] * 4, [1, 1, -1, -1], [-1, -1, 1, 1]]).repeat(1, 64)
+    x = hadamard(x) if to is INT8_ROTATED else x
     assert_matches(cpu, rows_of(4), x, product(Quantized(to, codes, scales, 256)), tolerance=1e-3)
 
 

@@ -14,7 +14,7 @@ import torch
 from headrace import LLM, EngineError, ModelError, RaggedEngine, SamplingParams
 from scripts.server import Ports
 from tests.support.checkpoints import edit_tensors, tiny_gemma3, tiny_llama
-from tests.support.cuda import assert_same_answers, cuda_llm
+from tests.support.cuda import assert_same_answers, cpu_llm, cuda_llm
 from tests.support.engines import random_prompt, stats
 from tests.support.ranks import followers
 
@@ -24,12 +24,12 @@ CRAMPED = {"kv_cache_tokens": 160, "max_num_batched_tokens": 23, "max_model_len"
 
 def test_ranks_give_one_ranks_tokens_the_same_bits_in_any_batch_and_end_with_the_engine(tmp_path):
     folder = tiny_gemma3(tmp_path)
-    llm = LLM(folder, tensor_parallel_size=2, speculative=folder, **CRAMPED)
+    llm = LLM(folder, dtype="float32", tensor_parallel_size=2, speculative=folder, **CRAMPED)
     # All are admitted, and outgrow the cache together however many drafts each step takes.
     prompts = [random_prompt(length) for length in (5, 12, 30)]
     params = SamplingParams(max_tokens=70, logprobs=1, prompt_logprobs=0, temperature=0.7, seed=1)
     together = llm.generate(prompts, params)
-    assert_same_answers(together, LLM(folder).generate(prompts, params))
+    assert_same_answers(together, LLM(folder, dtype="float32").generate(prompts, params))
     assert together == [llm.generate([prompt], params)[0] for prompt in prompts]
     assert stats(llm).preemptions > 0
 
@@ -44,12 +44,25 @@ def test_ranks_give_one_ranks_tokens_the_same_bits_in_any_batch_and_end_with_the
     assert not follower.is_running()
 
 
+def test_every_rank_rounds_as_rank_0_does(tmp_path):
+    """Without its share of the int8 cache's error, the result would be far from one rank's."""
+    folder, step = tiny_llama(tmp_path, num_hidden_layers=1), ([0], [PROMPTS[2]])
+    exact = RaggedEngine(folder, dtype="float32").put(*step)
+    one, two = (
+        RaggedEngine(
+            folder, dtype="float32", kv_cache_dtype="int8", tensor_parallel_size=ranks
+        ).put(*step)
+        for ranks in (1, 2)
+    )
+    assert (two - one).norm() < 0.05 * (exact - one).norm()
+
+
 def test_the_ragged_engine_runs_an_export_and_exports_the_whole_model(tiny, tmp_path):
     whole = RaggedEngine(tiny)
     whole.serialize(tmp_path / "first")
     engine = RaggedEngine(tmp_path / "first", tensor_parallel_size=2)
     for step in (([0, 1], PROMPTS[:2]), ([1, 2], [[7], PROMPTS[2]])):
-        torch.testing.assert_close(engine.put(*step), whole.put(*step), atol=1e-3, rtol=0)
+        torch.testing.assert_close(engine.put(*step), whole.put(*step), atol=0.03, rtol=0)
     engine.serialize(tmp_path / "second")
     again = RaggedEngine(tmp_path / "second").put([0], PROMPTS[:1])
     assert again.equal(RaggedEngine(tiny).put([0], PROMPTS[:1]))
@@ -61,7 +74,7 @@ def test_the_ragged_engine_runs_an_export_and_exports_the_whole_model(tiny, tmp_
 def test_the_gpu_path_runs_a_step_ahead_on_every_rank(tiny):
     llm, params = cuda_llm(tiny, tensor_parallel_size=2), SamplingParams(max_tokens=4, logprobs=0)
     prompts = [[5, 300], [200] * 5]
-    assert_same_answers(llm.generate(prompts, params), LLM(tiny).generate(prompts, params))
+    assert_same_answers(llm.generate(prompts, params), cpu_llm(tiny).generate(prompts, params))
     assert llm.engine.runs_ahead
 
 

@@ -14,6 +14,10 @@ GPT2 = "openai-community/gpt2"
 TINY_VOCAB = 333
 
 
+# How far the default arithmetic may move a log probability of those models.
+ROUNDING = 0.06
+
+
 def save_random(model, folder, dtype):
     # Large weights, and norms and biases away from 1 and 0, so that a wrong setting shows.
     generator = torch.Generator().manual_seed(0)

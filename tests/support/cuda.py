@@ -29,6 +29,10 @@ def graph_replays(llm):
     return llm.engine.runner.forward.replays
 
 
+def cpu_llm(folder, **options):
+    return LLM(folder, dtype="float32", **options)
+
+
 def assert_same_answers(results, expected):
     """Tokens and ranks are equal. Log probabilities are as close as float32 leaves them."""
 

@@ -41,13 +41,28 @@ def ragged_logits(folder, prompts, **options):
     ]
 
 
-def distance(folder, model, **options):
-    """The largest difference between our logits for `folder` and a transformers model's."""
+def logits_beside(folder, model, **options):
+    """Ours for `folder`, and a transformers model's."""
     prompts = [random_prompt(length) for length in (150, 97, 40)]
-    results = zip(prompts, ragged_logits(folder, prompts, **options), strict=True)
+    results = ragged_logits(folder, prompts, **options)
     with torch.no_grad():
-        gaps = [model(torch.tensor([ids])).logits[0, at] - rows for ids, (rows, at) in results]
-    return torch.cat(gaps).abs().max().item()
+        theirs = [
+            model(torch.tensor([ids])).logits[0, at]
+            for ids, (_, at) in zip(prompts, results, strict=True)
+        ]
+    return torch.cat([rows for rows, _ in results]), torch.cat(theirs)
+
+
+def distance(folder, model, **options):
+    """The largest difference between those, in float32."""
+    ours, theirs = logits_beside(folder, model, **{"dtype": "float32"} | options)
+    return (ours - theirs).abs().max().item()
+
+
+def divergence(folder, model, **options):
+    """The KL that nine rows in ten stay below. Now and then rounding changes a token's experts."""
+    ours, theirs = (each.log_softmax(-1) for each in logits_beside(folder, model, **options))
+    return (theirs.exp() * (theirs - ours)).sum(-1).quantile(0.9).item()
 
 
 def chosen(entries):

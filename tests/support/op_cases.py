@@ -1,6 +1,7 @@
 """The one list of op cases. tests/ops runs it on each instruction set, tests/cuda on a GPU.
 
-Each gives it a `target`; `formatted`, which is that with each weight format; and a `sampler`.
+Each gives it a `target`; `formatted`, which is that with each weight format;
+`cached`, which is that with each type of KV cache; and a `sampler`.
 """
 
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import torch
 from headrace.cache_spec import CacheSpec, Pool
 from headrace.ops.batch import Batch, Span
 from headrace.ops.interface import Routing
-from headrace.ops.quantized import FORMATS, INT4
+from headrace.ops.quantized import FORMATS
 from headrace.ops.sampling import Draw
 from headrace.scheduling.cache_layout import blocks_spanned
 from headrace.step import BLOCK_TOKENS, Columns, Retention
@@ -27,7 +28,7 @@ from tests.support.kernels import (
     seeded,
     shuffled_tables,
 )
-from tests.support.reference import ReferenceBackend
+from tests.support.reference import ReferenceBackend, hadamard
 
 
 class Target(NamedTuple):
@@ -48,20 +49,22 @@ class Target(NamedTuple):
         weight = self.random(outputs, inputs) / 2 ** (inputs.bit_length() // 2)
         if self.format in FORMATS:
             return self.backend.quantize(weight, FORMATS[self.format])
-        return weight.to(getattr(torch, self.format.removesuffix("_pairs")))
+        return weight.to(getattr(torch, self.format.split("_")[0]))
 
     def as_multiplied(self, x):
         """Some formats round the inputs of a product."""
-        if self.format == "int4":
-            return torch.cat([_rounded(group, 127) for group in x.split(INT4.group, -1)], -1)
-        if self.format == "int8":
-            return _rounded(x, 32767)
+        if self.format == "int8_rotated":
+            levels = 127 if self.backend.instruction_set.endswith("vnni") else 32767
+            return hadamard(_rounded(hadamard(x), 64, levels))[:, : x.shape[1]]
+        if self.format in FORMATS:
+            return _rounded(x, FORMATS[self.format].group, 127 if self.format == "int4" else 32767)
         return x.bfloat16().float() if self.format == "bfloat16_pairs" else x
 
 
-def _rounded(x, levels):
-    step = (x.abs().amax(-1, keepdim=True) / levels).clamp(min=1e-30)
-    return (x * (1 / step)).round() * step
+def _rounded(x, group, levels):
+    groups = x.split(group, -1)
+    steps = [(each.abs().amax(-1, keepdim=True) / levels).clamp(min=1e-30) for each in groups]
+    return torch.cat([(g * (1 / s)).round() * s for g, s in zip(groups, steps, strict=True)], -1)
 
 
 def assert_the_last_row_is_the_same_alone(target, x, op, result):
@@ -96,7 +99,8 @@ def test_embedding_with_positions_and_selected_outputs(formatted):
     def op(backend, ops, _):
         return ops.embed(backend.pack_matrix(tokens), backend.pack_matrix(positions), 1.5)
 
-    tolerance = formatted.tolerance * (formatted.backend.dtype != torch.float32)
+    is_exact = formatted.backend.dtype == torch.float32 and "int12" not in formatted.format
+    tolerance = formatted.tolerance * (not is_exact)
     assert_matches(formatted.backend, batch, tokens, op, tolerance)
 
 
@@ -120,7 +124,14 @@ def mixture(target, experts, width, hidden, routing):
 
 def test_experts(formatted):
     # Inputs are rounded twice, the second time from values that already differ a little.
-    tolerance = {"int8": 1e-3, "int4": 0.1, "bfloat16_pairs": 0.03}.get(formatted.format)
+    tolerances = {
+        "int8": 1e-3,
+        "int8_rotated": 0.1,
+        "int4": 0.1,
+        "bfloat16_pairs": 0.03,
+        "bfloat16_as_int12": 0.01,
+    }
+    tolerance = tolerances.get(formatted.format)
     for seed in formatted.seeds(6):
         rng, count = seeded(seed), [40, 3, 1, 200, 7, 19][seed]
         experts = rng.randint(2, 9)
@@ -208,23 +219,23 @@ def test_activation(target, kind, gated):
 
 
 @pytest.mark.parametrize("head_dim", [6, 24, 64, 80, 128])
-def test_decode_and_prefill_in_one_batch(target, head_dim):
-    for seed in target.seeds(6):
+def test_decode_and_prefill_in_one_batch(cached, head_dim):
+    for seed in cached.seeds(6):
         rng = seeded(seed * 1000 + head_dim)
         starts = [rng.randint(1, 300), *rng.choices([0, 1, 15, 16, 63, 64, 127, 128], k=3)]
-        longest = rng.randint(25, 45 if target.is_slow else 120)
+        longest = rng.randint(25, 45 if cached.is_slow else 120)
         spans = [
             Span(row, starts[row], length, columns=Columns(stretch=rng.choice([1, 2.5])))
             for row, length in enumerate(rng.sample([1, 1, rng.randint(2, 9), longest], 4))
         ]
         pairs = [head_dim // 2, 0, head_dim // 3][(seed + head_dim) % 3]
-        assert_attention_matches(target, rng, head_dim, *after_history(rng, spans), pairs)
+        assert_attention_matches(cached, rng, head_dim, *after_history(rng, spans), pairs)
 
 
 @pytest.mark.parametrize("sinks", [0, 4])
 @pytest.mark.parametrize("window", [1, 16, 60, 200])
-def test_windows_and_sinks_as_the_block_table_goes_round(target, sinks, window):
-    for seed in range(1 if target.is_slow else 4):
+def test_windows_and_sinks_as_the_block_table_goes_round(cached, sinks, window):
+    for seed in range(1 if cached.is_slow else 4):
         rng, keep = seeded(1000 * seed + window + sinks), (Retention(window + seed * 4, sinks),)
         tables = shuffled_tables(rng, 4, 1 + blocks_spanned(keep[0], 30))
         ring = tables.shape[2] * BLOCK_TOKENS
@@ -238,15 +249,23 @@ def test_windows_and_sinks_as_the_block_table_goes_round(target, sinks, window):
         batch = batch_of([Span(row, *span, keep) for row, span in enumerate(spans)], tables)
         head_dim = rng.choice([6, 32])
         pairs = {1: 0, 60: head_dim // 3}.get(window, head_dim // 2)
-        assert_attention_matches(target, rng, head_dim, history, batch, pairs)
+        assert_attention_matches(cached, rng, head_dim, history, batch, pairs)
 
 
-def test_positions_may_pass_32_bits(target):
+def test_positions_may_pass_32_bits(cached):
     rng, keep, far = seeded(0), (Retention(20, 4),), 2**32 + 5
     tables = shuffled_tables(rng, 1, 8)
     history = [batch_of([Span(0, start, 32, keep)], tables) for start in (0, far - 32)]
     batch = batch_of([Span(0, far, 3, keep)], tables)
-    assert_attention_matches(target, rng, 32, history, batch, pairs=16)
+    assert_attention_matches(cached, rng, 32, history, batch, pairs=16)
+
+
+def test_histories_of_several_segments(cached):
+    rng = seeded(0)
+    spans = [Span(0, 1100, 1), Span(1, 505, 9), Span(2, 40, 1), Span(3, 490, 40)]
+    assert_attention_matches(
+        cached, rng, 32, *after_history(rng, spans[: 2 if cached.is_slow else 4]), 16, sharers=3
+    )
 
 
 @pytest.mark.parametrize("width", [1, 7, 333, 9001])

@@ -7,7 +7,7 @@ import torch
 from headrace.ops.cuda import fallback
 from headrace.ops.cuda.backend import CudaBackend
 from headrace.ops.cuda.device import HostDouble
-from headrace.ops.quantized import INT4, Quantized
+from headrace.ops.quantized import INT4, INT8_ROTATED, Quantized
 
 
 class Unchecked:
@@ -24,12 +24,22 @@ class Unchecked:
         return getattr(import_module(f"headrace.ops.cuda.kernels.{name}"), name)
 
 
+def hadamard(x):
+    """Of each 64 numbers of a row, which is padded to whole groups."""
+    rows, x = len(x), torch.nn.functional.pad(x, (0, -x.shape[1] % 64)) / 8
+    for distance in (1, 2, 4, 8, 16, 32):
+        low, high = x.reshape(-1, 2, distance).unbind(1)
+        x = torch.stack([low + high, low - high], 1)
+    return x.view(rows, -1)
+
+
 def dequantized(weight):
-    codes = weight.codes.float()
+    codes = weight.codes.float() - 128 * (weight.format is INT8_ROTATED)
     if weight.format is INT4:
         codes = torch.stack([codes % 16, codes // 16], -1).flatten(1) - 8
     scales = weight.scales.float().repeat_interleave(weight.format.group, 1)
-    return (codes * scales)[:, : weight.inputs]
+    plain = hadamard(codes * scales) if weight.format is INT8_ROTATED else codes * scales
+    return plain[:, : weight.inputs]
 
 
 class ReferenceBackend(CudaBackend):

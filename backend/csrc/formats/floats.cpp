@@ -1,32 +1,10 @@
 // Floats keep their type. A panel has a line of 32 weights for each input, or for each pair of them.
-#include <algorithm>
+#include "floats.h"
 
-#include "layout.h"
+#include <algorithm>
 
 namespace headrace {
 namespace {
-
-struct Float32 {
-  using Word = float;
-  static constexpr int kInputsALine = 1;
-  static float widened(float word) { return word; }
-  static size_t place(int column, size_t input) { return input * kPanelColumns + column; }
-};
-
-struct Float16 : Float32 {
-  using Word = uint16_t;
-  static float widened(uint16_t half) {
-    const uint32_t magnitude = half & 0x7fff;
-    const float value = magnitude >= 0x7c00 ? from_bits(magnitude << 13 | 0x7f800000)
-                                            : from_bits(magnitude << 13) * 0x1p112f;
-    return half & 0x8000 ? -value : value;
-  }
-};
-
-struct Bfloat16 : Float16 {
-  static float widened(uint16_t half) { return from_bf16(half); }
-  static size_t place(int column, size_t input) { return input * kPanelColumns + bf16_place(column); }
-};
 
 struct Bfloat16Pairs : Bfloat16 {
   static constexpr int kInputsALine = 2;
@@ -60,9 +38,7 @@ constexpr Layout layout_of() {
       row[input] += Type::widened(word_at<Word>(panel, Type::place(column, input)));
     }
   };
-  layout.widen = [](const uint8_t* weights, int inputs, float* row) {
-    for (int i = 0; i < inputs; ++i) row[i] = Type::widened(word_at<Word>(weights, i));
-  };
+  layout.widen = widen<Type>;
   return layout;
 }
 

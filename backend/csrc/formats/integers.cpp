@@ -6,20 +6,21 @@ namespace {
 
 constexpr size_t kScaleLineBytes = 2 * kPanelColumns;
 
-// A line has two inputs for each column.
+// A line has so many inputs for each column. A code is stored plus one zero, and packed plus another.
+template <int Inputs, int StoredZero, int PackedZero>
 struct Int8 {
   static constexpr int kGroup = kInt8Group, kBits = 8;
   static size_t place(int column, int input) {
-    return (input / 2 * kPanelColumns + column) * 2 + input % 2;
+    return (input / Inputs * kPanelColumns + column) * Inputs + input % Inputs;
   }
   static void pack(const uint8_t* from, int column, char* codes) {
-    for (int i = 0; i < kGroup; i += 2) std::memcpy(codes + place(column, i), from + i, 2);
+    for (int i = 0; i < kGroup; ++i) codes[place(column, i)] = char(from[i] - StoredZero + PackedZero);
   }
   static int code(const char* codes, int column, int input) {
-    return int8_t(codes[place(column, input)]);
+    return int8_t(codes[place(column, input)] - PackedZero);
   }
   static void store(const int8_t* codes, size_t count, uint8_t* weights) {
-    std::memcpy(weights, codes, count);
+    for (size_t i = 0; i < count; ++i) weights[i] = uint8_t(codes[i] + StoredZero);
   }
 };
 
@@ -72,6 +73,7 @@ constexpr Layout layout_of() {
 
 }  // namespace
 
-const Layout layouts::int8 = layout_of<Int8>(), layouts::int4 = layout_of<Int4>();
+const Layout layouts::int8 = layout_of<Int8<2, 0, 0>>(), layouts::uint8_pairs = layout_of<Int8<2, 128, 0>>(),
+             layouts::uint8_quads = layout_of<Int8<4, 128, 128>>(), layouts::int4 = layout_of<Int4>();
 
 }  // namespace headrace

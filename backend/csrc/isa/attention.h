@@ -1,7 +1,11 @@
-// Causal attention over the paged cache, read in place, with an online softmax.
+// Causal attention over the paged cache, read in place: what is the same in every cache format.
 //
 // Keys are taken in tiles that start at multiples of 64 positions. A masked position adds an
 // exact zero, so a query gets the same bits whichever other queries share its task.
+//
+// A format is a class of `Codes`. A lane of its vectors holds `kPerLane` numbers and is stored in
+// `kLaneBytes`. In a block, a head has lines of keys, each with a lane for each of the 16 tokens;
+// and then lines of values, each with a lane for each dimension.
 #pragma once
 
 #include "../kernels.h"
@@ -13,7 +17,7 @@ namespace {
 constexpr int kRowVectors = kAccumulators / kQueryRows;
 
 struct KeyTile {
-  const float* blocks[kTileBlocks];
+  const char* blocks[kTileBlocks];
   int first_position;
   bool sinks;
 };
@@ -23,66 +27,78 @@ struct Keys {
   int first, end;
 };
 
-HEADRACE_INLINE int first_visible(const AttentionTask& task, int position) {
-  return position < task.windowed_from ? 0 : position - task.window + 1;
-}
-
 HEADRACE_INLINE Keys visible_keys(const AttentionTask& task, const KeyTile& tile, int row) {
   const int position = task.first_position + row / task.group;
+  const bool windowed = position >= task.windowed_from;
   // Until the window applies, the sinks are ordinary keys.
-  if (tile.sinks) return {0, position < task.windowed_from ? 0 : task.sinks};
-  return {first_visible(task, position) - tile.first_position, position + 1 - tile.first_position};
+  if (tile.sinks) return {0, windowed ? task.sinks : 0};
+  return {(windowed ? position - task.window + 1 : 0) - tile.first_position,
+          position + 1 - tile.first_position};
 }
 
-// The running softmax of some rows, in the task's scratch memory. Scores are in powers of two.
-struct Rows {
-  float* queries;  // [padded_dim][kQueryRows] for each kQueryRows rows, scaled
+// The running softmax of some rows. Scores are in powers of two.
+struct Sums {
   float* values;   // [row][padded_dim], weighted sums
   float* weights;  // [row][kMaxLanes], sums of weights by lane
   float* peaks;    // [row], the largest score so far
 
-  Rows from(int row, int padded_dim) const {
-    return {queries + row * padded_dim, values + row * padded_dim, weights + row * kMaxLanes,
-            peaks + row};
+  Sums from(int row, int padded_dim) const {
+    return {values + row * padded_dim, weights + row * kMaxLanes, peaks + row};
   }
 };
 
-// While the first rows work on a tile's keys or values, they fetch those of the `next`, in order.
-template <int Count, bool Fetch>
+HEADRACE_INLINE Sums sums_in(const AttentionTask& task, float* memory) {
+  const int count = task.tokens * task.group;
+  return {memory, memory + count * task.padded_dim, memory + count * (task.padded_dim + kMaxLanes)};
+}
+
+// The queries lie as [line][kQueryRows] lanes for each kQueryRows rows, and then a line of scales.
+HEADRACE_INLINE float* queries_of(const AttentionTask& task, int row) {
+  return task.queries + (row - row % kQueryRows) * (task.padded_dim + 1) + row % kQueryRows;
+}
+
+template <class Codes>
+constexpr size_t values_start(int padded_dim) {
+  return size_t(padded_dim) / Codes::kPerLane * kBlockTokens * Codes::kLaneBytes;
+}
+
+// Calls scored(row, key, vector) for the keys below `end`. While the first rows work on a tile's
+// keys or values, they fetch those of the `next`, in order.
+template <class Codes, int Count, bool Fetch, class Scored>
 HEADRACE_INLINE void score_keys(const AttentionTask& task, const KeyTile& tile, const KeyTile& next,
-                                const Rows& rows, int keys, float (*scores)[kTileKeys]) {
-  for (int first = 0; first < keys; first += kRowVectors * kLanes) {
-    const float *columns[kRowVectors], *coming[kRowVectors];
-    Vec sums[Count][kRowVectors];
+                                const float* queries, int end, Scored scored) {
+  for (int first = 0; first < end; first += kRowVectors * kLanes) {
+    const char *columns[kRowVectors], *coming[kRowVectors];
+    typename Codes::Lanes sums[Count][kRowVectors];
     HEADRACE_UNROLL
     for (int v = 0; v < kRowVectors; ++v) {
       const int key = first + v * kLanes;
-      columns[v] = tile.blocks[key / kBlockTokens] + key % kBlockTokens;
+      columns[v] = tile.blocks[key / kBlockTokens] + key % kBlockTokens * Codes::kLaneBytes;
       coming[v] = next.blocks[key / kBlockTokens];
       HEADRACE_UNROLL
-      for (int r = 0; r < Count; ++r) sums[r][v] = Vec{};
+      for (int r = 0; r < Count; ++r) sums[r][v] = typename Codes::Lanes{};
     }
-    const float* queries = rows.queries;
-    const size_t end = size_t(task.head_dim) * kBlockTokens;
-    _Pragma("GCC unroll 4")
-    for (size_t at = 0; at < end; at += kBlockTokens, queries += kQueryRows) {
-      Vec key[kRowVectors];
+    const float* query = queries;
+    const size_t stop = values_start<Codes>(task.padded_dim);
+    size_t at = 0;
+    do {
+      typename Codes::Lanes key[kRowVectors];
       HEADRACE_UNROLL
       for (int v = 0; v < kRowVectors; ++v) {
-        key[v] = load(columns[v] + at);
+        key[v] = Codes::read(columns[v] + at);
         if (Fetch && v * kLanes % kBlockTokens == 0) __builtin_prefetch(coming[v] + at, 0, 2);
       }
       HEADRACE_UNROLL
       for (int r = 0; r < Count; ++r) {
-        const Vec query = splat(queries[r]);
         HEADRACE_UNROLL
-        for (int v = 0; v < kRowVectors; ++v) sums[r][v] = multiply_add(query, key[v], sums[r][v]);
+        for (int v = 0; v < kRowVectors; ++v) Codes::add(sums[r][v], key[v], query + r);
       }
-    }
+      at += kBlockTokens * Codes::kLaneBytes, query += kQueryRows;
+    } while (at != stop);
     HEADRACE_UNROLL
     for (int r = 0; r < Count; ++r) {
       HEADRACE_UNROLL
-      for (int v = 0; v < kRowVectors; ++v) store(scores[r] + first + v * kLanes, sums[r][v]);
+      for (int v = 0; v < kRowVectors; ++v) scored(r, first + v * kLanes, sums[r][v]);
     }
   }
 }
@@ -96,100 +112,85 @@ HEADRACE_INLINE void hide_scores(float* scores, Keys visible) {
   }
 }
 
-// Turns scores into weights, and gives the factors that rescale the rows' earlier sums. Each stage
-// goes over all rows, so that one row's latency hides behind the others.
-template <int Count>
-HEADRACE_INLINE void weigh_scores(float (*scores)[kTileKeys], const Rows& rows, float* rescale) {
-  for (int r = 0; r < Count; ++r) {
-    Vec peaks = splat(rows.peaks[r]);
-    HEADRACE_UNROLL
-    for (int key = 0; key < kTileKeys; key += kLanes) peaks = larger(load(scores[r] + key), peaks);
-    const float peak = max_of(peaks);
-    rescale[r] = peak == rows.peaks[r] ? 1 : power_of_two(splat(rows.peaks[r] - peak))[0];
-    rows.peaks[r] = peak;
-  }
-  for (int r = 0; r < Count; ++r) {
-    const Vec peak = splat(rows.peaks[r]);
-    Vec total = load(rows.weights + r * kMaxLanes) * rescale[r];
-    HEADRACE_UNROLL
-    for (int key = 0; key < kTileKeys; key += kLanes) {
-      const Vec weight = power_of_two(load(scores[r] + key) - peak);
-      store(scores[r] + key, weight);
-      total += weight;
-    }
-    store(rows.weights + r * kMaxLanes, total);
-  }
+HEADRACE_INLINE float peak_of(const float* scores, float least) {
+  Vec peaks = splat(least);
+  HEADRACE_UNROLL
+  for (int key = 0; key < kTileKeys; key += kLanes) peaks = larger(load(scores + key), peaks);
+  return max_of(peaks);
 }
 
-template <int Count, int Vectors, bool Fetch>
-HEADRACE_INLINE void add_values(const AttentionTask& task, const KeyTile& tile,
-                                const KeyTile& next, const Rows& rows, Keys keys, int column,
-                                const float (*weights)[kTileKeys], const float* rescale) {
-  const size_t stride = task.padded_dim, values_start = task.head_dim * kBlockTokens;
-  Vec sums[Count][Vectors];
+// Some vectors of each row's weighted values, from start(row, column) to added(row, column, sum).
+template <class Codes, int Count, int Vectors, bool Fetch, class Start, class Added>
+HEADRACE_INLINE void add_value_columns(const AttentionTask& task, const KeyTile& tile,
+                                       const KeyTile& next, Keys keys, int column,
+                                       const float (*weights)[kTileKeys], Start start, Added added) {
+  constexpr int kLines = kBlockTokens / Codes::kPerLane, kBytes = kLanes * Codes::kLaneBytes;
+  const size_t stride = task.padded_dim * Codes::kLaneBytes, values = values_start<Codes>(task.padded_dim);
+  typename Codes::Lanes sums[Count][Vectors];
   HEADRACE_UNROLL
   for (int r = 0; r < Count; ++r) {
     HEADRACE_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      sums[r][v] = load(rows.values + r * stride + column + v * kLanes) * rescale[r];
-    }
+    for (int v = 0; v < Vectors; ++v) sums[r][v] = start(r, column + v * kLanes);
   }
-  for (int key = keys.first; key < keys.end;) {
-    const int block = key / kBlockTokens, count = smaller(keys.end, (block + 1) * kBlockTokens) - key;
-    const float* from = tile.blocks[block] + values_start + key % kBlockTokens * stride + column;
-    const float* coming = next.blocks[block] + values_start + column * kBlockTokens;
-    const float* weight = weights[0] + key;
-    const auto add_key = [&]() __attribute__((always_inline)) {
-      Vec value[Vectors];
+  const unsigned end = (keys.end + Codes::kPerLane - 1) / Codes::kPerLane;
+  unsigned line = keys.first / Codes::kPerLane;
+  do {
+    const unsigned block = line / kLines, stop = smaller(end, (block + 1) * kLines);
+    const char* from = tile.blocks[block] + values + line % kLines * stride + column * Codes::kLaneBytes;
+    const char* coming = next.blocks[block] + values + column * Codes::kLaneBytes * kLines;
+    const float *weight = weights[0] + line, *last = weights[0] + stop;
+    do {
+      typename Codes::Lanes value[Vectors];
       HEADRACE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        value[v] = load(from + v * kLanes);
-        if (Fetch && v * kLanes % 16 == 0) __builtin_prefetch(coming + v * kLanes, 0, 2);
+        value[v] = Codes::read(from + v * kBytes);
+        if (Fetch && v * kBytes % 64 == 0) __builtin_prefetch(coming + v * kBytes, 0, 2);
       }
       HEADRACE_UNROLL
       for (int r = 0; r < Count; ++r) {
-        const Vec share = splat(weight[r * kTileKeys]);
         HEADRACE_UNROLL
-        for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(share, value[v], sums[r][v]);
+        for (int v = 0; v < Vectors; ++v) Codes::add(sums[r][v], value[v], weight + r * kTileKeys);
       }
-      from += stride, coming += Vectors * kLanes, ++weight;
-    };
-    if (count == kBlockTokens) {
-      HEADRACE_UNROLL
-      for (int i = 0; i < kBlockTokens; ++i) add_key();
-    } else {
-      for (int i = 0; i < count; ++i) add_key();
-    }
-    key += count;
-  }
+      from += stride, coming += Vectors * kBytes;
+    } while (++weight != last);
+    line = stop;
+  } while (line != end);
   HEADRACE_UNROLL
   for (int r = 0; r < Count; ++r) {
     HEADRACE_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      store(rows.values + r * stride + column + v * kLanes, sums[r][v]);
-    }
+    for (int v = 0; v < Vectors; ++v) added(r, column + v * kLanes, sums[r][v]);
   }
 }
 
-template <int Count, bool Fetch>
-__attribute__((noinline)) void attend_tile(const AttentionTask& task, const KeyTile& tile,
-                                           const KeyTile& next, const Rows& rows, int first_row) {
-  const auto visible = [&](int r) { return visible_keys(task, tile, first_row + r); };
-  const Keys oldest = visible(0), newest = visible(Count - 1);
-  const Keys keys{larger(oldest.first, 0), smaller(newest.end, kTileKeys)};
-  if (keys.first >= keys.end) return;
-  alignas(64) float scores[Count][kTileKeys];
-  float rescale[Count];
-  score_keys<Count, Fetch>(task, tile, next, rows, keys.end, scores);
-  if (newest.first > 0 || oldest.end < kTileKeys) {
-    for (int r = 0; r < Count; ++r) hide_scores(scores[r], visible(r));
-  }
-  weigh_scores<Count>(scores, rows, rescale);
+template <class Codes, int Count, bool Fetch, class Start, class Added>
+HEADRACE_INLINE void add_values(const AttentionTask& task, const KeyTile& tile, const KeyTile& next,
+                                Keys keys, const float (*weights)[kTileKeys], Start start, Added added) {
   for (int column = 0; column < task.padded_dim; column += kRowVectors * kLanes) {
     with_count<kRowVectors>((task.padded_dim - column) / kLanes, [&](auto vectors) {
-      add_values<Count, vectors.value, Fetch>(task, tile, next, rows, keys, column, scores, rescale);
+      add_value_columns<Codes, Count, vectors.value, Fetch>(task, tile, next, keys, column, weights,
+                                                            start, added);
     });
   }
+}
+
+template <class Codes, int Count, bool Fetch>
+__attribute__((noinline, flatten)) void attend_tile(const AttentionTask& task, const KeyTile& tile,
+                                                    const KeyTile& next, const Codes& codes,
+                                                    const Sums& sums, int row, bool is_all_seen) {
+  Keys keys{0, kTileKeys};
+  if (!is_all_seen) {
+    keys = {larger(visible_keys(task, tile, row).first, 0),
+            smaller(visible_keys(task, tile, row + Count - 1).end, kTileKeys)};
+    if (keys.first >= keys.end) return;
+  }
+  alignas(64) float scores[Count][kTileKeys];
+  const float* queries = queries_of(task, row);
+  const float* scales = queries + task.padded_dim * kQueryRows;
+  score_keys<Codes, Count, Fetch>(task, tile, next, queries, keys.end, [&](int r, int key, auto sum) {
+    store(scores[r] + key, codes.score(sum, key, scales + r));
+  });
+  for (int r = 0; !is_all_seen && r < Count; ++r) hide_scores(scores[r], visible_keys(task, tile, row + r));
+  codes.template weigh_and_add<Count, Fetch>(task, tile, next, keys, scores, sums.from(row, task.padded_dim));
 }
 
 KeyTile key_tile(const AttentionTask& task, int first_position) {
@@ -203,49 +204,77 @@ KeyTile key_tile(const AttentionTask& task, int first_position) {
   return tile;
 }
 
-void attention(const AttentionTask& task) {
-  const int count = task.tokens * task.group, dim = task.padded_dim;
-  float* const memory = task.scratch;
-  float* const values = memory + (count + kQueryRows) * dim;
-  const Rows rows{memory, values, values + count * dim, values + count * (dim + kMaxLanes)};
-  std::memset(rows.values, 0, count * (dim + kMaxLanes) * sizeof(float));
-  // Finite, so that a tile of which a row sees nothing leaves it as it was.
-  for (int r = 0; r < count; ++r) rows.peaks[r] = -__FLT_MAX__;
-  const float scale = task.scale * 1.44269504f;
-  const auto take_queries = [&](const float* queries, size_t stride) {
-    for (int r = 0; r < count; ++r) {
-      const float* q = queries + r / task.group * stride + r % task.group * task.head_dim;
-      float* to = rows.queries + (r - r % kQueryRows) * dim + r % kQueryRows;
-      for (int d = 0; d < task.head_dim; ++d) to[d * kQueryRows] = q[d] * scale;
+template <class Codes>
+void take_queries(const AttentionTask& task, const float* queries, size_t stride) {
+  for (int token = 0, row = 0; token < task.tokens; ++token) {
+    for (int head = 0; head < task.group; ++head, ++row) {
+      Codes::take_query(task, queries + token * stride + head * task.head_dim, queries_of(task, row));
     }
-  };
-  const auto attend = [&](const KeyTile& tile, const KeyTile& next) {
+  }
+}
+
+template <class Codes>
+void attend(const AttentionTask& task, const Segment& segment, float* memory) {
+  const int count = task.tokens * task.group;
+  const Sums sums = sums_in(task, memory);
+  std::memset(memory, 0, (sums.peaks - memory) * sizeof(float));
+  // Finite, so that a tile of which a row sees nothing leaves it as it was.
+  for (int r = 0; r < count + kMaxLanes; ++r) sums.peaks[r] = -__FLT_MAX__;
+  const char* sinks = task.head + task.sink_block * task.block_stride;
+  for (int first = segment.first; first < segment.end; first += kTileKeys) {
+    const KeyTile tile = segment.sinks ? KeyTile{{sinks, sinks, sinks, sinks}, 0, true} : key_tile(task, first);
+    KeyTile next = key_tile(task, first + kTileKeys);
+    if (segment.following && first + kTileKeys >= segment.end) {
+      std::memcpy(next.blocks, segment.following, sizeof next.blocks);
+    }
+    const Codes codes(task, tile, next);
+    const bool is_all_seen =
+        visible_keys(task, tile, count - 1).first <= 0 && visible_keys(task, tile, 0).end >= kTileKeys;
     for (int row = 0; row < count; row += kQueryRows) {
       with_count<kQueryRows>(count - row, [&](auto some) {
-        const auto work = row == 0 ? attend_tile<some.value, true> : attend_tile<some.value, false>;
-        work(task, tile, next, rows.from(row, dim), row);
+        const auto work = row ? attend_tile<Codes, some.value, false> : attend_tile<Codes, some.value, true>;
+        work(task, tile, next, codes, sums, row, is_all_seen);
       });
     }
-  };
+  }
+}
 
-  const int start = first_visible(task, task.first_position) / kTileKeys * kTileKeys;
-  const int end = task.first_position + task.tokens;
-  if (task.sinks > 0 && end > task.windowed_from) {
-    const float* block = task.head + task.sink_block * task.block_stride;
-    take_queries(task.sink_q, task.sink_q_stride);
-    attend({{block, block, block, block}, 0, true}, key_tile(task, start));
+// Adding sums of nothing, or adding to them, changes no bit.
+void merge(const AttentionTask& task, float* total, float* more) {
+  const Sums to = sums_in(task, total), from = sums_in(task, more);
+  for (int r = 0; r < task.tokens * task.group; ++r) {
+    const float peak = larger(to.peaks[r], from.peaks[r]);
+    const Vec kept = power_of_two(splat(to.peaks[r] - peak)), added = power_of_two(splat(from.peaks[r] - peak));
+    const auto add = [&](float* sum, const float* term) {
+      store(sum, multiply_add(load(term), added, load(sum) * kept));
+    };
+    to.peaks[r] = peak;
+    add(to.weights + r * kMaxLanes, from.weights + r * kMaxLanes);
+    for (int at = r * task.padded_dim; at < (r + 1) * task.padded_dim; at += kLanes) {
+      add(to.values + at, from.values + at);
+    }
   }
-  take_queries(task.q, task.q_stride);
-  for (int first = start; first < end; first += kTileKeys) {
-    KeyTile next = key_tile(task, first + kTileKeys);
-    if (first + kTileKeys >= end) std::memcpy(next.blocks, task.following, sizeof next.blocks);
-    attend(key_tile(task, first), next);
+}
+
+template <class Codes>
+void finish(const AttentionTask& task, float* memory, float* out, size_t stride) {
+  const Sums sums = sums_in(task, memory);
+  for (int token = 0, row = 0; token < task.tokens; ++token) {
+    for (int head = 0; head < task.group; ++head, ++row) {
+      float *values = sums.values + row * task.padded_dim, *to = out + token * stride + head * task.head_dim;
+      const float inverse = 1.0f / sum_of(load(sums.weights + row * kMaxLanes));
+      Codes::mix(values, task.padded_dim);
+      for (int d = 0; d < task.head_dim; d += kLanes) {
+        store_up_to(to + d, task.head_dim - d, load(values + d) * inverse);
+      }
+    }
   }
-  for (int r = 0; r < count; ++r) {
-    float* out = task.out + r / task.group * task.out_stride + r % task.group * task.head_dim;
-    const float inverse = 1.0f / sum_of(load(rows.weights + r * kMaxLanes));
-    for (int d = 0; d < task.head_dim; ++d) out[d] = rows.values[r * dim + d] * inverse;
-  }
+}
+
+template <class Codes>
+constexpr CacheFormat cache_format(const char* name) {
+  const auto bytes = [](int padded_dim) { return 2 * values_start<Codes>(padded_dim) + Codes::kScaleBytes; };
+  return {name, bytes, Codes::store_token, take_queries<Codes>, attend<Codes>, merge, finish<Codes>};
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 namespace headrace {
 namespace {
 
-int paired(int inputs) { return (inputs + 1) / 2; }
+constexpr int kGroupPairs = 64;
 
 struct PairedTiles {
   static constexpr int kTileRows = 12;
@@ -20,18 +20,19 @@ struct PairedTiles {
       sums[r][0] = load(task.bias);
       sums[r][1] = load(task.bias + kHalfPanel);
     }
-    const size_t stride = task.x_stride;
-    const float* pairs = task.x + row * stride;
+    const float* group = task.x + row * kGroupPairs;
     const char* line = task.panel;
-    for (const float* end = pairs + paired(task.depth); pairs != end; ++pairs, line += kLineBytes) {
-      ahead.fetch(), ahead.fetch();
-      fetch_near(line), fetch_near(line + kCacheLine);
-      const auto left = load<__m512bh>(line), right = load<__m512bh>(line + kCacheLine);
-      HEADRACE_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const auto inputs = (__m512bh)_mm512_set1_epi32(load<int32_t>(pairs + r * stride));
-        sums[r][0] = _mm512_dpbf16_ps(sums[r][0], inputs, left);
-        sums[r][1] = _mm512_dpbf16_ps(sums[r][1], inputs, right);
+    for (int left = divide_up(task.depth, 2); left > 0; left -= kGroupPairs, group += task.x_stride) {
+      for (const float *pairs = group, *end = pairs + smaller(left, kGroupPairs); pairs != end; ++pairs, line += kLineBytes) {
+        ahead.fetch(), ahead.fetch();
+        fetch_near(line), fetch_near(line + kCacheLine);
+        const auto low = load<__m512bh>(line), high = load<__m512bh>(line + kCacheLine);
+        HEADRACE_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          const auto inputs = (__m512bh)_mm512_set1_epi32(load<int32_t>(pairs + r * kGroupPairs));
+          sums[r][0] = _mm512_dpbf16_ps(sums[r][0], inputs, low);
+          sums[r][1] = _mm512_dpbf16_ps(sums[r][1], inputs, high);
+        }
       }
     }
     HEADRACE_UNROLL
@@ -44,10 +45,10 @@ struct PairedTiles {
 };
 
 // Past the width it writes zeros, since an odd last input needs a partner.
-void round_inputs(const float* x, int width, float* out) {
+void round_inputs(const float* x, int width, float* out, size_t stride) {
   for (int at = 0; at < width; at += kLanes) {
     const __m256bh rounded = _mm512_cvtneps_pbh(load_up_to(x + at, width - at, 0));
-    std::memcpy(out + at / 2, &rounded, sizeof rounded);
+    std::memcpy(out + at / 2 / kGroupPairs * stride + at / 2 % kGroupPairs, &rounded, sizeof rounded);
   }
 }
 
@@ -55,7 +56,7 @@ void round_inputs(const float* x, int width, float* out) {
 
 namespace isa {
 const Format kPairs{"bfloat16_pairs", layouts::bfloat16_pairs, multiply_panel<PairedTiles>,
-                    round_inputs, paired};
+                    round_inputs, 2 * kGroupPairs, kGroupPairs};
 extern const Formats avx512_bf16{&kPairs, 1};
 }
 

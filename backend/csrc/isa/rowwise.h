@@ -1,4 +1,4 @@
-// Kernels that work on one token's row: the residual add with its norm, and activations.
+// Kernels that work on one token's row: the residual add with its norm, activations and RoPE.
 #pragma once
 
 #include "../kernels.h"
@@ -41,6 +41,19 @@ void activate(Activation kind, const float* gate, const float* up, float* out, i
     const Vec slope = kind == Activation::silu ? x : (x + 0.044715f * x * x * x) * 1.59576912f;
     const Vec value = x / (1.0f + exponential(-larger(slope, splat(-87.0f))));
     store(out + i, up ? value * load(up + i) : value);
+  }
+}
+
+void rotate(float* heads, int count, int head_dim, const float* rotation, int half) {
+  for (int d = 0; d < half; d += kLanes) {
+    const int left = half - d;
+    const Vec cos = load_up_to(rotation + d, left, 0), sin = load_up_to(rotation + half + d, left, 0);
+    for (int head = 0; head < count; ++head) {
+      float* at = heads + head * head_dim + d;
+      const Vec low = load_up_to(at, left, 0), high = load_up_to(at + half, left, 0);
+      store_up_to(at, left, low * cos - high * sin);
+      store_up_to(at + half, left, high * cos + low * sin);
+    }
   }
 }
 

@@ -1,5 +1,5 @@
 // Compiled once for each instruction set, which HEADRACE_ISA names.
-#include "attention.h"
+#include "float_attention.h"
 #include "linear.h"
 #include "rowwise.h"
 #include "sampling.h"
@@ -11,6 +11,7 @@ const Format kFloats[] = {
     {"float16", layouts::float16, multiply_panel<FloatTiles<Float::f16>>},
     {"bfloat16", layouts::bfloat16, multiply_panel<FloatTiles<Float::bf16>>},
 };
-extern const Kernels HEADRACE_ISA{{kFloats, 3}, attention, add_norm, activate, sample, log_softmax};
+const CacheFormat kCache = cache_format<FloatCodes>("float32");
+extern const Kernels HEADRACE_ISA{{kFloats, 3, &kCache, 1}, rotate, add_norm, activate, sample, log_softmax};
 
 }  // namespace headrace::isa

@@ -49,8 +49,10 @@ HEADRACE_INLINE T larger(T a, T b) {
   return a > b ? a : b;
 }
 
-#if defined(__AVX2__) && !defined(__AVX512F__)
 // The same result, NaNs included, in the one instruction that the compiler does not find.
+#if defined(__AVX512F__)
+HEADRACE_INLINE Vec larger(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+#elif defined(__AVX2__)
 HEADRACE_INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 #endif
 
@@ -148,17 +150,23 @@ HEADRACE_INLINE Vec exponential(Vec x) {
   return x < -87.0f ? Vec{} : series * power;
 }
 
-// 2^x for x up to 0, to 2 parts in 10^7. Exactly 1 at 0, and exactly 0 from -127 down, which
+// 2^x for x up to 127, given a polynomial for it from -1/2 to 1/2. Exactly 0 from -127 down, which
 // masking relies on.
-HEADRACE_INLINE Vec power_of_two(Vec x) {
+template <int Terms>
+HEADRACE_INLINE Vec power_series(Vec x, const float (&terms)[Terms]) {
   x = larger(splat(-127), x);
   const Vec rounder = splat(0x1.8p23f + 127);  // adding this leaves an exponent in the low bits
   const Vec shifted = x + rounder, rest = x - (shifted - rounder);
-  Vec series = splat(0.00132647273f);
-  constexpr float kMinimax[] = {0.00967151305f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.0f};
+  Vec series = splat(terms[0]);
   HEADRACE_UNROLL
-  for (float term : kMinimax) series = multiply_add(series, rest, splat(term));
+  for (int i = 1; i < Terms; ++i) series = multiply_add(series, rest, splat(terms[i]));
   return series * (Vec)((Bits)shifted << 23);
+}
+
+// To 2 parts in 10^7, and exactly 1 at 0.
+HEADRACE_INLINE Vec power_of_two(Vec x) {
+  constexpr float kMinimax[] = {0.00132647273f, 0.00967151305f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.0f};
+  return power_series(x, kMinimax);
 }
 
 template <int N>

@@ -29,15 +29,14 @@ class Backend(SamplingOps):
     def pack_matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Packed:
         """Takes a weight of shape [outputs, inputs]: float32, float16, bfloat16 or quantized.
 
-        Each row of inputs is rounded by itself: to 16 bits for int8 weights, and to 8 bits in
-        the weights' groups for int4.
+        Each row of inputs is rounded by itself, in the weights' groups.
         """
 
     def pack_experts(self, weights: Iterable[Tensor | Quantized]) -> Packed:
         return [self.pack_matrix(weight) for weight in weights]
 
     def quantize(self, weight: Tensor, to: Format) -> Quantized:
-        raise no_quantization(to.name)
+        raise no_quantization(f"int{to.bits}")
 
     @abstractmethod
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Packed:

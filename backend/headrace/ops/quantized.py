@@ -21,10 +21,16 @@ class Format(NamedTuple):
         return (outputs, groups * self.group * self.bits // 8), (outputs, groups)
 
 
-INT8 = Format("int8", 64, 8, torch.int8)
+# Each group was put through a Hadamard transform, so that inputs can be rounded to bytes after the
+# same. A code is stored plus 128.
+INT8_ROTATED = Format("int8_rotated", 64, 8, torch.uint8)
 # Two codes from -8 to 7 in a byte, each plus 8, the first in the low half.
 INT4 = Format("int4", 32, 4, torch.uint8)
-FORMATS = {each.name: each for each in (INT8, INT4)}
+# Not rotated, as exports of format 1 have it.
+INT8 = Format("int8", 64, 8, torch.int8)
+FORMATS = {each.name: each for each in (INT8_ROTATED, INT4, INT8)}
+# What each value of the option `quantization` makes.
+QUANTIZATIONS = {"int8": INT8_ROTATED, "int4": INT4}
 
 
 def no_quantization(name: str) -> InvalidOptionError:

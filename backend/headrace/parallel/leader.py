@@ -58,7 +58,10 @@ class Leader:
             shared = {name: getattr(options, name) for name in _SHARED} | {
                 "model": str(source.folder.absolute()),
                 "device": "cuda" if backend.queues_work else "cpu",
-                "dtype": str(backend.dtype).removeprefix("torch."),
+                "dtype": str(backend.dtype).removeprefix("torch.")
+                if backend.queues_work
+                else options.dtype,
+                "kv_cache_dtype": options.kv_cache_dtype,
                 "cpu_isa": options.cpu_isa,
                 "max_model_len": length,
             }

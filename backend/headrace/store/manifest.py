@@ -9,7 +9,8 @@ from typing import Any
 from headrace.errors import ModelError, brief, first_line
 
 MANIFEST = "headrace.json"
-FORMAT_VERSION = 1
+# Format 2 added rotated int8 weights. A tensor's type tells which it is, so both are read alike.
+FORMAT_VERSION = 2
 WEIGHTS_PREFIX = "fused-"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 _AGAIN = "export the model again"
@@ -35,10 +36,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         version = manifest["format_version"]
         # Before anything else is read, since a newer format may have changed the rest.
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise ModelError(
                 f"the export {folder} has format_version {brief(version)}, and this Headrace reads"
-                f" {FORMAT_VERSION}; upgrade Headrace, or {_AGAIN}"
+                f" up to {FORMAT_VERSION}; upgrade Headrace, or {_AGAIN}"
             )
         files = {name: (e["bytes"], e["sha256"]) for name, e in manifest["files"].items()}
     except FileNotFoundError:

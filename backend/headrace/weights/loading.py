@@ -10,7 +10,7 @@ from torch import Tensor
 from headrace.errors import InvalidOptionError
 from headrace.ops.backend import Backend
 from headrace.ops.interface import Packed
-from headrace.ops.quantized import FORMATS, Quantized
+from headrace.ops.quantized import QUANTIZATIONS, Quantized
 from headrace.weights.checkpoint import Checkpoint, export_prefix
 from headrace.weights.sharding import Shard
 from headrace.weights.spec import ExpertMatrices, Matrix, Norm, Weight
@@ -26,7 +26,7 @@ class WeightReader:
         self, checkpoint: Checkpoint, quantization: str, backend: Backend, shard: Shard
     ) -> None:
         self._checkpoint, self._backend, self._shard = checkpoint, backend, shard
-        self._format = FORMATS.get(quantization)
+        self._format = QUANTIZATIONS.get(quantization)
 
     def packed(self) -> list[dict[str, Packed]]:
         """The largest go first, while there is the most room for the file's copy beside ours."""
@@ -78,13 +78,14 @@ class WeightReader:
         if self._format is None:
             return weight
         bits = max(matrix.least_bits, self._format.bits)
-        wanted = next((each for each in FORMATS.values() if each.bits == bits), None)
+        wanted = next((each for each in QUANTIZATIONS.values() if each.bits == bits), None)
         if isinstance(weight, Tensor):
             return self._backend.quantize(weight, wanted) if wanted else weight
-        if weight.format is not wanted:
+        if weight.format.bits != bits:
             raise InvalidOptionError(
-                f"quantization is {self._format.name!r}, but this export is {weight.format.name}"
-                " already; leave the option out, or start from the original model"
+                f"quantization is 'int{self._format.bits}', but this export is"
+                f" int{weight.format.bits} already; leave the option out, or start from the"
+                " original model"
             )
         return weight
 

@@ -14,6 +14,8 @@ from headrace.options import EngineOptions
 from headrace.store.hub import read_json
 from headrace.system import resources
 
+_HALVES = ("bfloat16", "float16")
+
 
 def backend_for(options: EngineOptions, folder: Path, gpu: int | None = None) -> Backend:
     """`gpu` is the device's number, if it is not to be the current one."""
@@ -23,7 +25,16 @@ def backend_for(options: EngineOptions, folder: Path, gpu: int | None = None) ->
         from headrace.ops.cpu.backend import CpuBackend
 
         cores = max(1, resources.usable_cores() // options.ranks_a_host)
-        return CpuBackend(options.num_threads or cores, options.cpu_isa, options.dtype)
+        stays_float32 = options.dtype == "auto" and _stored_dtype(folder) not in _HALVES
+        dtype: str = "float32" if stays_float32 else options.dtype
+        return CpuBackend(
+            options.num_threads or cores, options.cpu_isa, dtype, options.kv_cache_dtype
+        )
+    if options.kv_cache_dtype != "auto":
+        raise InvalidOptionError(
+            f"kv_cache_dtype is {options.kv_cache_dtype!r}, which runs on a CPU only; leave it out"
+            " on a GPU, or pass --device cpu"
+        )
     if options.quantization != "none":
         raise no_quantization(options.quantization)
     device = find_gpu(gpu, options.gpu_memory_utilization)
@@ -47,6 +58,13 @@ def find_gpu(gpu: int | None = None, utilization: float = 0.9) -> Gpu:
 def _usual_dtype(device: Gpu, folder: Path) -> str:
     if not isinstance(device, CudaDevice):
         return "float32"  # the interpreter cannot multiply bfloat16
+    return (
+        "float16"
+        if _stored_dtype(folder) == "float16" or device.capability < (8, 0)
+        else "bfloat16"
+    )
+
+
+def _stored_dtype(folder: Path) -> object:
     config = read_json(folder / "config.json")
-    stored = config.get("dtype") or config.get("torch_dtype")
-    return "float16" if stored == "float16" or device.capability < (8, 0) else "bfloat16"
+    return config.get("dtype") or config.get("torch_dtype")

@@ -12,6 +12,7 @@ from headrace.cache_spec import CacheSpec, Pool
 from headrace.errors import InvalidOptionError
 from headrace.ops.backend import Backend, Forward
 from headrace.ops.batch import Batch, EagerBatch
+from headrace.ops.cpu.arithmetic import Arithmetic
 from headrace.ops.device import HostDevice
 from headrace.ops.interface import Activation, KvCache, Ops, Packed, Routing, Rows
 from headrace.ops.quantized import Format, Quantized
@@ -20,8 +21,6 @@ from headrace.step import BLOCK_TOKENS, Columns
 
 _native: Any = import_module("headrace.ops.cpu._native")
 assert _native.BLOCK_TOKENS == BLOCK_TOKENS
-# bfloat16, packed to be multiplied as it is and not widened.
-_PAIRS = "bfloat16_pairs"
 # For each byte of a mask, the most that its eight logits may be. Testing bits is far slower.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
@@ -34,10 +33,6 @@ def instruction_sets() -> list[str]:
 
 def _raw(matrix: Tensor) -> Any:
     return matrix.reshape(-1).view(torch.uint8).view(len(matrix), -1).numpy()
-
-
-def _floats(weight: Tensor) -> tuple[Any, str, int]:
-    return _raw(weight), str(weight.dtype).removeprefix("torch."), weight.shape[1]
 
 
 class RecordingOps(Ops):
@@ -105,7 +100,14 @@ class CpuBackend(Backend):
 
     device = HostDevice()
 
-    def __init__(self, threads: int, instruction_set: str = "auto", dtype: str = "auto") -> None:
+    def __init__(
+        self,
+        threads: int,
+        instruction_set: str = "auto",
+        dtype: str = "float32",
+        kv_cache_dtype: str = "auto",
+    ) -> None:
+        """With a `dtype` of auto, the checkpoint is taken to be a 16-bit one."""
         available = instruction_sets()
         if instruction_set == "auto":
             instruction_set = available[0]
@@ -115,12 +117,12 @@ class CpuBackend(Backend):
                 f" use one of auto, {', '.join(available)}"
             )
         self._processor = _native.Processor(instruction_set, threads)
-        self.threads = threads
-        self.multiplies_bfloat16 = dtype == "bfloat16" and self._processor.has_format(_PAIRS)
-        self.description = f"{threads} {instruction_set} thread{'s' * (threads > 1)}"
-        if dtype == "bfloat16":
-            kind = "bfloat16" if self.multiplies_bfloat16 else "float32, for lack of AVX512-BF16"
-            self.description += f", bfloat16 weights multiplied in {kind}"
+        self.threads, self.instruction_set = threads, instruction_set
+        has_bfloat16 = self._processor.has_format("bfloat16_pairs")
+        self.arithmetic = Arithmetic.chosen(instruction_set, dtype, kv_cache_dtype, has_bfloat16)
+        self.description = (
+            f"{threads} {instruction_set} thread{'s' * (threads > 1)}, {self.arithmetic}"
+        )
 
     def progress(self) -> int:
         return int(self._processor.ops_begun())
@@ -128,10 +130,8 @@ class CpuBackend(Backend):
     def pack_matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Packed:
         shift = None if bias is None else bias.float().numpy()
         if isinstance(weight, Tensor):
-            raw, kind, inputs = _floats(weight)
-            if self.multiplies_bfloat16 and weight.dtype == torch.bfloat16:
-                kind = _PAIRS
-            return self._processor.pack(raw, kind, inputs, None, shift)
+            kind = self.arithmetic.format_of(weight.dtype)
+            return self._processor.pack(_raw(weight), kind, weight.shape[1], None, shift)
         kind, scales = weight.format.name, _raw(weight.scales)
         return self._processor.pack(_raw(weight.codes), kind, weight.inputs, scales, shift)
 
@@ -139,17 +139,20 @@ class CpuBackend(Backend):
         codes_shape, scales_shape = to.shapes(*weight.shape)
         codes = torch.empty(codes_shape, dtype=to.dtype)
         scales = torch.empty(scales_shape, dtype=torch.bfloat16)
-        self._processor.quantize(*_floats(weight), to.name, _raw(codes), _raw(scales))
+        stored = str(weight.dtype).removeprefix("torch.")
+        self._processor.quantize(
+            _raw(weight), stored, weight.shape[1], to.name, _raw(codes), _raw(scales)
+        )
         return Quantized(to, codes, scales, weight.shape[1])
 
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Packed:
         return _native.Norm(weight.tolist(), [] if bias is None else bias.tolist(), eps, centered)
 
     def block_bytes(self, spec: CacheSpec) -> int:
-        return int(_native.KvCache.block_bytes(spec.heads, spec.head_dim))
+        return int(self._processor.block_bytes(self.arithmetic.cache, spec.heads, spec.head_dim))
 
     def kv_cache(self, spec: CacheSpec, pool: Pool) -> KvCache:
-        return _native.KvCache(*pool, spec.heads, spec.head_dim)
+        return self._processor.kv_cache(self.arithmetic.cache, *pool, spec.heads, spec.head_dim)
 
     def compile(self, forward: Callable[[Ops], Rows], max_tokens: int, max_outputs: int) -> Forward:
         program = _native.Program(self._processor, max_tokens, max_outputs)

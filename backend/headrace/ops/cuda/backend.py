@@ -31,7 +31,7 @@ class CudaBackend(Backend):
 
     def pack_matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Linear:
         if isinstance(weight, Quantized):
-            raise no_quantization(weight.format.name)
+            raise no_quantization(f"int{weight.format.bits}")
         shift = None if bias is None else bias.to(self._place, self.dtype, copy=True)
         return Linear(weight.to(self._place, self.dtype, copy=True).contiguous(), shift)
 
