@@ -42,6 +42,7 @@ def main() -> None:
     parser.add_argument("--weights", nargs="+", choices=_QUANTIZATIONS, default=_QUANTIZATIONS)
     parser.add_argument("--workloads", nargs="+", default=[each.name for each in WORKLOADS])
     parser.add_argument("--short", action="store_true", help="smaller workloads, for large models")
+    parser.add_argument("--plain", action="store_true", help="do not calibrate our int4")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, help="keep the figures here, for benchmarks.plot")
     arguments = parser.parse_args()
@@ -54,21 +55,28 @@ def main() -> None:
     workloads = tuple(each for each in offered if each.name in arguments.workloads)
     results = {}
     for weights in arguments.weights:
-        results[weights] = compare(source.folder, weights, workloads, arguments.rounds, judge)
+        results[weights] = compare(
+            source.folder, weights, workloads, arguments.rounds, judge, not arguments.plain
+        )
         if arguments.json:
             arguments.json.write_text(json.dumps(results, indent=1))
     print_report(results)
 
 
 def compare(
-    original: Path, weights: str, workloads: tuple[Workload, ...], rounds: int, judge: Judge
+    original: Path,
+    weights: str,
+    workloads: tuple[Workload, ...],
+    rounds: int,
+    judge: Judge,
+    calibrate: bool,
 ) -> dict[str, Any]:
     threads, tokenizer = resources.usable_cores(), Tokenizer(Source.named(original))
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder, probe = scratch / "model", Probe(scratch, threads)
         options = SourceOptions(model=str(original)).changed(quantization=_QUANTIZATIONS[weights])
-        export_model(Source.fetch(options), folder)
+        export_model(Source.fetch(options), folder, calibrate=weights == "int4" and calibrate)
         size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
         quality = {"Headrace": (size, *judge.judge(every_logit(folder, judge.token_ids)))}
         peers = [

@@ -170,7 +170,9 @@ class EngineOptions(SourceOptions, frozen=True):
     """Seconds without progress after which a step counts as stuck, and the engine as failed."""
     enable_log_requests: bool = False
     """Log the start of each prompt."""
-    stream_delay_ms: Annotated[int, whole(0, 1000)] = 50
+    stream_delay_ms: Annotated[int | None, "50, and up to 200 on a crowded CPU", whole(0, 1000)] = (
+        None
+    )
     """Longest that a streamed token waits to share a response with the next ones. The first and
     the last never wait."""
     echo_prompt: bool = False

@@ -23,7 +23,9 @@ from tests.support.triton import Triton, is_gone, wait_for
 
 @contextmanager
 def serving(model, size):
-    with launched([HEADRACE, "serve", model, f"--tensor-parallel-size={size}"]) as server:
+    with launched(
+        [HEADRACE, "serve", model, f"--tensor-parallel-size={size}", "--dtype=float32"]
+    ) as server:
         triton, ranks = Triton(server.ports), followers(psutil.Process(server.process.pid))
         assert len(ranks) == size - 1
         with triton.client:
@@ -33,7 +35,7 @@ def serving(model, size):
 
 def assert_answers_as_one_rank(triton, model, prompt):
     params = SamplingParams(max_tokens=24, logprobs=0, prompt_logprobs=0)
-    [expected] = LLM(model).generate(prompt, params)
+    [expected] = LLM(model, dtype="float32").generate(prompt, params)
     answer = triton.client.generate(
         prompt, max_tokens=24, return_log_probs=True, return_prompt_log_probs=True
     )

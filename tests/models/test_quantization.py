@@ -1,15 +1,35 @@
+import logging
+from pydoc_data.topics import topics
+
 import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 from headrace import LLM, InvalidOptionError, RaggedEngine, SamplingParams
+from headrace.engine.export import export_model
+from headrace.models.families import read_decoder
+from headrace.models.recording import record_inputs
+from headrace.ops.cpu.backend import CpuBackend
+from headrace.ops.quantized import INT4
+from headrace.options import SourceOptions
+from headrace.store.source import Source
+from headrace.weights.checkpoint import Checkpoint
+from headrace.weights.fitting import fitted
+from headrace.weights.loading import WeightReader
+from headrace.weights.sharding import Shard
 from tests.support.checkpoints import (
     LLAMA_VARIANTS,
     MIXTURES,
+    SMOLLM,
+    oracle,
     tiny_cohere2,
     tiny_gemma3,
     tiny_gpt2,
     tiny_llama,
 )
-from tests.support.engines import ragged_logits, random_prompt
+from tests.support.engines import divergence, ragged_logits, random_prompt
+from tests.support.reference import dequantized
 
 
 def output(folder, **options):
@@ -40,6 +60,84 @@ def test_an_export_keeps_the_quantization_to_the_bit(write, tmp_path):
         LLM(tmp_path / "int8", quantization="int4")
 
 
+def export_int4(source, target, calibrate=True, quantization="int4"):
+    options = SourceOptions(model=str(source), quantization=quantization)
+    export_model(Source.fetch(options), target, calibrate)
+    return target
+
+
+def test_fitting_moves_the_error_to_where_the_inputs_are_not():
+    torch.manual_seed(0)
+    weight, basis, quantize = torch.randn(50, 100), torch.randn(10, 100), CpuBackend(1).quantize
+    sample, unseen = torch.randn(2, 500, 10) @ basis
+    plain, fit = (
+        dequantized(each) - weight
+        for each in (quantize(weight, INT4), fitted(weight, sample, quantize))
+    )
+    assert (unseen @ fit.T).norm() < 0.5 * (unseen @ plain.T).norm()
+    assert fitted(weight, sample[:0], quantize).codes.equal(quantize(weight, INT4).codes)
+
+
+@pytest.mark.parametrize("write", [tiny_gemma3, tiny_gpt2, MIXTURES[1]])
+def test_calibration_records_what_transformers_multiplies(write, tmp_path):
+    folder, texts, backend = write(tmp_path), [random_prompt(60), random_prompt(9)], CpuBackend(1)
+    decoder, model, seen = read_decoder(folder), oracle(folder), []
+    reader = WeightReader(
+        Checkpoint([folder / "model.safetensors"], decoder.weight_map), "none", backend, Shard()
+    )
+    [name] = decoder.layers[-1].weights["attention_out"].modules
+    [module] = (each for n, each in model.named_modules() if n.endswith(name))
+    module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
+    for text in texts:
+        model(torch.tensor([text]))
+    *_, last = record_inputs(decoder, reader, backend, texts)
+    torch.testing.assert_close(last["attention_out"](0), torch.cat(seen), atol=1e-3, rtol=0)
+    if "experts_in" in last:
+        block, up = decoder.layers[-1].mlp, model.model.layers[-1].mlp.experts.gate_up_proj
+        routed = [last["experts_in"](expert) for expert in range(block.count)]
+        assert sum(map(len, routed)) == block.routing.top_k * 69
+        gate, rest = (routed[1] @ up[1].T).chunk(2, 1)
+        torch.testing.assert_close(
+            last["experts_out"](1), gate * gate.sigmoid() * rest, atol=1e-4, rtol=0
+        )
+
+
+@pytest.mark.parametrize("write", [tiny_llama, MIXTURES[0]])
+def test_a_calibrated_export_has_other_codes_in_the_same_form(write, tmp_path, caplog):
+    """Random weights leave little to gain. The slow test below shows the gain on real ones."""
+    source = write(tmp_path / "source")
+    with caplog.at_level(logging.INFO, "headrace"):
+        plain, fit = (export_int4(source, tmp_path / str(each), each) for each in (False, True))
+    assert "Calibrating: layer 1 of 2" in caplog.text and size(plain) == size(fit)
+    for name, tensor in load_file(fit / "fused-0001.safetensors").items():
+        is_same = tensor.equal(load_file(plain / "fused-0001.safetensors")[name])
+        assert is_same == (tensor.dtype != torch.uint8), name
+    assert divergence(fit, oracle(source)) < 1.3 * divergence(plain, oracle(source))
+    with pytest.raises(InvalidOptionError, match="quantized already; --calibrate needs the orig"):
+        export_int4(plain, tmp_path / "again")
+    with pytest.raises(InvalidOptionError, match="'int8', but --calibrate fits int4"):
+        export_int4(source, tmp_path / "again", quantization="int8")
+
+
 def test_a_model_on_transformers_modules_refuses_it(tmp_path):
     with pytest.raises(InvalidOptionError, match="quantization is 'int8', which needs the tuned"):
         LLM(tiny_cohere2(tmp_path), quantization="int8")
+
+
+@pytest.mark.slow
+def test_each_arithmetic_keeps_within_its_kl_on_a_real_model(tmp_path):
+    folder = Source.named(SMOLLM).folder
+    text = "\n".join(topics[name] for name in sorted(topics))[:6000]
+    ids = AutoTokenizer.from_pretrained(folder)(text).input_ids[:1024]
+    with torch.no_grad():
+        expected = oracle(folder)(torch.tensor([ids])).logits[0, 1::2].log_softmax(-1)
+    for model, options, most in [
+        (folder, {}, 2e-4),
+        (folder, {"dtype": "bfloat16"}, 2e-4),
+        (folder, {"kv_cache_dtype": "int8"}, 1e-3),
+        (folder, {"quantization": "int8"}, 3e-3),
+        (export_int4(folder, tmp_path / "fit"), {}, 0.13),
+    ]:
+        engine = RaggedEngine(model, kv_cache_tokens=2048, **options)
+        ours = torch.cat([engine.put([0], [ids[at : at + 2]]) for at in range(0, len(ids), 2)])
+        assert (expected.exp() * (expected - ours.log_softmax(-1))).sum(-1).mean() < most, options

@@ -5,10 +5,12 @@ import pytest
 
 from headrace import SamplingParams
 from headrace.engine.request import Abort, Finish, Request, Token
+from headrace.options import EngineOptions
 from headrace.step import Sample
 from headrace.triton_models.transport import outbox as outbox_module
 from headrace.triton_models.transport import window
 from headrace.triton_models.transport.outbox import Outbox
+from headrace.triton_models.transport.stream_delay import StreamDelay
 
 
 class Channel:
@@ -40,7 +42,9 @@ def opened():
     boxes = []
 
     def open_box(delay, stream=True):
-        boxes.append(Outbox(delay, cancel=lambda _: None, before_last=lambda: None))
+        boxes.append(
+            Outbox(StreamDelay(delay, delay), cancel=lambda _: None, before_last=lambda: None)
+        )
         request, channel = Request([1], SamplingParams()), Channel()
         boxes[-1].open(request, channel, stream)
         return boxes[-1], request, channel
@@ -144,3 +148,18 @@ def test_heartbeats_wait_for_room_too_and_then_each_request_has_its_turn(opened,
     outbox.confirm(window.SIZE)
     keys += [channel.sent.get(timeout=30).key for _ in range(window.SIZE)]
     assert set(keys) == {request.key for request in (first, *others)}
+
+
+@pytest.mark.parametrize(
+    ("given", "shares_cores", "delays"),
+    [
+        ({}, True, [0.05, 0.1, 0.2]),
+        ({}, False, [0.05] * 3),
+        ({"stream_delay_ms": 0}, True, [0] * 3),
+        ({"target_itl_ms": 80}, True, [0.05] * 3),
+    ],
+)
+def test_only_streams_that_crowd_the_kernels_wait_longer(monkeypatch, given, shares_cores, delays):
+    monkeypatch.setattr("headrace.system.resources.usable_cores", lambda: 2)
+    delay = StreamDelay.of(EngineOptions(**given), shares_cores)
+    assert [delay.seconds(streams) for streams in (1, 8, 500)] == pytest.approx(delays)

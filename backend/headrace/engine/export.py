@@ -1,5 +1,6 @@
 """Writes a model as a self-contained folder. docs/models.md describes the format."""
 
+import gc
 import json
 import logging
 import shutil
@@ -11,9 +12,11 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from headrace.errors import ExportError, ModelError, NotTunedError, first_line
+from headrace.engine.calibration import written_texts
+from headrace.errors import ExportError, InvalidOptionError, ModelError, NotTunedError, first_line
 from headrace.models.families import read_decoder
 from headrace.models.loader import find_loader
+from headrace.models.recording import record_inputs
 from headrace.store import disk, hub, manifest
 from headrace.store.source import Source
 from headrace.system import resources
@@ -30,8 +33,13 @@ _PART_BYTES = 500e6
 _ROUNDED_SHARE = 0.55
 
 
-def export_model(source: Source, target: Path) -> None:
-    target = target.expanduser().resolve()
+def export_model(source: Source, target: Path, calibrate: bool = False) -> None:
+    target, quantization = target.expanduser().resolve(), source.options.quantization
+    if calibrate and quantization != "int4":
+        raise InvalidOptionError(
+            f"quantization is {quantization!r}, but --calibrate fits int4 weights;"
+            " pass --quantization int4"
+        )
     try:
         _check_replaceable(target)
         find_loader(source)
@@ -39,10 +47,10 @@ def export_model(source: Source, target: Path) -> None:
         template = Tokenizer(source).pretrained.chat_template if reads_text else None
         weights, small = source.weights(verify=True), _small_files(source)
         with disk.replacing(target) as aside:
-            rounds = source.options.quantization != "none" and not manifest.is_export(source.folder)
+            rounds = quantization != "none" and not manifest.is_export(source.folder)
             needed = int(_size(weights) * (_ROUNDED_SHARE if rounds else 1)) + _size(small)
             disk.check_space(target.parent, needed, "The export")
-            _write_weights(source, weights, aside)
+            _write_weights(source, weights, aside, calibrate)
             for file in small:
                 shutil.copyfile(file, aside / file.name)
             if source.chat_template:
@@ -98,11 +106,10 @@ def _small_files(source: Source) -> list[Path]:
     ]
 
 
-def _write_weights(source: Source, weights: list[Path], folder: Path) -> None:
+def _write_weights(source: Source, weights: list[Path], folder: Path, calibrate: bool) -> None:
     """In parts, so that no more than one is in memory."""
     try:
-        checkpoint = Checkpoint(weights, read_decoder(source.folder).weight_map)
-        parts, indexed = _fused(checkpoint, source.options.quantization), False
+        parts, indexed = _fused(source, weights, calibrate), False
     except NotTunedError:
         parts, indexed = _as_they_are(WeightFiles(weights)), True
     homes: dict[str, str] = {}
@@ -117,12 +124,24 @@ def _write_weights(source: Source, weights: list[Path], folder: Path) -> None:
         (folder / manifest.WEIGHTS_INDEX).write_text(index, encoding="utf-8")
 
 
-def _fused(checkpoint: Checkpoint, quantization: str) -> Iterator[dict[str, Tensor]]:
+def _fused(source: Source, weights: list[Path], calibrate: bool) -> Iterator[dict[str, Tensor]]:
     # Late, since a GPU needs no compiled extension for anything else.
     from headrace.ops.cpu.backend import CpuBackend
 
-    backend = CpuBackend(resources.usable_cores())
-    return WeightReader(checkpoint, quantization, backend, Shard()).exported()
+    decoder, backend = read_decoder(source.folder), CpuBackend(resources.usable_cores())
+    checkpoint = Checkpoint(weights, decoder.weight_map)
+    reader = WeightReader(checkpoint, source.options.quantization, backend, Shard())
+    if not calibrate:
+        return reader.exported()
+    if checkpoint.is_quantized:
+        raise InvalidOptionError(
+            f"model is {source.options.model!r}, which is quantized already; --calibrate needs"
+            " the original model"
+        )
+    texts = written_texts(source, decoder.shape.lengths.most)
+    gc.collect()  # of the whole model that wrote them
+    exact = WeightReader(checkpoint, "none", backend, Shard())
+    return reader.exported(record_inputs(decoder, exact, backend, texts))
 
 
 def _as_they_are(files: WeightFiles) -> Iterator[dict[str, Tensor]]:

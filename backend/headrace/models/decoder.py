@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 from headrace.errors import ModelError
 from headrace.models.blocks import Block, Embedding, LmHead
@@ -11,6 +11,11 @@ from headrace.models.rope import Rope
 from headrace.models.shape import Lengths, ModelShape
 from headrace.ops.interface import KvCache, Ops, Packed, Rows
 from headrace.weights.spec import Norm, WeightMap, Weights
+
+
+def rotation_of(ops: Ops, max_model_len: int, rope: Rope) -> Rows:
+    stretch = "stretch" if rope.ntk else None
+    return ops.rotation(rope.frequencies_for(max_model_len), rope.amplitude, stretch)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +40,21 @@ class Layer:
         given = {name: norm for name, norm in norms.items() if norm}
         return self.attention.weights | self.mlp.weights | given
 
+    def forward(
+        self, ops: Ops, residual: Rows, update: Rows | None, context: Context
+    ) -> tuple[Rows, Rows]:
+        """Takes and gives the residual, and an update that the next norm adds to it."""
+        own = context.weights
+
+        def normed(x: Rows, norm: str) -> Rows:
+            return ops.add_norm(None, x, own[norm]) if norm in own else x
+
+        x = ops.add_norm(update, residual, own["attention_norm"])
+        update = normed(self.attention.forward(ops, x, context), "attention_out_norm")
+        residual = context.select(residual)
+        x = ops.add_norm(update, residual, own["mlp_norm"])
+        return residual, normed(self.mlp.forward(ops, x, context), "mlp_out_norm")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
@@ -56,27 +76,15 @@ class Decoder:
         max_model_len: int,
     ) -> Rows:
         """The head's output for the batch's outputs. `weights` follow the weight map's parts."""
-
-        @cache
-        def rotation(rope: Rope) -> Rows:
-            stretch = "stretch" if rope.ntk else None
-            return ops.rotation(rope.frequencies_for(max_model_len), rope.amplitude, stretch)
-
-        def normed(x: Rows, norm: Packed | None) -> Rows:
-            return x if norm is None else ops.add_norm(None, x, norm)
-
+        rotation = cache(partial(rotation_of, ops, max_model_len))
         outer, unused_caches = Context(weights[0], None, rotation, lambda x: x), iter(caches)
         residual, update = self.embedding.forward(ops, None, outer), None
         for layer, own in zip(self.layers, weights[1:], strict=True):
             kv_cache = next(unused_caches) if layer.attention.cache else None
             select = ops.select_outputs if layer is self.layers[-1] else outer.select
-            context = Context(own, kv_cache, rotation, select)
-
-            x = ops.add_norm(update, residual, own["attention_norm"])
-            update = normed(layer.attention.forward(ops, x, context), own.get("attention_out_norm"))
-            residual = select(residual)
-            x = ops.add_norm(update, residual, own["mlp_norm"])
-            update = normed(layer.mlp.forward(ops, x, context), own.get("mlp_out_norm"))
+            residual, update = layer.forward(
+                ops, residual, update, Context(own, kv_cache, rotation, select)
+            )
         x = ops.add_norm(update, residual, outer.weights["final_norm"])
         return self.head.forward(ops, x, outer)
 

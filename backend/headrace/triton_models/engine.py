@@ -22,6 +22,7 @@ from headrace.triton_models.transport.call import OpenCalls, TritonCall
 from headrace.triton_models.transport.errors import as_error
 from headrace.triton_models.transport.lifeline import ModelStatus, answer_launcher
 from headrace.triton_models.transport.outbox import Outbox
+from headrace.triton_models.transport.stream_delay import StreamDelay
 
 
 class EngineModel:
@@ -38,7 +39,7 @@ class EngineModel:
         labels = {"model": args["model_name"], "version": version}
         self._metrics = Metrics(labels, board.with_name(f"{board.name}_metrics_{version}"))
         self._outbox = Outbox(
-            options.stream_delay_ms / 1000,
+            StreamDelay.of(options, shares_cores=not engine.runs_ahead),
             cancel=self._cancel,
             # Whoever has seen a request end finds it in the metrics.
             before_last=self._metrics.publish,

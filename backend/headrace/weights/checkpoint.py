@@ -78,6 +78,10 @@ class Checkpoint:
             ],
         )
 
+    @property
+    def is_quantized(self) -> bool:
+        return any(map(self._scales_of, self._stored))
+
     def norm(self, norm: Norm) -> tuple[Tensor, Tensor | None]:
         weight, *bias = (self._floats(name, norm.width) for name in self._names(norm))
         return weight, bias[0] if bias else None

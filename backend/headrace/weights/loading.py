@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -10,13 +11,17 @@ from torch import Tensor
 from headrace.errors import InvalidOptionError
 from headrace.ops.backend import Backend
 from headrace.ops.interface import Packed
-from headrace.ops.quantized import QUANTIZATIONS, Quantized
+from headrace.ops.quantized import INT4, QUANTIZATIONS, Quantized
 from headrace.weights.checkpoint import Checkpoint, export_prefix
+from headrace.weights.fitting import fitted
 from headrace.weights.sharding import Shard
 from headrace.weights.spec import ExpertMatrices, Matrix, Norm, Weight
 
 _log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 1.0
+# The rows that a matrix is multiplied with on some text. It takes an expert's number, or else 0.
+_Sample = Callable[[int], Tensor]
+Inputs = dict[str, _Sample]
 
 
 class WeightReader:
@@ -30,24 +35,31 @@ class WeightReader:
 
     def packed(self) -> list[dict[str, Packed]]:
         """The largest go first, while there is the most room for the file's copy beside ours."""
-        packed, next_report, parts = [], 0.0, self._checkpoint.parts
-        for number, part in enumerate(parts):
-            if number and time.monotonic() >= next_report:
-                _log.info("Loading weights: layer %d of %d", number, len(parts) - 1)
-                next_report = time.monotonic() + _PROGRESS_SECONDS
-            packed.append({name: self._pack(weight) for name, weight in part.items()})
+        packed = [self.packed_part(number) for number in self._parts("Loading weights")]
         packed[0] |= {name: packed[0][other] for name, other in self._checkpoint.ties.items()}
         return packed
 
-    def exported(self) -> Iterator[dict[str, Tensor]]:
-        """The tensors of each file of an export."""
-        for number, part in enumerate(self._checkpoint.parts):
+    def packed_part(self, number: int) -> dict[str, Packed]:
+        return {name: self._pack(weight) for name, weight in self._checkpoint.parts[number].items()}
+
+    def exported(self, fit_on: Iterable[Inputs] | None = None) -> Iterator[dict[str, Tensor]]:
+        """The tensors of each file of an export. int4 weights are fitted on each part's inputs."""
+        numbers = self._parts("Calibrating" if fit_on else "Exporting")
+        for number, inputs in zip(numbers, fit_on or repeat(Inputs()), strict=False):
             yield {
                 f"{export_prefix(number)}{name}.{kind}": tensor.contiguous()
-                for name, weight in part.items()
-                for kind, tensor in self._tensors(weight).items()
+                for name, weight in self._checkpoint.parts[number].items()
+                for kind, tensor in self._tensors(weight, inputs.get(name)).items()
                 if tensor is not None
             }
+
+    def _parts(self, doing: str) -> Iterator[int]:
+        next_report, count = 0.0, len(self._checkpoint.parts)
+        for number in range(count):
+            if number and time.monotonic() >= next_report:
+                _log.info("%s: layer %d of %d", doing, number, count - 1)
+                next_report = time.monotonic() + _PROGRESS_SECONDS
+            yield number
 
     def _pack(self, weight: Weight) -> Packed:
         if isinstance(weight, ExpertMatrices):
@@ -58,27 +70,40 @@ class WeightReader:
         factors, bias = (stored.float() + weight.offset) * weight.scale, _times(bias, weight.scale)
         return self._backend.pack_norm(factors, bias, weight.eps, weight.centered)
 
-    def _tensors(self, weight: Weight) -> dict[str, Tensor | None]:
+    def _tensors(self, weight: Weight, sample: _Sample | None) -> dict[str, Tensor | None]:
         if isinstance(weight, ExpertMatrices):
-            each = [_as_stored(matrix) for matrix in self._experts(weight)]
+            each = [_as_stored(matrix) for matrix in self._experts(weight, sample)]
             return {kind: torch.stack([one[kind] for one in each]) for kind in each[0]}
-        read = self._checkpoint.norm(weight) if isinstance(weight, Norm) else self._matrix(weight)
+        read = (
+            self._checkpoint.norm(weight)
+            if isinstance(weight, Norm)
+            else self._matrix(weight, sample)
+        )
         return {**_as_stored(read[0]), "bias": read[1]}
 
-    def _experts(self, experts: ExpertMatrices) -> Iterator[Tensor | Quantized]:
+    def _experts(
+        self, experts: ExpertMatrices, sample: _Sample | None = None
+    ) -> Iterator[Tensor | Quantized]:
         wanted = self._shard.slice_of(experts.each)
         for number in range(experts.count):
-            yield self._quantized(experts.each, self._checkpoint.expert(experts, number, wanted))
+            weight = self._checkpoint.expert(experts, number, wanted)
+            yield self._quantized(experts.each, weight, sample(number) if sample else None)
 
-    def _matrix(self, matrix: Matrix) -> tuple[Tensor | Quantized, Tensor | None]:
+    def _matrix(
+        self, matrix: Matrix, sample: _Sample | None = None
+    ) -> tuple[Tensor | Quantized, Tensor | None]:
         weight, bias = self._checkpoint.matrix(matrix, self._shard.slice_of(matrix))
-        return self._quantized(matrix, weight), bias
+        return self._quantized(matrix, weight, sample(0) if sample else None), bias
 
-    def _quantized(self, matrix: Matrix, weight: Tensor | Quantized) -> Tensor | Quantized:
+    def _quantized(
+        self, matrix: Matrix, weight: Tensor | Quantized, inputs: Tensor | None
+    ) -> Tensor | Quantized:
         if self._format is None:
             return weight
         bits = max(matrix.least_bits, self._format.bits)
         wanted = next((each for each in QUANTIZATIONS.values() if each.bits == bits), None)
+        if isinstance(weight, Tensor) and wanted is INT4 and inputs is not None:
+            return fitted(weight, inputs, self._backend.quantize)
         if isinstance(weight, Tensor):
             return self._backend.quantize(weight, wanted) if wanted else weight
         if weight.format.bits != bits:

@@ -15,6 +15,7 @@ from typing import Protocol
 
 from headrace.engine.request import Abort, Event, Request, Token
 from headrace.triton_models.transport.relay import Delta, Error, Relay, Status
+from headrace.triton_models.transport.stream_delay import StreamDelay
 from headrace.triton_models.transport.window import Window
 
 _log = logging.getLogger(__name__)
@@ -125,12 +126,12 @@ _Work = list[tuple[_Mail, Relay | None]]
 class Outbox:
     def __init__(
         self,
-        delay: float,
+        delay: StreamDelay,
         cancel: Callable[[Request], None],
         before_last: Callable[[], None],
         on_backlog: Callable[[int], None] = lambda _: None,
     ) -> None:
-        self._delay = delay
+        self._delay_for, self._delay = delay.seconds, 0.0
         self._cancel = cancel
         self._before_last = before_last
         self._mail: dict[str, _Mail] = {}
@@ -162,6 +163,8 @@ class Outbox:
             now = time.monotonic()
             # Waiting tokens all leave together: a burst disturbs the kernels less than a trickle.
             if self._next_round <= now:
+                requests = {event.request.key for event in events}
+                self._delay = self._delay_for(sum(self._mail[key].stream for key in requests))
                 self._next_round = now + self._delay
             soonest = math.inf
             for event in events:
