@@ -66,7 +66,7 @@ struct Batch {
   std::vector<int64_t> sink_positions;  // where each query stands when it scores the sinks
   std::vector<double> columns;          // for each token, `column_count` of its sequence
   int column_count = 0;
-  std::vector<int32_t> outputs;         // the tokens whose logits are wanted
+  std::vector<int32_t> outputs;  // the tokens whose logits are wanted
   std::vector<GroupBatch> groups;
   std::function<void(int number, int rows)> pause;
 

@@ -103,8 +103,7 @@ void log_softmax(Processor& processor, const Logits& logits, const std::vector<i
 }
 
 // A row of the block tables, a start, a length, each cache group's window and sinks, and the columns.
-using SpanTuple =
-    std::tuple<int, int64_t, int, std::vector<std::tuple<int, int>>, std::vector<double>>;
+using SpanTuple = std::tuple<int, int64_t, int, std::vector<std::tuple<int, int>>, std::vector<double>>;
 
 void run(Program& program, std::vector<int32_t> token_ids, const std::vector<SpanTuple>& spans,
          const Dense<const int32_t, 3>& tables, std::vector<int32_t> outputs,
@@ -162,8 +161,10 @@ NB_MODULE(_native, module) {
              return KvCache::block_bytes(processor.cache_format(type), heads, head_dim);
            })
       .def("kv_cache",
-           [](const Processor& processor, const std::string& type, int group, int blocks, int heads, int head_dim) {
-             return std::make_shared<KvCache>(processor.cache_format(type), group, blocks, heads, head_dim);
+           [](const Processor& processor, const std::string& type, int group, int blocks, int heads,
+              int head_dim) {
+             return std::make_shared<KvCache>(processor.cache_format(type), group, blocks, heads,
+                                              head_dim);
            })
       .def("ops_begun", [](const Processor& processor) { return processor.pool.runs(); })
       .def("pack", &pack, "weights"_a, "format"_a, "inputs"_a, "scales"_a.none(), "bias"_a.none(),
@@ -178,8 +179,7 @@ NB_MODULE(_native, module) {
            "max_outputs"_a)
       .def("buffer", &Program::buffer, "width"_a, "per_output"_a = false)
       .def("array", &array_of, "buffer"_a)
-      .def("embed", &Program::embed, "tokens"_a, "positions"_a.none(), "scale"_a,
-           "first_id"_a.none())
+      .def("embed", &Program::embed, "tokens"_a, "positions"_a.none(), "scale"_a, "first_id"_a.none())
       .def("linear", &Program::linear, "x"_a, "matrix"_a)
       .def("add_norm", &Program::add_norm, "update"_a.none(), "residual"_a, "norm"_a)
       .def("activate", &Program::activate, "x"_a, "kind"_a, "gated"_a)

@@ -10,8 +10,9 @@
 namespace headrace {
 namespace isa {
 extern const Kernels portable, avx2, avx512;
-extern const Formats portable_integers, avx2_integers, avx_vnni_integers, avx512_integers, vnni_integers, avx512_bf16;
-}
+extern const Formats portable_integers, avx2_integers, avx_vnni_integers, avx512_integers,
+    vnni_integers, avx512_bf16;
+}  // namespace isa
 namespace {
 
 // Where margins are watched, each matrix needs its own.
@@ -32,15 +33,19 @@ std::vector<InstructionSet> runnable() {
   // Every processor with AVX2 and FMA has F16C too.
   if (!HAS("avx2") || !HAS("fma")) return found;
   add({"avx2", &isa::avx2, {isa::avx2_integers}});
-  // AVX-VNNI, by its bit, since older compilers have no name for it.
+#ifdef HEADRACE_NEWER_SETS
+  // AVX-VNNI, by its bit, since some compilers have no name for it.
   if (unsigned a, b, c, d; __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4) {
     add({"avx_vnni", &isa::avx2, {isa::avx_vnni_integers}});
   }
+#endif
   if (!HAS("avx512f") || !HAS("avx512dq") || !HAS("avx512vl") || !HAS("avx512bw")) return found;
   add({"avx512", &isa::avx512, {isa::avx512_integers}});
   if (!HAS("avx512vnni")) return found;
   add({"avx512_vnni", &isa::avx512, {isa::vnni_integers}});
+#ifdef HEADRACE_NEWER_SETS
   if (HAS("avx512bf16")) found[0].formats.push_back(isa::avx512_bf16);
+#endif
 #endif
   return found;
 }

@@ -55,8 +55,8 @@ int Program::capacity(const Buffer& buffer) const {
   return own(buffer).per_output ? max_outputs_ : max_tokens_;
 }
 
-Buffer Program::embed(std::shared_ptr<Matrix> tokens, std::shared_ptr<Matrix> positions,
-                      float scale, std::optional<int> first_id) {
+Buffer Program::embed(std::shared_ptr<Matrix> tokens, std::shared_ptr<Matrix> positions, float scale,
+                      std::optional<int> first_id) {
   require(!positions || positions->inputs == tokens->inputs, "the embeddings differ in width");
   const Buffer result = buffer(tokens->inputs, false);
   if (!first_id) token_limit_ = std::min<int64_t>(token_limit_, tokens->outputs);
@@ -73,7 +73,8 @@ Buffer Program::embed(std::shared_ptr<Matrix> tokens, std::shared_ptr<Matrix> po
 
 Buffer Program::prepared(const Buffer& x, const Format& format) {
   if (!format.prepare_inputs) return x;
-  const Buffer result = claim(divide_up(x.width, format.input_group) * format.input_floats, x.per_output, x.copies);
+  const Buffer result =
+      claim(divide_up(x.width, format.input_group) * format.input_floats, x.per_output, x.copies);
   record_rowwise(x, [&format, in = own(x), out = result.data](const Batch& batch, int row) {
     const size_t floats = format.input_floats;
     format.prepare_inputs(in.row(row), in.width, out + row * floats, in.rows(batch) * floats);
@@ -106,7 +107,8 @@ Buffer Program::multiply(const Buffer& rows_of_floats, const Matrices& matrices,
       const auto [matrix, first, rows] = bands[task / panels];
       const Matrix& following = *bands[std::min<size_t>(task / panels + 1, bands.size() - 1)].matrix;
       const float* inputs = floats ? in.data + first * floats : in.row(first);
-      matrix->multiply(task % panels, following, inputs, floats ? in.rows(batch) * floats : in.stride, rows, out.row(first), out.stride);
+      matrix->multiply(task % panels, following, inputs, floats ? in.rows(batch) * floats : in.stride,
+                       rows, out.row(first), out.stride);
     });
   });
   return result;
@@ -123,10 +125,10 @@ Buffer Program::add_norm(const Buffer* update, const Buffer& residual, const Nor
           "the update's shape is not the residual's");
   const Buffer result = buffer(residual.width, residual.per_output);
   const Buffer added = update ? own(*update) : Buffer{};  // whose rows are all null
-  record_rowwise(result, [this, norm, added, sum = own(residual), out = result.view()](
-                             const Batch&, int row) {
-    processor_->kernels.add_norm(norm.task(added.row(row), sum.row(row), out.row(row)));
-  });
+  record_rowwise(result,
+                 [this, norm, added, sum = own(residual), out = result.view()](const Batch&, int row) {
+                   processor_->kernels.add_norm(norm.task(added.row(row), sum.row(row), out.row(row)));
+                 });
   return result;
 }
 

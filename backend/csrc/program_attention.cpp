@@ -14,11 +14,15 @@ constexpr int kPieceRows = 96;  // heads of tokens that read a tile of keys toge
 // Some tokens of a span. Its segments are numbered from 0, and the sinks, if seen, are the first.
 struct Piece : Span {
   int first_key() const {
-    return first_position < windowed_from ? 0 : (first_position - retention.window + 1) / kTileKeys * kTileKeys;
+    return first_position < windowed_from
+               ? 0
+               : (first_position - retention.window + 1) / kTileKeys * kTileKeys;
   }
   int end() const { return first_position + tokens; }
   bool sees_sinks() const { return retention.sinks > 0 && end() > windowed_from; }
-  int segments() const { return sees_sinks() + divide_up(end(), kSegmentKeys) - first_key() / kSegmentKeys; }
+  int segments() const {
+    return sees_sinks() + divide_up(end(), kSegmentKeys) - first_key() / kSegmentKeys;
+  }
 
   Segment segment(int index) const {
     if (index < sees_sinks()) return {0, 1, true, nullptr};
@@ -43,15 +47,26 @@ struct Attention {
   std::vector<Task> tasks = {}, merges = {};
 
   size_t sums_floats(int tokens) const {
-    return round_up(size_t(tokens) * group * (cache->padded_dim() + kMaxLanes + 1) + kMaxLanes, kMaxLanes);
+    return round_up(size_t(tokens) * group * (cache->padded_dim() + kMaxLanes + 1) + kMaxLanes,
+                    kMaxLanes);
   }
 
   AttentionTask describe(const GroupBatch& held, const Task& task, float* queries) const {
     const Piece& piece = pieces[task.piece];
-    return {piece.tokens, piece.first_position, group, cache->head_dim, cache->padded_dim(),
-            scale * 1.44269504f, cache->head(0, task.head), cache->block_stride,
-            &held.blocks[piece.first_block], piece.windowed_from, piece.retention.window,
-            piece.retention.sinks, held.blocks[piece.sink_block], queries};
+    return {piece.tokens,
+            piece.first_position,
+            group,
+            cache->head_dim,
+            cache->padded_dim(),
+            scale * 1.44269504f,
+            cache->head(0, task.head),
+            cache->block_stride,
+            &held.blocks[piece.first_block],
+            piece.windowed_from,
+            piece.retention.window,
+            piece.retention.sinks,
+            held.blocks[piece.sink_block],
+            queries};
   }
 
   float* heads_in(const Buffer& buffer, const Task& task) const {
@@ -101,7 +116,8 @@ struct Attention {
     const Task &task = tasks[index], &next = tasks[(index + 1) % tasks.size()];
     const Piece& piece = pieces[task.piece];
     const char* following[kTileBlocks];
-    const size_t coming = pieces[next.piece].first_block + pieces[next.piece].segment(next.first).first / kBlockTokens;
+    const size_t coming =
+        pieces[next.piece].first_block + pieces[next.piece].segment(next.first).first / kBlockTokens;
     for (int b = 0; b < kTileBlocks; ++b) {
       following[b] = cache->head(held.blocks[std::min(coming + b, held.blocks.size() - 1)], next.head);
     }
@@ -126,7 +142,8 @@ struct Attention {
   void merge(const GroupBatch& held, const Task& task) const {
     const AttentionTask work = describe(held, task, nullptr);
     float* total = processor.shared() + task.left_at;
-    for (int at = 1; at < task.end; ++at) cache->format.merge(work, total, total + at * sums_floats(work.tokens));
+    for (int at = 1; at < task.end; ++at)
+      cache->format.merge(work, total, total + at * sums_floats(work.tokens));
     cache->format.finish(work, total, heads_in(out, task), out.stride);
   }
 
@@ -136,7 +153,8 @@ struct Attention {
     processor.reserve_shared(plan(held, run));
     // Two sets of sums, and the queries.
     processor.reserve_scratch(3 * sums_floats(run + kQueryRows));
-    processor.pool.run(int(tasks.size()), [&](int task, int thread) { attend(held, task, processor.scratch(thread)); });
+    processor.pool.run(int(tasks.size()),
+                       [&](int task, int thread) { attend(held, task, processor.scratch(thread)); });
     processor.pool.run(int(merges.size()), [&](int task, int) { merge(held, merges[task]); });
   }
 };
@@ -147,7 +165,8 @@ Buffer Program::attention(const Buffer& qkv, const Buffer* rotation, std::shared
                           float scale) {
   const int heads = query_heads(qkv, *cache);
   const Buffer turns = own_rotation(rotation, *cache), result = buffer(heads * cache->head_dim, false);
-  ops_.push_back(Attention{*processor_, cache, own(qkv), turns, result.view(), heads / cache->heads, scale});
+  ops_.push_back(
+      Attention{*processor_, cache, own(qkv), turns, result.view(), heads / cache->heads, scale});
   return result;
 }
 

@@ -21,8 +21,7 @@ void write_rotation(int64_t position, const std::vector<double>& frequencies, do
 }  // namespace
 
 // A row is the rotation to the token's position, then the one from there to its sink position.
-Buffer Program::rotation(std::vector<double> frequencies, double amplitude,
-                         std::optional<int> column) {
+Buffer Program::rotation(std::vector<double> frequencies, double amplitude, std::optional<int> column) {
   require(column.value_or(0) >= 0 && column.value_or(0) < 1024, "a column is out of range");
   require(frequencies.size() <= 2048, "a rotation is wider than any head");
   const int dim = 2 * int(frequencies.size());
@@ -47,8 +46,7 @@ Buffer Program::own_rotation(const Buffer* rotation, const KvCache& cache) const
 int Program::query_heads(const Buffer& qkv, const KvCache& cache) {
   require_unsealed();
   const int heads = qkv.width / cache.head_dim - 2 * cache.heads;
-  require(!qkv.per_output && qkv.width % cache.head_dim == 0 && heads > 0 &&
-              heads % cache.heads == 0,
+  require(!qkv.per_output && qkv.width % cache.head_dim == 0 && heads > 0 && heads % cache.heads == 0,
           "the queries, keys and values do not fit the cache's heads");
   require(heads <= (1 << 14) && int64_t{max_tokens_} * cache.heads < INT32_MAX,
           "there are too many heads");
@@ -74,8 +72,11 @@ void Program::rotate_and_store(const Buffer& qkv, const Buffer* rotation,
   const int heads = query_heads(qkv, *cache), dim = cache->head_dim;
   const Buffer turns = own_rotation(rotation, *cache);
   record_rowwise(qkv, [=, in = own(qkv)](const Batch& batch, int row) {
-    if (turns.data) processor_->kernels.rotate(in.row(row), heads + cache->heads, dim, turns.row(row), turns.width / 4);
-    const int slot = int(batch.positions[row] % kBlockTokens), block = batch.groups[cache->group].token_blocks[row];
+    if (turns.data)
+      processor_->kernels.rotate(in.row(row), heads + cache->heads, dim, turns.row(row),
+                                 turns.width / 4);
+    const int slot = int(batch.positions[row] % kBlockTokens),
+              block = batch.groups[cache->group].token_blocks[row];
     for (int h = 0; h < cache->heads; ++h) {
       const float* key = in.row(row) + (heads + h) * dim;
       cache->format.store(key, key + cache->heads * dim, dim, slot, cache->head(block, h));

@@ -10,7 +10,7 @@ from openai import OpenAI
 from transformers import AutoTokenizer
 
 from tests.e2e.conftest import served
-from tests.support.checkpoints import GPT2, ROUNDING, SMOLLM, oracle
+from tests.support.checkpoints import GPT2, GRANITE, ROUNDING, SMOLLM, oracle
 from tests.support.triton import Triton, as_list
 
 PROMPTS = [
@@ -20,8 +20,8 @@ PROMPTS = [
     "A water mill takes its power from a channel called a headrace. " * 7 + "In short,",
 ]
 TOKENS = 32
-# The first runs on transformers' modules, and the second is a mixture of experts.
-PYTHIA, GRANITE = "EleutherAI/pythia-70m", "ibm-granite/granite-3.1-1b-a400m-instruct"
+# It runs on transformers' modules.
+PYTHIA = "EleutherAI/pythia-70m"
 
 
 def greedy(model, prompt_ids):

@@ -19,6 +19,7 @@ from headrace.weights.fitting import fitted
 from headrace.weights.loading import WeightReader
 from headrace.weights.sharding import Shard
 from tests.support.checkpoints import (
+    GRANITE,
     LLAMA_VARIANTS,
     MIXTURES,
     SMOLLM,
@@ -124,13 +125,23 @@ def test_a_model_on_transformers_modules_refuses_it(tmp_path):
         LLM(tiny_cohere2(tmp_path), quantization="int8")
 
 
+def expected_on_text(model):
+    """Some tokens of Python's reference manual, and the log probabilities after every fourth."""
+    text = "\n".join(topics[name] for name in sorted(topics))[:6000]
+    ids = AutoTokenizer.from_pretrained(model)(text).input_ids[:1024]
+    with torch.no_grad():
+        return ids, oracle(model)(torch.tensor([ids])).logits[0, 3::4].log_softmax(-1)
+
+
+def kl_on_text(model, judged, **options):
+    (ids, expected), engine = judged, RaggedEngine(model, kv_cache_tokens=2048, **options)
+    ours = torch.cat([engine.put([0], [ids[at : at + 4]]) for at in range(0, len(ids), 4)])
+    return (expected.exp() * (expected - ours.log_softmax(-1))).sum(-1).mean()
+
+
 @pytest.mark.slow
 def test_each_arithmetic_keeps_within_its_kl_on_a_real_model(tmp_path):
-    folder = Source.named(SMOLLM).folder
-    text = "\n".join(topics[name] for name in sorted(topics))[:6000]
-    ids = AutoTokenizer.from_pretrained(folder)(text).input_ids[:1024]
-    with torch.no_grad():
-        expected = oracle(folder)(torch.tensor([ids])).logits[0, 1::2].log_softmax(-1)
+    folder, judged = SMOLLM, expected_on_text(SMOLLM)
     for model, options, most in [
         (folder, {}, 2e-4),
         (folder, {"dtype": "bfloat16"}, 2e-4),
@@ -138,6 +149,9 @@ def test_each_arithmetic_keeps_within_its_kl_on_a_real_model(tmp_path):
         (folder, {"quantization": "int8"}, 3e-3),
         (export_int4(folder, tmp_path / "fit"), {}, 0.13),
     ]:
-        engine = RaggedEngine(model, kv_cache_tokens=2048, **options)
-        ours = torch.cat([engine.put([0], [ids[at : at + 2]]) for at in range(0, len(ids), 2)])
-        assert (expected.exp() * (expected - ours.log_softmax(-1))).sum(-1).mean() < most, options
+        assert kl_on_text(model, judged, **options) < most, options
+
+
+@pytest.mark.slow
+def test_the_default_arithmetic_keeps_within_its_kl_on_a_real_mixture():
+    assert kl_on_text(GRANITE, expected_on_text(GRANITE)) < 2e-4

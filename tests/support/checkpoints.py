@@ -14,6 +14,7 @@ GPT2 = "openai-community/gpt2"
 TINY_VOCAB = 333
 
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"  # a mixture of experts
 # How far the default arithmetic may move a log probability of those models.
 ROUNDING = 0.06
 

@@ -8,7 +8,6 @@ import torch
 
 from headrace.cache_spec import CacheSpec, Pool
 from headrace.ops.batch import Batch, Span
-from headrace.ops.cpu.arithmetic import Arithmetic
 from headrace.step import BLOCK_TOKENS, blocks_for
 from tests.support.reference import ReferenceBackend, Unchecked
 
@@ -49,11 +48,8 @@ def after_history(rng, spans):
 
 
 def run(backend, batch, x, op):
-    feeder = copy(backend)  # which leaves the rows as they are
-    feeder.arithmetic = Arithmetic("float32", "float32", rounds_float32=False)
-
     def forward(ops):
-        return ops.select_outputs(op(backend, ops, ops.embed(feeder.pack_matrix(x), None)))
+        return ops.select_outputs(op(backend, ops, ops.embed(backend.pack_exactly(x), None)))
 
     return (
         backend.compile(forward, len(batch.token_ids), len(batch.outputs))(batch)

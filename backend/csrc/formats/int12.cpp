@@ -37,14 +37,17 @@ void pack_group(const float* weights, int count, int column, char* group) {
   for (int pair = 0; pair < count / 2; pair += kUnit / 2, unit += kUnitBytes) {
     const uint32_t last = word_at<uint32_t>(codes, pair + 3);
     for (int line = 0; line < 3; ++line) {
-      const uint32_t words = word_at<uint32_t>(codes, pair + line) << 4 | (last >> (8 - 4 * line) & 0xf000f);
+      const uint32_t words =
+          word_at<uint32_t>(codes, pair + line) << 4 | (last >> (8 - 4 * line) & 0xf000f);
       std::memcpy(unit + 4 * place(column, line), &words, 4);
     }
   }
 }
 
 int code(const char* unit, int column, int input) {
-  const auto word = [&](int line) { return word_at<int16_t>(unit, 2 * place(column, line) + input % 2); };
+  const auto word = [&](int line) {
+    return word_at<int16_t>(unit, 2 * place(column, line) + input % 2);
+  };
   if (input < 6) return word(input / 2) >> 4;
   return int16_t((word(0) & 15) << 12 | (word(1) & 15) << 8 | (word(2) & 15) << 4) >> 4;
 }
@@ -71,7 +74,8 @@ constexpr Layout layout_of() {
     for (int input = 0; input < inputs; ++input) {
       const char* group = panel + input / kInt12Group * kGroupBytes;
       const char* unit = group + kScaleLineBytes + input % kInt12Group / kUnit * kUnitBytes;
-      row[input] += float(code(unit, column, input % kUnit)) * from_bf16(word_at<uint16_t>(group, bf16_place(column)));
+      row[input] += float(code(unit, column, input % kUnit)) *
+                    from_bf16(word_at<uint16_t>(group, bf16_place(column)));
     }
   };
   layout.widen = widen<Type>;
@@ -80,7 +84,8 @@ constexpr Layout layout_of() {
 
 }  // namespace
 
-const Layout layouts::float32_as_int12 = layout_of<Float32>(), layouts::float16_as_int12 = layout_of<Float16>(),
+const Layout layouts::float32_as_int12 = layout_of<Float32>(),
+             layouts::float16_as_int12 = layout_of<Float16>(),
              layouts::bfloat16_as_int12 = layout_of<Bfloat16>();
 
 }  // namespace headrace

@@ -73,7 +73,8 @@ constexpr Layout layout_of() {
 
 }  // namespace
 
-const Layout layouts::int8 = layout_of<Int8<2, 0, 0>>(), layouts::uint8_pairs = layout_of<Int8<2, 128, 0>>(),
+const Layout layouts::int8 = layout_of<Int8<2, 0, 0>>(),
+             layouts::uint8_pairs = layout_of<Int8<2, 128, 0>>(),
              layouts::uint8_quads = layout_of<Int8<4, 128, 128>>(), layouts::int4 = layout_of<Int4>();
 
 }  // namespace headrace

@@ -125,7 +125,8 @@ HEADRACE_INLINE void add_value_columns(const AttentionTask& task, const KeyTile&
                                        const KeyTile& next, Keys keys, int column,
                                        const float (*weights)[kTileKeys], Start start, Added added) {
   constexpr int kLines = kBlockTokens / Codes::kPerLane, kBytes = kLanes * Codes::kLaneBytes;
-  const size_t stride = task.padded_dim * Codes::kLaneBytes, values = values_start<Codes>(task.padded_dim);
+  const size_t stride = task.padded_dim * Codes::kLaneBytes,
+               values = values_start<Codes>(task.padded_dim);
   typename Codes::Lanes sums[Count][Vectors];
   HEADRACE_UNROLL
   for (int r = 0; r < Count; ++r) {
@@ -136,7 +137,8 @@ HEADRACE_INLINE void add_value_columns(const AttentionTask& task, const KeyTile&
   unsigned line = keys.first / Codes::kPerLane;
   do {
     const unsigned block = line / kLines, stop = smaller(end, (block + 1) * kLines);
-    const char* from = tile.blocks[block] + values + line % kLines * stride + column * Codes::kLaneBytes;
+    const char* from =
+        tile.blocks[block] + values + line % kLines * stride + column * Codes::kLaneBytes;
     const char* coming = next.blocks[block] + values + column * Codes::kLaneBytes * kLines;
     const float *weight = weights[0] + line, *last = weights[0] + stop;
     do {
@@ -164,7 +166,8 @@ HEADRACE_INLINE void add_value_columns(const AttentionTask& task, const KeyTile&
 
 template <class Codes, int Count, bool Fetch, class Start, class Added>
 HEADRACE_INLINE void add_values(const AttentionTask& task, const KeyTile& tile, const KeyTile& next,
-                                Keys keys, const float (*weights)[kTileKeys], Start start, Added added) {
+                                Keys keys, const float (*weights)[kTileKeys], Start start,
+                                Added added) {
   for (int column = 0; column < task.padded_dim; column += kRowVectors * kLanes) {
     with_count<kRowVectors>((task.padded_dim - column) / kLanes, [&](auto vectors) {
       add_value_columns<Codes, Count, vectors.value, Fetch>(task, tile, next, keys, column, weights,
@@ -189,8 +192,10 @@ __attribute__((noinline, flatten)) void attend_tile(const AttentionTask& task, c
   score_keys<Codes, Count, Fetch>(task, tile, next, queries, keys.end, [&](int r, int key, auto sum) {
     store(scores[r] + key, codes.score(sum, key, scales + r));
   });
-  for (int r = 0; !is_all_seen && r < Count; ++r) hide_scores(scores[r], visible_keys(task, tile, row + r));
-  codes.template weigh_and_add<Count, Fetch>(task, tile, next, keys, scores, sums.from(row, task.padded_dim));
+  for (int r = 0; !is_all_seen && r < Count; ++r)
+    hide_scores(scores[r], visible_keys(task, tile, row + r));
+  codes.template weigh_and_add<Count, Fetch>(task, tile, next, keys, scores,
+                                             sums.from(row, task.padded_dim));
 }
 
 KeyTile key_tile(const AttentionTask& task, int first_position) {
@@ -222,7 +227,8 @@ void attend(const AttentionTask& task, const Segment& segment, float* memory) {
   for (int r = 0; r < count + kMaxLanes; ++r) sums.peaks[r] = -__FLT_MAX__;
   const char* sinks = task.head + task.sink_block * task.block_stride;
   for (int first = segment.first; first < segment.end; first += kTileKeys) {
-    const KeyTile tile = segment.sinks ? KeyTile{{sinks, sinks, sinks, sinks}, 0, true} : key_tile(task, first);
+    const KeyTile tile =
+        segment.sinks ? KeyTile{{sinks, sinks, sinks, sinks}, 0, true} : key_tile(task, first);
     KeyTile next = key_tile(task, first + kTileKeys);
     if (segment.following && first + kTileKeys >= segment.end) {
       std::memcpy(next.blocks, segment.following, sizeof next.blocks);
@@ -232,7 +238,8 @@ void attend(const AttentionTask& task, const Segment& segment, float* memory) {
         visible_keys(task, tile, count - 1).first <= 0 && visible_keys(task, tile, 0).end >= kTileKeys;
     for (int row = 0; row < count; row += kQueryRows) {
       with_count<kQueryRows>(count - row, [&](auto some) {
-        const auto work = row ? attend_tile<Codes, some.value, false> : attend_tile<Codes, some.value, true>;
+        const auto work =
+            row ? attend_tile<Codes, some.value, false> : attend_tile<Codes, some.value, true>;
         work(task, tile, next, codes, sums, row, is_all_seen);
       });
     }
@@ -244,7 +251,8 @@ void merge(const AttentionTask& task, float* total, float* more) {
   const Sums to = sums_in(task, total), from = sums_in(task, more);
   for (int r = 0; r < task.tokens * task.group; ++r) {
     const float peak = larger(to.peaks[r], from.peaks[r]);
-    const Vec kept = power_of_two(splat(to.peaks[r] - peak)), added = power_of_two(splat(from.peaks[r] - peak));
+    const Vec kept = power_of_two(splat(to.peaks[r] - peak)),
+              added = power_of_two(splat(from.peaks[r] - peak));
     const auto add = [&](float* sum, const float* term) {
       store(sum, multiply_add(load(term), added, load(sum) * kept));
     };
@@ -261,7 +269,8 @@ void finish(const AttentionTask& task, float* memory, float* out, size_t stride)
   const Sums sums = sums_in(task, memory);
   for (int token = 0, row = 0; token < task.tokens; ++token) {
     for (int head = 0; head < task.group; ++head, ++row) {
-      float *values = sums.values + row * task.padded_dim, *to = out + token * stride + head * task.head_dim;
+      float *values = sums.values + row * task.padded_dim,
+            *to = out + token * stride + head * task.head_dim;
       const float inverse = 1.0f / sum_of(load(sums.weights + row * kMaxLanes));
       Codes::mix(values, task.padded_dim);
       for (int d = 0; d < task.head_dim; d += kLanes) {
@@ -273,7 +282,9 @@ void finish(const AttentionTask& task, float* memory, float* out, size_t stride)
 
 template <class Codes>
 constexpr CacheFormat cache_format(const char* name) {
-  const auto bytes = [](int padded_dim) { return 2 * values_start<Codes>(padded_dim) + Codes::kScaleBytes; };
+  const auto bytes = [](int padded_dim) {
+    return 2 * values_start<Codes>(padded_dim) + Codes::kScaleBytes;
+  };
   return {name, bytes, Codes::store_token, take_queries<Codes>, attend<Codes>, merge, finish<Codes>};
 }
 

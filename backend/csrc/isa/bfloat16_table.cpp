@@ -23,7 +23,8 @@ struct PairedTiles {
     const float* group = task.x + row * kGroupPairs;
     const char* line = task.panel;
     for (int left = divide_up(task.depth, 2); left > 0; left -= kGroupPairs, group += task.x_stride) {
-      for (const float *pairs = group, *end = pairs + smaller(left, kGroupPairs); pairs != end; ++pairs, line += kLineBytes) {
+      for (const float *pairs = group, *end = pairs + smaller(left, kGroupPairs); pairs != end;
+           ++pairs, line += kLineBytes) {
         ahead.fetch(), ahead.fetch();
         fetch_near(line), fetch_near(line + kCacheLine);
         const auto low = load<__m512bh>(line), high = load<__m512bh>(line + kCacheLine);
@@ -56,8 +57,8 @@ void round_inputs(const float* x, int width, float* out, size_t stride) {
 
 namespace isa {
 const Format kPairs{"bfloat16_pairs", layouts::bfloat16_pairs, multiply_panel<PairedTiles>,
-                    round_inputs, 2 * kGroupPairs, kGroupPairs};
+                    round_inputs,     2 * kGroupPairs,         kGroupPairs};
 extern const Formats avx512_bf16{&kPairs, 1};
-}
+}  // namespace isa
 
 }  // namespace headrace

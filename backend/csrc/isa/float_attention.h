@@ -25,7 +25,8 @@ struct FloatCodes {
   }
 
   static void take_query(const AttentionTask& task, const float* query, float* to) {
-    for (int d = 0; d < task.padded_dim; ++d) to[d * kQueryRows] = d < task.head_dim ? query[d] * task.scale : 0;
+    for (int d = 0; d < task.padded_dim; ++d)
+      to[d * kQueryRows] = d < task.head_dim ? query[d] * task.scale : 0;
   }
 
   FloatCodes(const AttentionTask&, const KeyTile&, const KeyTile&) {}
@@ -34,8 +35,9 @@ struct FloatCodes {
 
   // Each stage goes over all rows, so that one row's latency hides behind the others.
   template <int Count, bool Fetch>
-  HEADRACE_INLINE void weigh_and_add(const AttentionTask& task, const KeyTile& tile, const KeyTile& next,
-                                     Keys keys, float (*scores)[kTileKeys], const Sums& sums) const {
+  HEADRACE_INLINE void weigh_and_add(const AttentionTask& task, const KeyTile& tile,
+                                     const KeyTile& next, Keys keys, float (*scores)[kTileKeys],
+                                     const Sums& sums) const {
     float kept[Count];
     for (int r = 0; r < Count; ++r) {
       const float peak = peak_of(scores[r], sums.peaks[r]);
@@ -53,7 +55,9 @@ struct FloatCodes {
       }
       store(sums.weights + r * kMaxLanes, total);
     }
-    const auto values = [&, dim = task.padded_dim](int r, int at) { return sums.values + r * dim + at; };
+    const auto values = [&, dim = task.padded_dim](int r, int at) {
+      return sums.values + r * dim + at;
+    };
     add_values<FloatCodes, Count, Fetch>(
         task, tile, next, keys, scores, [&](int r, int at) { return load(values(r, at)) * kept[r]; },
         [&](int r, int at, Vec sum) { store(values(r, at), sum); });

@@ -36,7 +36,9 @@ struct IntegerCodes {
   static constexpr bool kBytes = sizeof(Code) == 1;
   static constexpr int kPerLane = 2, kLaneBytes = 2 * sizeof(Code), kScaleBytes = 4 * kBlockTokens;
 
-  static HEADRACE_INLINE Ints read(const char* from) { return kBytes ? load_widened(from) : load<Ints>(from); }
+  static HEADRACE_INLINE Ints read(const char* from) {
+    return kBytes ? load_widened(from) : load<Ints>(from);
+  }
   static HEADRACE_INLINE void add(Ints& sum, Ints stored, const float* pair) {
     add_word_products(sum, stored, broadcast(pair));
   }
@@ -61,7 +63,8 @@ struct IntegerCodes {
     mixed(value, head_dim, dim, row);
     constexpr float kLevels = kBytes ? 127 : 4095;
     const float step = step_for(row, dim, kLevels);
-    const int log = step < kInfinity ? int(__builtin_log2f(larger(step, 0x1p-60f)) * kLogUnits + 16385) - 16384 : 0;
+    const int log =
+        step < kInfinity ? int(__builtin_log2f(larger(step, 0x1p-60f)) * kLogUnits + 16385) - 16384 : 0;
     write_codes(row, dim, power_of_two(splat(-log / kLogUnits))[0], kLevels, codes);
     // Code by code, since another thread may be storing the other token of the pair.
     Code* pairs = reinterpret_cast<Code*>(head + values) + slot / 2 * 2 * dim + slot % 2;
@@ -70,7 +73,8 @@ struct IntegerCodes {
     mixed(key, head_dim, dim, row);
     const float least = kBytes ? step_for(row, dim, 127) : step_by_length(row, dim);
     // Codes cannot show that a number was not finite, so the token's scores do.
-    const float scale = least < kInfinity && step < kInfinity ? to_bf16(splat(least), 0xffff)[0] : __builtin_nanf("");
+    const float scale =
+        least < kInfinity && step < kInfinity ? to_bf16(splat(least), 0xffff)[0] : __builtin_nanf("");
     write_codes(row, dim, 1 / scale, kBytes ? 127 : 32767, codes);
     for (int d = 0; d < dim; d += 2) {
       std::memcpy(head + (d / 2 * kBlockTokens + slot) * kLaneBytes, codes + d, kLaneBytes);
@@ -110,8 +114,9 @@ struct IntegerCodes {
   }
 
   template <int Count, bool Fetch>
-  HEADRACE_INLINE void weigh_and_add(const AttentionTask& task, const KeyTile& tile, const KeyTile& next,
-                                     Keys keys, float (*scores)[kTileKeys], const Sums& sums) const {
+  HEADRACE_INLINE void weigh_and_add(const AttentionTask& task, const KeyTile& tile,
+                                     const KeyTile& next, Keys keys, float (*scores)[kTileKeys],
+                                     const Sums& sums) const {
     alignas(64) float peaks[kMaxLanes], kept[kMaxLanes], added[kMaxLanes];
     for (int r = 0; r < Count; r += kLanes) store(peaks + r, splat(-__FLT_MAX__));
     for (int r = 0; r < Count; ++r) peaks[r] = peak_of(scores[r], -__FLT_MAX__);

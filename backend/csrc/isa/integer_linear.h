@@ -16,7 +16,9 @@ struct TimesWords {
   using Inputs = InputGroup<int16_t, Group>;
   using Sums = Ints;
   static constexpr int kGroup = Group, kZero = 0, kStepInputs = 2;
-  static HEADRACE_INLINE void add(Ints& sums, Ints weights, Ints inputs) { add_word_products(sums, weights, inputs); }
+  static HEADRACE_INLINE void add(Ints& sums, Ints weights, Ints inputs) {
+    add_word_products(sums, weights, inputs);
+  }
 };
 
 template <int Group, int Zero>
@@ -33,7 +35,9 @@ struct Int12 : TimesWords<kInt12Group> {
   static constexpr int kLargest = 2047, kSteps = 4, kUnitBytes = 12 * kPanelColumns;
   static constexpr int kTileRows = kLanes == 16 ? 12 : 6;
   static HEADRACE_INLINE Ints read(const char* unit, int step, int column) {
-    const auto line = [&](int index) { return load<Words>(unit + (index * kPanelColumns + column) * 4); };
+    const auto line = [&](int index) {
+      return load<Words>(unit + (index * kPanelColumns + column) * 4);
+    };
     if (step < 3) return (Ints)(line(step) >> 4);
     using Unsigned = uint16_t __attribute__((vector_size(kLanes * 4)));
     const Words high = (Words)((Unsigned)line(0) << 12) >> 4, middle = (Words)((Unsigned)line(1) << 4);
@@ -62,7 +66,8 @@ struct Int4 : TimesBytes<kInt4Group, 8> {
   static constexpr int kSteps = 8, kUnitBytes = 16 * kPanelColumns;
   static constexpr int kTileRows = kLanes == 16 ? 12 : 5;
   static HEADRACE_INLINE Ints read(const char* unit, int step, int column) {
-    return (Ints)(load<Bits>(unit + (step / 2 * kPanelColumns + column) * 4) >> (step % 2 * 4) & 0x0f0f0f0f);
+    return (Ints)(load<Bits>(unit + (step / 2 * kPanelColumns + column) * 4) >> (step % 2 * 4) &
+                  0x0f0f0f0f);
   }
 };
 
@@ -86,12 +91,15 @@ struct Unpacked : Weights {
 };
 
 template <class Weights>
-constexpr ptrdiff_t kGroupBytes = Weights::kGroup / (Weights::kSteps * Weights::kStepInputs) * Weights::kUnitBytes;
+constexpr ptrdiff_t kGroupBytes =
+    Weights::kGroup / (Weights::kSteps * Weights::kStepInputs) * Weights::kUnitBytes;
 
-// Adds one group's products to `y`; or for the first group, to the `bias`. It calls fetch(unit, step) as it goes.
+// Adds one group's products to `y`; or for the first group, to the `bias`. It calls
+// fetch(unit, step) as it goes.
 template <class Weights, int Rows, int Slices, class Fetch>
-HEADRACE_INLINE void add_group(const char* scale_line, const char* unit, const char* stop, const float* x,
-                               int slice, const float* bias, float* y, size_t y_stride, Fetch fetch) {
+HEADRACE_INLINE void add_group(const char* scale_line, const char* unit, const char* stop,
+                               const float* x, int slice, const float* bias, float* y, size_t y_stride,
+                               Fetch fetch) {
   using Inputs = typename Weights::Inputs;
   const auto* inputs = reinterpret_cast<const Inputs*>(x);
   typename Weights::Sums sums[Rows][2 * Slices];
@@ -99,22 +107,25 @@ HEADRACE_INLINE void add_group(const char* scale_line, const char* unit, const c
     sums[r][v] = (typename Weights::Sums)(Weights::kZero ? broadcast(&inputs[r].offset) : Ints{});
   });
   const char* codes = reinterpret_cast<const char*>(inputs->codes);
-  _Pragma("GCC unroll 1")
+#pragma GCC unroll 1
   do {
     HEADRACE_UNROLL
     for (int step = 0; step < Weights::kSteps; ++step) {
       fetch(unit, step);
       Ints weights[2 * Slices];
-      each_vector<1, Slices>(slice, [&](int, int v, int at) { weights[v] = Weights::read(unit, step, at); });
+      each_vector<1, Slices>(slice,
+                             [&](int, int v, int at) { weights[v] = Weights::read(unit, step, at); });
       each_vector<Rows, Slices>(slice, [&](int r, int v, int) {
         Weights::add(sums[r][v], weights[v], broadcast(codes + r * sizeof(Inputs) + 4 * step));
       });
     }
     unit += Weights::kUnitBytes, codes += 4 * Weights::kSteps;
-  } while (unit != stop);
+  }
+  while (unit != stop);
   Vec scales[2 * Slices];
   HEADRACE_UNROLL
-  for (int s = 0; s < Slices; ++s) load_bf16_slice(scale_line, slice + s, scales[2 * s], scales[2 * s + 1]);
+  for (int s = 0; s < Slices; ++s)
+    load_bf16_slice(scale_line, slice + s, scales[2 * s], scales[2 * s + 1]);
   each_vector<Rows, Slices>(slice, [&](int r, int v, int at) {
     const Vec sum = __builtin_convertvector(total_of(sums[r][v]), Vec);
     store(y + at, multiply_add(sum, scales[v] * inputs[r].scale, load((bias ? bias : y) + at)));
@@ -126,11 +137,13 @@ HEADRACE_INLINE void add_group(const char* scale_line, const char* unit, const c
 
 template <class Weights>
 struct IntegerTiles {
-  static constexpr int kTileRows = Weights::kTileRows, kInputFloats = sizeof(typename Weights::Inputs) / 4;
+  static constexpr int kTileRows = Weights::kTileRows,
+                       kInputFloats = sizeof(typename Weights::Inputs) / 4;
 
   // The last group of a panel may be short.
   static HEADRACE_INLINE const char* end_of(const char* group, const LinearTask& task) {
-    return group + smaller<ptrdiff_t>(kCacheLine + kGroupBytes<Weights>, task.panel + task.panel_bytes - group);
+    return group +
+           smaller<ptrdiff_t>(kCacheLine + kGroupBytes<Weights>, task.panel + task.panel_bytes - group);
   }
 
   static HEADRACE_INLINE const float* bias_for(const char* group, const LinearTask& task) {
@@ -145,27 +158,32 @@ struct IntegerTiles {
     for (const char* group = task.panel; group != task.panel + task.panel_bytes; x += task.x_stride) {
       const char* stop = end_of(group, task);
       ahead.fetch();
-      add_group<Weights, Rows, Slices>(
-          group, group + kCacheLine, stop, x, slice, bias_for(group, task), task.y + row * task.y_stride, task.y_stride,
-          [&](const char* unit, int step) {
-            constexpr int kLines = Weights::kUnitBytes / kCacheLine;
-            HEADRACE_UNROLL
-            for (int line = kLines * step / Weights::kSteps; line < kLines * (step + 1) / Weights::kSteps; ++line) {
-              ahead.fetch();
-              fetch_near(unit + line * kCacheLine);
-            }
-          });
+      add_group<Weights, Rows, Slices>(group, group + kCacheLine, stop, x, slice, bias_for(group, task),
+                                       task.y + row * task.y_stride, task.y_stride,
+                                       [&](const char* unit, int step) {
+                                         constexpr int kLines = Weights::kUnitBytes / kCacheLine;
+                                         HEADRACE_UNROLL
+                                         for (int line = kLines * step / Weights::kSteps;
+                                              line < kLines * (step + 1) / Weights::kSteps; ++line) {
+                                           ahead.fetch();
+                                           fetch_near(unit + line * kCacheLine);
+                                         }
+                                       });
       group = stop;
     }
   }
 
   template <int Rows>
-  __attribute__((noinline, flatten)) static uintptr_t unpacked_tile(const char* scale_line, const char* lanes, const char* stop,
-                                                                    const float* x, const float* bias, float* y, size_t y_stride, Lookahead ahead) {
+  __attribute__((noinline, flatten)) static uintptr_t unpacked_tile(const char* scale_line,
+                                                                    const char* lanes, const char* stop,
+                                                                    const float* x, const float* bias,
+                                                                    float* y, size_t y_stride,
+                                                                    Lookahead ahead) {
     for (int slice = 0; slice < kSlices; ++slice) {
-      add_group<Unpacked<Weights>, Rows, 1>(scale_line, lanes, stop, x, slice, bias, y, y_stride, [&](const char*, int step) {
-        if (step % 2 == 0) ahead.fetch();
-      });
+      add_group<Unpacked<Weights>, Rows, 1>(scale_line, lanes, stop, x, slice, bias, y, y_stride,
+                                            [&](const char*, int step) {
+                                              if (step % 2 == 0) ahead.fetch();
+                                            });
     }
     return ahead.next;
   }
@@ -188,8 +206,9 @@ struct IntegerTiles {
       }
       for (int row = first; row < first + count; row += kTileRows) {
         with_count<kTileRows>(first + count - row, [&](auto rows) {
-          ahead.next = unpacked_tile<rows.value>(group, lanes, to, x + row * kInputFloats, bias_for(group, task), task.y + row * task.y_stride,
-                                                 task.y_stride, ahead);
+          ahead.next =
+              unpacked_tile<rows.value>(group, lanes, to, x + row * kInputFloats, bias_for(group, task),
+                                        task.y + row * task.y_stride, task.y_stride, ahead);
         });
       }
       group = stop;
@@ -204,7 +223,8 @@ struct IntegerTiles {
     const size_t fetches = size_t(tiles) * kSlices * divide_up(task.depth, 2 * Weights::kStepInputs);
     Lookahead ahead{(uintptr_t)task.next_panel, (task.panel_bytes + fetches - 1) / fetches};
     for (int run = 0; run < runs; ++run) {
-      const int first = tiles * run / runs * kTileRows, end = smaller(tiles * (run + 1) / runs * kTileRows, task.rows);
+      const int first = tiles * run / runs * kTileRows,
+                end = smaller(tiles * (run + 1) / runs * kTileRows, task.rows);
       multiply_unpacked(task, first, end - first, ahead);
     }
   }

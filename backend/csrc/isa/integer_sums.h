@@ -19,7 +19,7 @@ HEADRACE_INLINE Ints load_widened(const char* bytes) {
   return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(bytes));
 #else
   using HalfOfBytes = int8_t __attribute__((vector_size(kLanes * 2)));
-  return (Ints)__builtin_convertvector(load<HalfOfBytes>(bytes), Words);
+  return (Ints) __builtin_convertvector(load<HalfOfBytes>(bytes), Words);
 #endif
 }
 
@@ -87,7 +87,9 @@ HEADRACE_INLINE void add_now(Vector& sum, Vector term) {
   sum = added;
 }
 
-HEADRACE_INLINE void add_word_products(Ints& sums, Ints a, Ints b) { add_now(sums, word_products(a, b)); }
+HEADRACE_INLINE void add_word_products(Ints& sums, Ints a, Ints b) {
+  add_now(sums, word_products(a, b));
+}
 
 HEADRACE_INLINE void add_byte_products(ByteSums& sums, Bits small, Ints b) {
   add_now(sums, byte_products(small, b));

@@ -7,9 +7,16 @@ namespace headrace::isa {
 namespace {
 
 template <class Weights, bool Mixes = false>
-constexpr Format format(const char* name, const Layout& layout, decltype(Format::quantize) quantize = nullptr) {
-  return {name, layout, IntegerTiles<Weights>::multiply, prepare_inputs<Weights, Mixes>,
-          Weights::kGroup, IntegerTiles<Weights>::kInputFloats, quantize, Mixes ? mix_groups : nullptr};
+constexpr Format format(const char* name, const Layout& layout,
+                        decltype(Format::quantize) quantize = nullptr) {
+  return {name,
+          layout,
+          IntegerTiles<Weights>::multiply,
+          prepare_inputs<Weights, Mixes>,
+          Weights::kGroup,
+          IntegerTiles<Weights>::kInputFloats,
+          quantize,
+          Mixes ? mix_groups : nullptr};
 }
 
 constexpr auto kToInt8 = quantize_weights<kInt8Group, 127, int8_scales>;

@@ -42,7 +42,8 @@ HEADRACE_INLINE int write_codes(const float* x, int count, float inverse, float 
 }
 
 HEADRACE_INLINE void copy_padded(const float* from, int count, int padded, float* to) {
-  for (int i = 0; i < padded; i += kLanes) store(to + i, i < count ? load_up_to(from + i, count - i, 0) : Vec{});
+  for (int i = 0; i < padded; i += kLanes)
+    store(to + i, i < count ? load_up_to(from + i, count - i, 0) : Vec{});
 }
 
 template <int Distance = 1>

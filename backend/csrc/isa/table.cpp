@@ -12,6 +12,7 @@ const Format kFloats[] = {
     {"bfloat16", layouts::bfloat16, multiply_panel<FloatTiles<Float::bf16>>},
 };
 const CacheFormat kCache = cache_format<FloatCodes>("float32");
-extern const Kernels HEADRACE_ISA{{kFloats, 3, &kCache, 1}, rotate, add_norm, activate, sample, log_softmax};
+extern const Kernels HEADRACE_ISA{
+    {kFloats, 3, &kCache, 1}, rotate, add_norm, activate, sample, log_softmax};
 
 }  // namespace headrace::isa

@@ -32,6 +32,10 @@ class Backend(SamplingOps):
         Each row of inputs is rounded by itself, in the weights' groups.
         """
 
+    def pack_exactly(self, weight: Tensor, bias: Tensor | None = None) -> Packed:
+        """For a matrix whose errors would do much harm, such as a router."""
+        return self.pack_matrix(weight, bias)
+
     def pack_experts(self, weights: Iterable[Tensor | Quantized]) -> Packed:
         return [self.pack_matrix(weight) for weight in weights]
 

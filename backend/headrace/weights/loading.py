@@ -32,6 +32,10 @@ class WeightReader:
     ) -> None:
         self._checkpoint, self._backend, self._shard = checkpoint, backend, shard
         self._format = QUANTIZATIONS.get(quantization)
+        # There a small error sends a token to another expert. The experts themselves, which are
+        # most of the weights, cause the least of that, so a back end may round only those.
+        weights = (each for part in checkpoint.parts for each in part.values())
+        self._has_experts = any(isinstance(each, ExpertMatrices) for each in weights)
 
     def packed(self) -> list[dict[str, Packed]]:
         """The largest go first, while there is the most room for the file's copy beside ours."""
@@ -65,7 +69,10 @@ class WeightReader:
         if isinstance(weight, ExpertMatrices):
             return self._backend.pack_experts(self._experts(weight))
         if isinstance(weight, Matrix):
-            return self._backend.pack_matrix(*self._matrix(weight))
+            matrix, bias = self._matrix(weight)
+            if (weight.least_bits == 16 or self._has_experts) and isinstance(matrix, Tensor):
+                return self._backend.pack_exactly(matrix, bias)
+            return self._backend.pack_matrix(matrix, bias)
         stored, bias = self._checkpoint.norm(weight)
         factors, bias = (stored.float() + weight.offset) * weight.scale, _times(bias, weight.scale)
         return self._backend.pack_norm(factors, bias, weight.eps, weight.centered)

@@ -36,7 +36,7 @@ class Matrix:
     # The sections of its outputs, if ranks cut those. Or its inputs, and their products add up.
     output_cuts: tuple[Cut, ...] = ()
     input_cut: Cut | None = None
-    # Quantization leaves it so many bits. With 16 it stays as it is.
+    # Quantization leaves it so many bits. With 16 it is never rounded, nor are its inputs.
     least_bits: int = 4
     # Stored as [inputs, outputs].
     transposed: bool = False

@@ -35,6 +35,14 @@ def _raw(matrix: Tensor) -> Any:
     return matrix.reshape(-1).view(torch.uint8).view(len(matrix), -1).numpy()
 
 
+def _stored(weight: Tensor) -> tuple[Any, str, int]:
+    return _raw(weight), str(weight.dtype).removeprefix("torch."), weight.shape[1]
+
+
+def _floats(bias: Tensor | None) -> Any:
+    return None if bias is None else bias.float().numpy()
+
+
 class RecordingOps(Ops):
     """Appends each op to a native program. Its `Rows` are handles, with no values yet."""
 
@@ -128,21 +136,20 @@ class CpuBackend(Backend):
         return int(self._processor.ops_begun())
 
     def pack_matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Packed:
-        shift = None if bias is None else bias.float().numpy()
         if isinstance(weight, Tensor):
             kind = self.arithmetic.format_of(weight.dtype)
-            return self._processor.pack(_raw(weight), kind, weight.shape[1], None, shift)
+            return self._processor.pack(_raw(weight), kind, weight.shape[1], None, _floats(bias))
         kind, scales = weight.format.name, _raw(weight.scales)
-        return self._processor.pack(_raw(weight.codes), kind, weight.inputs, scales, shift)
+        return self._processor.pack(_raw(weight.codes), kind, weight.inputs, scales, _floats(bias))
+
+    def pack_exactly(self, weight: Tensor, bias: Tensor | None = None) -> Packed:
+        return self._processor.pack(*_stored(weight), None, _floats(bias))
 
     def quantize(self, weight: Tensor, to: Format) -> Quantized:
         codes_shape, scales_shape = to.shapes(*weight.shape)
         codes = torch.empty(codes_shape, dtype=to.dtype)
         scales = torch.empty(scales_shape, dtype=torch.bfloat16)
-        stored = str(weight.dtype).removeprefix("torch.")
-        self._processor.quantize(
-            _raw(weight), stored, weight.shape[1], to.name, _raw(codes), _raw(scales)
-        )
+        self._processor.quantize(*_stored(weight), to.name, _raw(codes), _raw(scales))
         return Quantized(to, codes, scales, weight.shape[1])
 
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Packed:
