@@ -72,7 +72,8 @@ def test_smollm2_matches_transformers(smollm):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", [SMOLLM, GPT2, PYTHIA, GRANITE])
 def test_in_float32_models_match_transformers_closely(model):
-    with served(model, "--kv-cache-tokens=2048", "--dtype=float32") as triton:
+    flags = ["--dtype=float32"] * (model in (SMOLLM, GRANITE))  # for the others it is the default
+    with served(model, "--kv-cache-tokens=2048", *flags) as triton:
         # Pythia's logits pass 1,000, where fp32 rounding alone moves transformers' own by 7e-4.
         assert_matches_transformers(triton, model, 5e-3 if model == PYTHIA else 1e-3)
         assert triton.metric("prefix_cache_hit_tokens_total") > 0

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from headrace.errors import InvalidOptionError
 from headrace.ops.cpu.backend import instruction_sets
 from tests.support import checkpoints
 from tests.support.checkpoints import (
@@ -141,6 +142,13 @@ def test_by_default_only_a_16_bit_checkpoint_is_rounded(tmp_path, caplog, stored
         assert gap < 1e-4 and "in float32, float32 KV cache" in caplog.text
 
 
+def test_the_fallback_keeps_a_float32_cache(tmp_path):
+    folder = checkpoints.tiny_cohere2(tmp_path)
+    assert distance(folder, oracle(folder), dtype="auto") < 1e-5
+    with pytest.raises(InvalidOptionError, match="kv_cache_dtype is 'int8', which needs the tuned"):
+        distance(folder, oracle(folder), kv_cache_dtype="int8")
+
+
 def test_an_int8_cache_stays_close(tiny):
     assert 1e-5 < divergence(tiny, oracle(tiny), kv_cache_dtype="int8") < 3e-3
 
@@ -156,7 +164,10 @@ def test_gemma3_with_a_vision_tower_runs_as_text(tmp_path, caplog):
     save_random(transformers.Gemma3ForConditionalGeneration(config), folder, torch.bfloat16)
     with caplog.at_level(logging.INFO, "headrace"):
         assert distance(folder, oracle(folder)) < 1e-3
+        edit_json(folder / "config.json", dtype=None)  # which leaves the one in text_config
+        distance(folder, oracle(folder), dtype="auto")
     assert "runs on the tuned decoder" in caplog.text and "Warning" not in caplog.text
+    assert ("int16 KV cache" in caplog.text) == (instruction_sets() != ["portable"])
 
 
 @pytest.mark.parametrize("bias", [False, True])

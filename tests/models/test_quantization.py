@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from headrace import LLM, InvalidOptionError, RaggedEngine, SamplingParams
+from headrace.engine.calibration import written_texts
 from headrace.engine.export import export_model
 from headrace.models.families import read_decoder
 from headrace.models.recording import record_inputs
@@ -22,8 +23,10 @@ from tests.support.checkpoints import (
     GRANITE,
     LLAMA_VARIANTS,
     MIXTURES,
+    PIECES,
     SMOLLM,
     oracle,
+    sentencepiece_tokenizer,
     tiny_cohere2,
     tiny_gemma3,
     tiny_gpt2,
@@ -118,6 +121,23 @@ def test_a_calibrated_export_has_other_codes_in_the_same_form(write, tmp_path, c
         export_int4(plain, tmp_path / "again")
     with pytest.raises(InvalidOptionError, match="'int8', but --calibrate fits int4"):
         export_int4(source, tmp_path / "again", quantization="int8")
+
+
+@pytest.mark.parametrize(
+    ("template", "chats"),
+    [
+        (
+            "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}",
+            True,
+        ),
+        ("{{ raise_exception('never') }}", False),
+    ],
+)
+def test_calibration_asks_its_questions_if_the_chat_template_takes_them(tmp_path, template, chats):
+    folder = sentencepiece_tokenizer(tiny_llama(tmp_path, vocab_size=len(PIECES)))
+    source = Source.fetch(SourceOptions(model=str(folder), chat_template=template))
+    texts = map(AutoTokenizer.from_pretrained(folder).decode, written_texts(source, 256))
+    assert any("a night train" in text for text in texts) == chats
 
 
 def test_a_model_on_transformers_modules_refuses_it(tmp_path):

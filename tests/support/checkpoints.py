@@ -71,8 +71,12 @@ def tiny_cohere2(folder, **config):
 
 
 MOE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
-GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.4}
-GRANITE |= {"logits_scaling": 1.7, "rms_norm_eps": 0.1}
+_GRANITE_SCALES = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.4,
+}
+_GRANITE_SCALES |= {"logits_scaling": 1.7, "rms_norm_eps": 0.1}
 
 
 def tiny_qwen2_moe(folder, **config):
@@ -86,12 +90,12 @@ def tiny_qwen3_moe(folder, **config):
 
 
 def tiny_granite(folder, **config):
-    return tiny_model(folder, "granite", **GRANITE | config)
+    return tiny_model(folder, "granite", **_GRANITE_SCALES | config)
 
 
 def tiny_granite_moe(folder, **config):
     experts = {"num_local_experts": 6, "num_experts_per_tok": 3, "tie_word_embeddings": True}
-    return tiny_model(folder, "granitemoe", **GRANITE | experts | config)
+    return tiny_model(folder, "granitemoe", **_GRANITE_SCALES | experts | config)
 
 
 def tiny_phi4(folder, **config):

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from headrace.errors import InvalidOptionError
+from headrace.errors import InvalidOptionError, NotTunedError
+from headrace.models.families import needs_tuned, read_decoder
 from headrace.ops.backend import Backend
 from headrace.ops.cuda.backend import CudaBackend
 from headrace.ops.cuda.device import CudaDevice, Gpu, HostDouble
@@ -25,8 +26,7 @@ def backend_for(options: EngineOptions, folder: Path, gpu: int | None = None) ->
         from headrace.ops.cpu.backend import CpuBackend
 
         cores = max(1, resources.usable_cores() // options.ranks_a_host)
-        stays_float32 = options.dtype == "auto" and _stored_dtype(folder) not in _HALVES
-        dtype: str = "float32" if stays_float32 else options.dtype
+        dtype = _cpu_dtype(options, folder)
         return CpuBackend(
             options.num_threads or cores, options.cpu_isa, dtype, options.kv_cache_dtype
         )
@@ -55,6 +55,18 @@ def find_gpu(gpu: int | None = None, utilization: float = 0.9) -> Gpu:
     return CudaDevice(torch.cuda.current_device() if gpu is None else gpu, utilization)
 
 
+def _cpu_dtype(options: EngineOptions, folder: Path) -> str:
+    try:
+        read_decoder(folder)
+    except NotTunedError as reason:
+        # Nothing is known of such a model's keys, and some are too large for integers.
+        if options.kv_cache_dtype not in ("auto", "float32"):
+            raise needs_tuned("kv_cache_dtype", options.kv_cache_dtype, reason) from None
+        return "float32"
+    stays_float32 = options.dtype == "auto" and _stored_dtype(folder) not in _HALVES
+    return "float32" if stays_float32 else options.dtype
+
+
 def _usual_dtype(device: Gpu, folder: Path) -> str:
     if not isinstance(device, CudaDevice):
         return "float32"  # the interpreter cannot multiply bfloat16
@@ -67,4 +79,7 @@ def _usual_dtype(device: Gpu, folder: Path) -> str:
 
 def _stored_dtype(folder: Path) -> object:
     config = read_json(folder / "config.json")
+    config = (config.get("text_config") or {}) | {
+        name: each for name, each in config.items() if each
+    }
     return config.get("dtype") or config.get("torch_dtype")

@@ -37,7 +37,7 @@ def read_decoder(folder: Path, ranks: int = 1) -> Decoder:
         decoder = _described(folder)
     except NotTunedError as reason:
         if ranks > 1:
-            raise _refusal("tensor_parallel_size", ranks, reason) from None
+            raise needs_tuned("tensor_parallel_size", ranks, reason) from None
         raise
     check_ranks(decoder.weight_map, ranks)
     return decoder
@@ -45,10 +45,10 @@ def read_decoder(folder: Path, ranks: int = 1) -> Decoder:
 
 def check_not_quantizing(quantization: str, reason: NotTunedError) -> None:
     if quantization != "none":
-        raise _refusal("quantization", quantization, reason)
+        raise needs_tuned("quantization", quantization, reason)
 
 
-def _refusal(option: str, value: object, reason: NotTunedError) -> InvalidOptionError:
+def needs_tuned(option: str, value: object, reason: NotTunedError) -> InvalidOptionError:
     return InvalidOptionError(
         f"{option} is {value!r}, which needs the tuned decoder, and the model does not run on that"
         f" since {reason}; leave the option out"

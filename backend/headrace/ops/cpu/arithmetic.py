@@ -50,4 +50,6 @@ class Arithmetic(NamedTuple):
         return "bfloat16_pairs" if self.weights == name else f"{name}_as_int12"
 
     def __str__(self) -> str:
-        return f"float weights multiplied {_DESCRIPTIONS[self.weights]}, {self.cache} KV cache"
+        return (
+            f"unquantized weights multiplied {_DESCRIPTIONS[self.weights]}, {self.cache} KV cache"
+        )
