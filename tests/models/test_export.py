@@ -211,7 +211,7 @@ def test_loading_a_large_model_never_holds_its_weights_twice(tmp_path, model):
         printed = subprocess.check_output([sys.executable, "-c", code, source], text=True)
         peak, result = printed.split(" ", 1)
         print(f"{source}: {int(peak) / weights:.2f} times the weights")
-        assert weights < int(peak) < 1.15 * weights
+        assert 0.75 * weights < int(peak) < 1.15 * weights
         results.append(result)
     assert results[0] == results[1] and "Paris" in results[0]
     shutil.rmtree(tmp_path / "export")

@@ -136,7 +136,8 @@ def test_a_calibrated_export_has_other_codes_in_the_same_form(write, tmp_path, c
 def test_calibration_asks_its_questions_if_the_chat_template_takes_them(tmp_path, template, chats):
     folder = sentencepiece_tokenizer(tiny_llama(tmp_path, vocab_size=len(PIECES)))
     source = Source.fetch(SourceOptions(model=str(folder), chat_template=template))
-    texts = map(AutoTokenizer.from_pretrained(folder).decode, written_texts(source, 256))
+    prompts = [text[:-128] for text in written_texts(source, 256)]
+    texts = AutoTokenizer.from_pretrained(folder).batch_decode(prompts)
     assert any("a night train" in text for text in texts) == chats
 
 
