@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import json
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -9,8 +10,6 @@ from functools import partial
 from itertools import product
 from statistics import median
 from typing import Any
-
-import aiohttp
 
 from headrace_client import AsyncClient, ClientError, Completion
 from scripts.server import HEADRACE, Ports, launched
@@ -30,10 +29,25 @@ async def over_grpc(client: AsyncClient) -> bool:
     return False
 
 
-async def over_http(session: aiohttp.ClientSession, url: str) -> bool:
-    async with session.post(url, json={"text_input": _PROMPT, "max_tokens": _TOKENS}) as answer:
-        await answer.read()
-    return answer.status == 503
+class OverHttp:
+    """Sends ready-made bytes. A full client would cost the cores as much as the refusal does."""
+
+    def __init__(self, port: int) -> None:
+        body = json.dumps({"text_input": _PROMPT, "max_tokens": _TOKENS})
+        head = "POST /v2/models/ensemble/generate HTTP/1.1\r\nHost: 127.0.0.1\r\n"
+        self._request = f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode()
+        self._port, self._idle = port, list[tuple[asyncio.StreamReader, asyncio.StreamWriter]]()
+
+    async def __call__(self) -> bool:
+        reader, writer = (
+            self._idle.pop()
+            if self._idle
+            else await asyncio.open_connection("127.0.0.1", self._port)
+        )
+        writer.write(self._request)
+        answer = await reader.readuntil(b'"}')  # the end of an error's body
+        self._idle.append((reader, writer))
+        return answer.startswith(b"HTTP/1.1 503")
 
 
 async def refusal(refuse: _Refuse) -> float:
@@ -80,10 +94,9 @@ async def read(stream: AsyncIterator[Completion], enough: float) -> int:
 
 
 async def compare(ports: Ports, rounds: int) -> None:
-    url = f"http://127.0.0.1:{ports.http}/v2/models/ensemble/generate"
-    async with AsyncClient(f"127.0.0.1:{ports.grpc}") as client, aiohttp.ClientSession() as session:
+    async with AsyncClient(f"127.0.0.1:{ports.grpc}") as client:
         ways: dict[str, _Refuse] = {
-            "HTTP": partial(over_http, session, url),
+            "HTTP": OverHttp(ports.http),
             "gRPC": partial(over_grpc, client),
         }
         cases = [("HTTP", 1), *product(ways, _OVERLOADS)]
@@ -107,7 +120,7 @@ async def compare(ports: Ports, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--num-threads", type=int, help="one fewer than the cores leaves one spare")
     arguments = parser.parse_args()
     flags = [f"--max-num-seqs={_SEQUENCES}", "--max-queued-requests=1"]

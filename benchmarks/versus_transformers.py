@@ -15,6 +15,7 @@ from benchmarks.limits import Probe, share_of_16_bits
 from benchmarks.sides import Side, ThroughTriton, TransformersGenerate
 from benchmarks.turns import Speeds, take_turns
 from benchmarks.workloads import SHORT_WORKLOADS, WORKLOADS
+from headrace.models.blocks import Experts
 from headrace.models.families import read_decoder
 from headrace.ops.cpu.backend import CpuBackend
 from headrace.step import blocks_for
@@ -63,7 +64,7 @@ def main() -> None:
         resident = sum(process.memory_info().rss for process in server.processes())
     print_speeds(sides, speeds)
     print_limit(folder, statistics.median(speeds["solo", sides[0].name]), statistics.median(rates))
-    print_memory(folder, round(weight_bytes * share_of_16_bits()), resident)
+    print_memory(folder, weight_bytes, resident)
 
 
 def print_speeds(sides: list[Side], speeds: Speeds) -> None:
@@ -84,7 +85,10 @@ def print_speeds(sides: list[Side], speeds: Speeds) -> None:
 def print_limit(folder: Path, solo: float, bytes_a_second: float) -> None:
     """A token needs the head, and of a mixture only the experts that it goes to."""
     decoder = read_decoder(folder)
-    needed = 2 * share_of_16_bits() * (decoder.shape.token_work + decoder.head.token_work)
+    weights = decoder.shape.token_work + decoder.head.token_work
+    mixtures = [layer.mlp for layer in decoder.layers if isinstance(layer.mlp, Experts)]
+    rounded = sum(each.routing.top_k * each.expert.token_work for each in mixtures) or weights
+    needed = 2 * (weights - rounded + rounded * share_of_16_bits())
     print(
         f"\nA token reads {needed / 1e6:.0f} MB of weights, and memory gives"
         f" {bytes_a_second / 1e9:.1f} GB/s: solo is at {solo * needed / bytes_a_second:.0%} of that"
@@ -96,10 +100,9 @@ def print_memory(folder: Path, weight_bytes: int, resident: int) -> None:
         map(CpuBackend(1, dtype="auto").block_bytes, read_decoder(folder).shape.caches)
     )
     pool_bytes = blocks_for(_POOL_TOKENS) * block_bytes
-    rest = resident - weight_bytes - pool_bytes
     print(
-        f"\nResident memory of all the server's processes: {resident / 1e9:.2f} GB ="
-        f" weights {weight_bytes / 1e9:.2f} + KV pool {pool_bytes / 1e9:.2f} + {rest / 1e9:.2f}"
+        f"\nResident memory of all the server's processes: {resident / 1e9:.2f} GB, for a checkpoint"
+        f" of {weight_bytes / 1e9:.2f} and a KV pool of {pool_bytes / 1e9:.2f}"
     )
 
 

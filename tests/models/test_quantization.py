@@ -147,16 +147,16 @@ def test_a_model_on_transformers_modules_refuses_it(tmp_path):
 
 
 def expected_on_text(model):
-    """Some tokens of Python's reference manual, and the log probabilities after every fourth."""
+    """Some tokens of Python's reference manual, and the log probabilities after each."""
     text = "\n".join(topics[name] for name in sorted(topics))[:6000]
     ids = AutoTokenizer.from_pretrained(model)(text).input_ids[:1024]
     with torch.no_grad():
-        return ids, oracle(model)(torch.tensor([ids])).logits[0, 3::4].log_softmax(-1)
+        return ids, oracle(model)(torch.tensor([ids])).logits[0].log_softmax(-1)
 
 
 def kl_on_text(model, judged, **options):
     (ids, expected), engine = judged, RaggedEngine(model, kv_cache_tokens=2048, **options)
-    ours = torch.cat([engine.put([0], [ids[at : at + 4]]) for at in range(0, len(ids), 4)])
+    ours = torch.cat([engine.put([0], [[token]]) for token in ids])
     return (expected.exp() * (expected - ours.log_softmax(-1))).sum(-1).mean()
 
 

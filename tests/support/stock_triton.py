@@ -1,7 +1,7 @@
 """A tritonserver started as its users start theirs, with no help from `headrace serve`."""
 
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 
@@ -42,8 +42,8 @@ def stock_triton(repository, scratch, *flags):
 
 
 def model_process(ancestor, model):
-    return next(
-        each
-        for each in ancestor.children(recursive=True)
-        if any(word.endswith(f"/{model}/1/model.py") for word in each.cmdline())
-    )
+    for each in ancestor.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # one that a test has just killed
+            if any(word.endswith(f"/{model}/1/model.py") for word in each.cmdline()):
+                return each
+    raise LookupError(f"no process runs {model}")
