@@ -6,15 +6,16 @@ import json
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from itertools import product
-from statistics import median
-from typing import Any
+from statistics import median, quantiles
 
 from headrace_client import AsyncClient, ClientError, Completion
 from scripts.server import HEADRACE, Ports, launched
 
-_SEQUENCES, _TOKENS = 16, 96
+# The capacity is in requests of _TOKENS. A speed is taken over _WINDOW tokens.
+_SEQUENCES, _TOKENS, _WINDOW = 16, 96, 24
 _OVERLOADS = (2, 10)
 _PROMPT = "Tell me about the mill. " * 20
 _Refuse = Callable[[], Awaitable[bool]]
@@ -58,30 +59,23 @@ async def refusal(refuse: _Refuse) -> float:
     return time.perf_counter() - start
 
 
-async def batch(
-    client: AsyncClient, refuse: _Refuse, extra_rate: float
+async def speed_under(
+    stream: AsyncIterator[Completion], refuse: _Refuse, rate: float
 ) -> tuple[float, list[float]]:
-    """The tokens a second of a full batch, and the time of each refusal meanwhile."""
-    refusals = []
+    """A stream's tokens a second from one response to a later one, and each refusal's time."""
+    refusals, start = [], time.perf_counter()
 
     async def flood() -> None:
-        start = time.perf_counter()
-        while extra_rate:
+        while rate:
             refusals.append(asyncio.ensure_future(refusal(refuse)))
-            await asyncio.sleep(start + len(refusals) / extra_rate - time.perf_counter())
+            await asyncio.sleep(start + len(refusals) / rate - time.perf_counter())
 
-    # They go on a little past what is timed, so that the queue is full for the last refusal too.
-    fields: dict[str, Any] = {"max_tokens": _TOKENS + _TOKENS // 2, "ignore_eos": True}
-    streams = [aiter(client.stream(f"Story {number}:", **fields)) for number in range(_SEQUENCES)]
-    await asyncio.gather(*map(anext, streams))
-    waiter = asyncio.ensure_future(client.generate("Hello", max_tokens=1))
-    await asyncio.gather(*map(anext, streams))
-    flooding, start = asyncio.ensure_future(flood()), time.perf_counter()
-    counts = await asyncio.gather(*(read(stream, _TOKENS) for stream in streams))
-    speed = sum(counts) / (time.perf_counter() - start)
+    flooding = asyncio.ensure_future(flood())
+    speed = await read(stream, _WINDOW) / (time.perf_counter() - start)
     flooding.cancel()
-    await asyncio.gather(waiter, *(read(stream, math.inf) for stream in streams))
-    return speed, await asyncio.gather(*refusals)
+    seconds = await asyncio.gather(*refusals)
+    await anext(stream)
+    return speed, seconds
 
 
 async def read(stream: AsyncIterator[Completion], enough: float) -> int:
@@ -93,28 +87,53 @@ async def read(stream: AsyncIterator[Completion], enough: float) -> int:
     return count
 
 
+@asynccontextmanager
+async def full(client: AsyncClient) -> AsyncIterator[AsyncIterator[Completion]]:
+    """Fills the batch and the queue. It gives one of the streams, which all move in step."""
+    async with AsyncExitStack() as stack:
+        streams = [
+            client.stream(f"Story {n}:", max_tokens=2000, ignore_eos=True)
+            for n in range(_SEQUENCES)
+        ]
+        first, *others = [aiter(await stack.enter_async_context(each)) for each in streams]
+        await asyncio.gather(*map(anext, (first, *others)))
+        waiter = asyncio.ensure_future(client.generate("Hello", max_tokens=1))
+        readers = [asyncio.ensure_future(read(each, math.inf)) for each in others]
+        await read(first, _WINDOW)
+        yield first
+        for reader in readers:
+            reader.cancel()
+        await asyncio.wait(readers)
+    await waiter
+
+
 async def compare(ports: Ports, rounds: int) -> None:
+    """Each flood is brief, and is set against the calm just before and after it."""
     async with AsyncClient(f"127.0.0.1:{ports.grpc}") as client:
         ways: dict[str, _Refuse] = {
             "HTTP": OverHttp(ports.http),
             "gRPC": partial(over_grpc, client),
         }
-        cases = [("HTTP", 1), *product(ways, _OVERLOADS)]
-        speeds: dict[tuple[str, int], list[float]] = {case: [] for case in cases}
-        refusals: dict[tuple[str, int], list[float]] = {case: [] for case in cases}
-        capacity = (await batch(client, ways["HTTP"], 0))[0] / _TOKENS
+        cases = list(product(ways, _OVERLOADS))
+        ratios, rates, waits = ({case: list[float]() for case in cases} for _ in range(3))
         for number in range(rounds):
-            for way, times in cases[:: -1 if number % 2 else 1]:
-                speed, seconds = await batch(client, ways[way], (times - 1) * capacity)
-                speeds[way, times].append(speed)
-                refusals[way, times] += seconds
-    print("| Over | Load | Refused a second | Tokens a second | Ratio | A refusal, ms |")
+            async with full(client) as stream:
+                before, _ = await speed_under(stream, ways["HTTP"], 0)
+                for case in cases[:: -1 if number % 2 else 1]:
+                    rates[case].append(rate := (case[1] - 1) * before * _SEQUENCES / _TOKENS)
+                    speed, seconds = await speed_under(stream, ways[case[0]], rate)
+                    after, _ = await speed_under(stream, ways["HTTP"], 0)
+                    ratios[case].append(2 * speed / (before + after))
+                    waits[case] += seconds
+                    before = after
+    print("| Over | Load | Refused a second | Speed kept | Its quartiles | A refusal, ms |")
     print("|---" * 6 + "|")
-    for (way, times), runs in speeds.items():
-        ratio = median(ours / plain for ours, plain in zip(runs, speeds[cases[0]], strict=True))
-        wait = f"{median(refusals[way, times]) * 1000:.1f}" if times > 1 else ""
-        refused = (times - 1) * capacity
-        print(f"| {way} | {times} | {refused:.0f} | {median(runs):.0f} | {ratio:.2f} | {wait} |")
+    for case in cases:
+        low, middle, high = quantiles(ratios[case])
+        print(
+            f"| {case[0]} | {case[1]} | {median(rates[case]):.0f} | {middle:.2f} |"
+            f" {low:.2f}, {high:.2f} | {median(waits[case]) * 1000:.1f} |"
+        )
 
 
 def main() -> None:

@@ -101,8 +101,8 @@ def print_memory(folder: Path, weight_bytes: int, resident: int) -> None:
     )
     pool_bytes = blocks_for(_POOL_TOKENS) * block_bytes
     print(
-        f"\nResident memory of all the server's processes: {resident / 1e9:.2f} GB, for a checkpoint"
-        f" of {weight_bytes / 1e9:.2f} and a KV pool of {pool_bytes / 1e9:.2f}"
+        f"\nResident memory of all the server's processes: {resident / 1e9:.2f} GB, for a"
+        f" checkpoint of {weight_bytes / 1e9:.2f} and a KV pool of {pool_bytes / 1e9:.2f}"
     )
 
 
