@@ -95,12 +95,15 @@ async def full(client: AsyncClient) -> AsyncIterator[AsyncIterator[Completion]]:
             client.stream(f"Story {n}:", max_tokens=2000, ignore_eos=True)
             for n in range(_SEQUENCES)
         ]
-        first, *others = [aiter(await stack.enter_async_context(each)) for each in streams]
-        await asyncio.gather(*map(anext, (first, *others)))
+        started = []
+        for each in streams:  # one at a time, since the queue holds one
+            started.append(aiter(await stack.enter_async_context(each)))
+            await anext(started[-1])
+        *others, last = started
         waiter = asyncio.ensure_future(client.generate("Hello", max_tokens=1))
         readers = [asyncio.ensure_future(read(each, math.inf)) for each in others]
-        await read(first, _WINDOW)
-        yield first
+        await read(last, _WINDOW)
+        yield last
         for reader in readers:
             reader.cancel()
         await asyncio.wait(readers)
