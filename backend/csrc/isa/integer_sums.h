@@ -88,7 +88,9 @@ HEADRACE_INLINE void add_now(Vector& sum, Vector term) {
 }
 
 HEADRACE_INLINE void add_word_products(Ints& sums, Ints a, Ints b) {
-  add_now(sums, word_products(a, b));
+  Bits wrapping = (Bits)sums;  // only codes of a NaN can overflow, and their scale is NaN too
+  add_now(wrapping, (Bits)word_products(a, b));
+  sums = (Ints)wrapping;
 }
 
 HEADRACE_INLINE void add_byte_products(ByteSums& sums, Bits small, Ints b) {
