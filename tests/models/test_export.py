@@ -89,7 +89,8 @@ def test_the_releases_int8_weights_are_never_rounded_again(tmp_path):
     )
     assert any(each.dtype == torch.int8 for each in before.values())
     assert before.keys() == after.keys() and all(before[name].equal(after[name]) for name in before)
-    assert output(tmp_path / "again") == output(released)
+    step = ([0], [[5, 6, 7]])
+    assert RaggedEngine(tmp_path / "again").put(*step).equal(RaggedEngine(released).put(*step))
 
 
 def flip_last_byte(file):
