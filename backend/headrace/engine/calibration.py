@@ -51,9 +51,8 @@ def _prompts(tokenizer: Tokenizer | None) -> list[list[int]]:
         return [[number] for number in range(_TEXTS)]
     prompts = [tokenizer.encode(opening) or [0] for opening in _OPENINGS]
     template = ChatTemplate(tokenizer)
-    with suppress(
-        InvalidRequestError
-    ):  # it has no template, or one that wants more than a question
+    # It may have no template, or one that wants more than a question.
+    with suppress(InvalidRequestError):
         prompts += [
             template.encode(json.dumps([{"role": "user", "content": q}])) for q in _QUESTIONS
         ]

@@ -7,7 +7,6 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, silu
 
 from headrace.cache_spec import Pool
 from headrace.models.blocks.block import Context
@@ -18,17 +17,13 @@ from headrace.ops.interface import Activation, Ops, Packed, Routing, Rows
 from headrace.step import Retention, blocks_for
 from headrace.weights.loading import Inputs, WeightReader
 
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "silu": silu,
-    "gelu_tanh": partial(gelu, approximate="tanh"),
-}
-
 
 def record_inputs(
     decoder: Decoder, reader: WeightReader, backend: Backend, texts: Sequence[Sequence[int]]
 ) -> Iterator[Inputs]:
     """For each part of the weight map in turn. The backend must keep float32 rows as they are."""
     token_ids = [token for text in texts for token in text]
+    length = decoder.shape.lengths.most
     blocks = [blocks_for(len(text)) for text in texts]
     tables = (np.cumsum([0, *blocks[:-1]])[None, :, None] + np.arange(max(blocks))).astype(np.int32)
 
@@ -43,7 +38,7 @@ def record_inputs(
         )
 
     def through(layer: Layer, own: Mapping[str, Packed], inputs: Inputs, ops: Ops) -> Rows:
-        spec, length = layer.attention.cache, decoder.shape.lengths.most
+        spec = layer.attention.cache
         cache = spec and backend.kv_cache(spec, Pool(0, sum(blocks)))
         context = Context(own, cache, partial(rotation_of, ops, length), lambda x: x)
         taps = cast(Ops, _Taps(ops, backend, own, inputs))
@@ -94,8 +89,7 @@ class _Taps:
             return seen[0][(scores[0].topk(routing.top_k).indices == expert).any(1)]
 
         def hidden(expert: int) -> Tensor:
-            gate, rest = self._product(routed(expert), up[expert]).chunk(2, 1)
-            return _ACTIVATIONS[kind](gate) * rest
+            return self._hidden(routed(expert), up[expert], kind)
 
         self._inputs |= {self._names[id(up)]: routed, self._names[id(down)]: hidden}
         return self._ops.mix_experts(x, logits, up, down, routing, kind)
@@ -106,11 +100,13 @@ class _Taps:
         self._ops.exchange(x, lambda rows: seen.append(rows.clone()))
         return seen
 
-    def _product(self, x: Tensor, matrix: Packed) -> Tensor:
+    def _hidden(self, x: Tensor, up: Packed, kind: Activation) -> Tensor:
         # With a row of zeros, since a batch cannot be empty.
         rows = self._backend.pack_matrix(torch.cat([x, x.new_zeros(1, x.shape[1])]))
         ids, no_tables = list(range(len(x) + 1)), np.zeros((0, 1, 1), np.int32)
         forward = self._backend.compile(
-            lambda ops: ops.linear(ops.embed(rows, None), matrix), len(ids), len(ids)
+            lambda ops: ops.activate(ops.linear(ops.embed(rows, None), up), kind, gated=True),
+            len(ids),
+            len(ids),
         )
         return forward(Batch(ids, [Span(0, 0, len(ids), ())], no_tables, ids[:-1])).clone()

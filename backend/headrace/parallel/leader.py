@@ -26,7 +26,15 @@ from headrace.weights.sharding import Shard
 
 _log = logging.getLogger(__name__)
 # The other ranks take these from rank 0. No code comes with a model that they run.
-_SHARED = ("revision", "quantization", "gpu_memory_utilization", "enforce_eager", "num_threads")
+_SHARED = (
+    "revision",
+    "quantization",
+    "gpu_memory_utilization",
+    "enforce_eager",
+    "num_threads",
+    "cpu_isa",
+    "kv_cache_dtype",
+)
 # A collective may fail a moment before the lifeline says whose fault that is.
 _BLAME_SECONDS = 0.5
 # Ranks do equal work, so one waits for another far less than this.
@@ -61,8 +69,6 @@ class Leader:
                 "dtype": str(backend.dtype).removeprefix("torch.")
                 if backend.queues_work
                 else options.dtype,
-                "kv_cache_dtype": options.kv_cache_dtype,
-                "cpu_isa": options.cpu_isa,
                 "max_model_len": length,
             }
             invitation = {"size": shard.ranks, "store_port": port, "options": shared}
