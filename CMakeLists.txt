@@ -24,6 +24,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   backend/csrc/program_attention.cpp
   backend/csrc/program_experts.cpp
   backend/csrc/program_heads.cpp
+  backend/csrc/program_linear.cpp
   backend/csrc/thread_pool.cpp)
 target_compile_options(_native PRIVATE ${flags})
 target_link_libraries(_native PRIVATE Threads::Threads)
@@ -45,14 +46,18 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx512 table.cpp ${avx512})
   add_kernels(avx512_integers integer_table.cpp ${avx512})
   add_kernels(vnni_integers integer_table.cpp ${avx512} -mavx512vnni)
+  add_kernels(winograd winograd_table.cpp ${avx512} -mavx512vnni)
   # GCC before 11 lacks these, and then the processor's next best set is used.
   include(CheckCXXCompilerFlag)
-  check_cxx_compiler_flag("-mavxvnni -mavx512bf16" has_newer_sets)
+  check_cxx_compiler_flag("-mavxvnni -mavx512bf16 -mamx-tile" has_newer_sets)
   if(has_newer_sets)
     add_kernels(avx_vnni_integers integer_table.cpp ${avx2} -mavxvnni)
     add_kernels(avx512_bf16 bfloat16_table.cpp ${avx512} -mavx512bf16)
+    add_kernels(amx amx_table.cpp ${avx512} -mavx512vnni -mavx512bf16 -mamx-tile -mamx-int8 -mamx-bf16)
     target_compile_definitions(_native PRIVATE HEADRACE_NEWER_SETS)
   endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
+  add_kernels(neon_dot_integers integer_table.cpp -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION headrace/ops/cpu)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from benchmarks.workloads import Job
 from headrace.models.shape import ModelShape
+from headrace.ops.cpu.arithmetic import INSTRUCTION_SETS
 from headrace.ops.cpu.backend import CpuBackend
 from headrace.step import BLOCK_TOKENS
 
@@ -60,7 +61,7 @@ class Model(NamedTuple):
         read = outputs / concurrency * weight_bytes + keys_read * key_bytes
 
         usual = machine.float32 if backend.arithmetic.weights == "float32" else machine.words
-        int8 = machine.bytes if backend.instruction_set.endswith("vnni") else machine.words
+        int8 = machine.bytes if INSTRUCTION_SETS[backend.instruction_set].multiplies_bytes else machine.words
         rate = {"16-bit": usual, "int8": int8, "int4": machine.bytes}[self.weights]
         head_rate = usual if self.weights == "16-bit" else int8
         # A token that gives no logits needs little of the last layer, so that is left out for all.

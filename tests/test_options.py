@@ -28,7 +28,7 @@ def test_options_survive_the_trip_through_parameters():
         ({"kv_cache_tokens": 1.5}, "kv_cache_tokens is 1.5"),
         ({"enable_prefix_caching": "no"}, "true or false"),
         ({"gpu_memory_utilization": 90}, "is 90; it must be a number above 0 and at most 1"),
-        ({"cpu_isa": "neon"}, "one of auto, avx512_vnni, avx512, avx_vnni, avx2, portable"),
+        ({"cpu_isa": "neon"}, "one of auto, amx, avx512_winograd, avx512_vnni, avx512, avx_vnni"),
     ],
 )
 def test_a_bad_option_is_named(given, problem):

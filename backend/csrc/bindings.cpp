@@ -89,6 +89,19 @@ std::vector<int> sample(Processor& processor, const Logits& logits,
   return tokens;
 }
 
+void allow_only(Processor& processor, const nb::ndarray<float, nb::ndim<2>, nb::device::cpu>& logits,
+                const std::vector<int32_t>& rows, const Bytes& masks) {
+  const int width = vocabulary_of(Logits(logits));
+  require(all_below(rows, logits.shape(0)), "a row is outside the logits");
+  require(masks.shape(0) == rows.size() && masks.shape(1) == round_up(width, 32) / 8,
+          "the masks have the wrong shape");
+  std::lock_guard lock(processor.in_use);
+  processor.pool.run(int(rows.size()), [&](int index, int) {
+    processor.kernels.allow_only(logits.data() + rows[index] * logits.stride(0), width,
+                                 reinterpret_cast<const char*>(masks.data()) + index * masks.shape(1));
+  });
+}
+
 void log_softmax(Processor& processor, const Logits& logits, const std::vector<int32_t>& rows,
                  const Dense<float, 2>& out) {
   const size_t width = vocabulary_of(logits);
@@ -100,6 +113,15 @@ void log_softmax(Processor& processor, const Logits& logits, const std::vector<i
     processor.kernels.log_softmax(logits.data() + rows[index] * logits.stride(0), int(width),
                                   out.data() + index * width);
   });
+}
+
+std::vector<std::vector<double>> time_tasks(Processor& processor, const nb::callable& work) {
+  std::vector<std::vector<double>> seconds;
+  const std::unique_ptr<ThreadPool, void (*)(ThreadPool*)> stop(
+      &processor.pool, [](ThreadPool* pool) { pool->task_seconds = nullptr; });
+  processor.pool.task_seconds = &seconds;
+  work();
+  return seconds;
 }
 
 // A row of the block tables, a start, a length, each cache group's window and sinks, and the columns.
@@ -167,11 +189,13 @@ NB_MODULE(_native, module) {
                                               head_dim);
            })
       .def("ops_begun", [](const Processor& processor) { return processor.pool.runs(); })
+      .def("time_tasks", &time_tasks, "work"_a)
       .def("pack", &pack, "weights"_a, "format"_a, "inputs"_a, "scales"_a.none(), "bias"_a.none(),
            WithoutGil())
       .def("quantize", &quantize_into, "weights"_a, "format"_a, "inputs"_a, "to"_a,
            "codes"_a.noconvert(), "scales"_a.noconvert(), WithoutGil())
       .def("sample", &sample, "logits"_a, "draws"_a, WithoutGil())
+      .def("allow_only", &allow_only, "logits"_a.noconvert(), "rows"_a, "masks"_a, WithoutGil())
       .def("log_softmax", &log_softmax, "logits"_a, "rows"_a, "out"_a.noconvert(), WithoutGil());
 
   nb::class_<Program>(module, "Program")
@@ -180,7 +204,7 @@ NB_MODULE(_native, module) {
       .def("buffer", &Program::buffer, "width"_a, "per_output"_a = false)
       .def("array", &array_of, "buffer"_a)
       .def("embed", &Program::embed, "tokens"_a, "positions"_a.none(), "scale"_a, "first_id"_a.none())
-      .def("linear", &Program::linear, "x"_a, "matrix"_a)
+      .def("linear", &Program::linear, "x"_a, "matrix"_a, "gate"_a.none() = nb::none())
       .def("add_norm", &Program::add_norm, "update"_a.none(), "residual"_a, "norm"_a)
       .def("activate", &Program::activate, "x"_a, "kind"_a, "gated"_a)
       .def("select_outputs", &Program::select_outputs, "x"_a)

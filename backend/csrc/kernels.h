@@ -20,6 +20,14 @@ constexpr int kMaxLanes = 16;      // floats in the widest vector
 constexpr int kInt8Group = 64;     // inputs that share a scale in a column of int8 weights
 constexpr int kInt4Group = 32;
 constexpr int kInt12Group = 256;
+constexpr int kBfloat16Run = 32;  // inputs that a product in bfloat16 may take at a time
+constexpr size_t kScaleLineBytes = 2 * kPanelColumns;  // a group's bfloat16 scales in a panel
+// What stands for 0 where bytes are multiplied. x86 wants one factor unsigned, and ARM neither.
+#if defined(__aarch64__)
+constexpr int kByteZero = 0;
+#else
+constexpr int kByteZero = 128;
+#endif
 
 enum class Activation { silu, gelu_tanh };
 
@@ -135,6 +143,8 @@ struct Kernels {
   void (*activate)(Activation, const float* gate, const float* up, float* out, int width);
   // Returns -1 when the row has a NaN or no finite maximum. `scratch` holds a padded row.
   int (*sample)(const float* logits, int width, const Draw&, float* scratch);
+  // Bans each token whose bit is clear. The mask is in whole words of 32 bits.
+  void (*allow_only)(float* logits, int width, const char* mask);
   void (*log_softmax)(const float* logits, int width, float* out);
 };
 

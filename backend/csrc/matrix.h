@@ -35,12 +35,13 @@ class Matrix {
 
   int panels() const { return divide_up(outputs, kPanelColumns); }
 
-  // Computes one panel's columns of `y`. After the last panel comes the first of `following`.
-  void multiply(int index, const Matrix& following, const float* x, size_t x_stride, int rows, float* y,
+  char* panel(int index) const { return data_.get() + index * panel_bytes_; }
+
+  // Computes one panel's 32 columns into `y`, and meanwhile fetches the `next` panel.
+  void multiply(int index, const char* next, const float* x, size_t x_stride, int rows, float* y,
                 size_t y_stride) const {
-    const char* next = index + 1 < panels() ? panel(index + 1) : following.panel(0);
     format.multiply({x, x_stride, rows, inputs, panel(index), panel_bytes_, next,
-                     bias_.data() + index * kPanelColumns, y + index * kPanelColumns, y_stride});
+                     bias_.data() + index * kPanelColumns, y, y_stride});
   }
 
   void add_output_to(int output, float* row) const;
@@ -49,8 +50,6 @@ class Matrix {
   const int outputs, inputs;
 
  private:
-  char* panel(int index) const { return data_.get() + index * panel_bytes_; }
-
   const size_t panel_bytes_;
   std::shared_ptr<char> data_;
   std::vector<float> bias_;

@@ -3,6 +3,10 @@
 #include <algorithm>
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 #include "require.h"
@@ -11,7 +15,7 @@ namespace headrace {
 namespace isa {
 extern const Kernels portable, avx2, avx512;
 extern const Formats portable_integers, avx2_integers, avx_vnni_integers, avx512_integers,
-    vnni_integers, avx512_bf16;
+    vnni_integers, winograd, avx512_bf16, amx, neon_dot_integers;
 }  // namespace isa
 namespace {
 
@@ -21,8 +25,17 @@ constexpr size_t kArenaBytes = kMarginBytes ? 0 : 256 << 20;
 struct InstructionSet {
   const char* name;
   const Kernels* kernels;
-  std::vector<Formats> formats;  // beside the kernels' own
+  std::vector<Formats> formats;  // beside the kernels' own; of two with one name, the later counts
 };
+
+#ifdef HEADRACE_NEWER_SETS
+// Linux lets a process use AMX only if it asks, and refuses where the processor has none.
+bool may_use_amx() {
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  static const bool granted = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return granted;
+}
+#endif
 
 // The table of formats by instruction set, for those that this machine has, fastest first.
 std::vector<InstructionSet> runnable() {
@@ -42,10 +55,23 @@ std::vector<InstructionSet> runnable() {
   if (!HAS("avx512f") || !HAS("avx512dq") || !HAS("avx512vl") || !HAS("avx512bw")) return found;
   add({"avx512", &isa::avx512, {isa::avx512_integers}});
   if (!HAS("avx512vnni")) return found;
-  add({"avx512_vnni", &isa::avx512, {isa::vnni_integers}});
+  InstructionSet vnni{"avx512_vnni", &isa::avx512, {isa::vnni_integers}};
+  const auto with = [&](const char* name, Formats more) {
+    InstructionSet set = vnni;
+    set.name = name, set.formats.push_back(more);
+    return set;
+  };
 #ifdef HEADRACE_NEWER_SETS
-  if (HAS("avx512bf16")) found[0].formats.push_back(isa::avx512_bf16);
+  if (HAS("avx512bf16")) vnni.formats.push_back(isa::avx512_bf16);
 #endif
+  add(vnni);
+  // AMD's have adders to spare. Intel's add on the ports that multiply.
+  found.insert(found.begin() + !__builtin_cpu_is("amd"), with("avx512_winograd", isa::winograd));
+#ifdef HEADRACE_NEWER_SETS
+  if (HAS("avx512bf16") && may_use_amx()) add(with("amx", isa::amx));
+#endif
+#elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) add({"neon_dot", &isa::portable, {isa::neon_dot_integers}});
 #endif
   return found;
 }

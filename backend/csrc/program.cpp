@@ -3,19 +3,6 @@
 #include <algorithm>
 
 namespace headrace {
-namespace {
-
-constexpr int kLinearTaskFloats = 100000;  // a task's inputs stay in the second-level cache
-constexpr int kLinearRowUnit = 48;         // whole tiles on every instruction set
-constexpr int kLinearTaskRows = 4800;      // its square fits an int, for cutting it into tiles
-
-// Rows that one task multiplies with a panel.
-struct Band {
-  const Matrix* matrix;
-  int first, rows;
-};
-
-}  // namespace
 
 Program::Program(std::shared_ptr<Processor> processor, int max_tokens, int max_outputs)
     : processor_(std::move(processor)), max_tokens_(max_tokens), max_outputs_(max_outputs) {
@@ -71,64 +58,18 @@ Buffer Program::embed(std::shared_ptr<Matrix> tokens, std::shared_ptr<Matrix> po
   return result;
 }
 
-Buffer Program::prepared(const Buffer& x, const Format& format) {
-  if (!format.prepare_inputs) return x;
-  const Buffer result =
-      claim(divide_up(x.width, format.input_group) * format.input_floats, x.per_output, x.copies);
-  record_rowwise(x, [&format, in = own(x), out = result.data](const Batch& batch, int row) {
-    const size_t floats = format.input_floats;
-    format.prepare_inputs(in.row(row), in.width, out + row * floats, in.rows(batch) * floats);
-  });
-  return result;
-}
-
-Buffer Program::multiply(const Buffer& rows_of_floats, const Matrices& matrices,
-                         std::shared_ptr<std::vector<int>> bounds) {
-  const Buffer x = prepared(rows_of_floats, matrices[0]->format);
-  const size_t floats = matrices[0]->format.input_floats;
-  const Buffer result = claim(matrices[0]->outputs, x.per_output, x.copies);
-  const int panels = matrices[0]->panels();
-  const int most_rows =
-      std::min(kLinearTaskRows, int(round_up(divide_up(kLinearTaskFloats, x.width), kLinearRowUnit)));
-  ops_.push_back([=, in = own(x), out = result.view(),
-                  bands = std::vector<Band>()](const Batch& batch) mutable {
-    bands.clear();
-    for (size_t i = 0; i < matrices.size(); ++i) {
-      const int start = bounds ? (*bounds)[i] : 0;
-      const int64_t rows = bounds ? (*bounds)[i + 1] - start : in.rows(batch);
-      for (int band = 0, count = divide_up(int(rows), most_rows); band < count; ++band) {
-        const int64_t units = divide_up(int(rows), kLinearRowUnit);
-        const int first = int(units * band / count) * kLinearRowUnit;
-        const int end = int(std::min(units * (band + 1) / count * kLinearRowUnit, rows));
-        bands.push_back({matrices[i].get(), start + first, end - first});
-      }
-    }
-    processor_->pool.run(int(bands.size()) * panels, [&](int task, int) {
-      const auto [matrix, first, rows] = bands[task / panels];
-      const Matrix& following = *bands[std::min<size_t>(task / panels + 1, bands.size() - 1)].matrix;
-      const float* inputs = floats ? in.data + first * floats : in.row(first);
-      matrix->multiply(task % panels, following, inputs, floats ? in.rows(batch) * floats : in.stride,
-                       rows, out.row(first), out.stride);
-    });
-  });
-  return result;
-}
-
-Buffer Program::linear(const Buffer& x, std::shared_ptr<Matrix> matrix) {
-  require(x.width == matrix->inputs, "the input's width is not the matrix's");
-  return multiply(x, {matrix}, nullptr);
-}
-
 Buffer Program::add_norm(const Buffer* update, const Buffer& residual, const Norm& norm) {
   require(norm.fits(residual.width), "the norm's width is not the residual's");
   require(!update || (update->width == residual.width && update->per_output == residual.per_output),
           "the update's shape is not the residual's");
   const Buffer result = buffer(residual.width, residual.per_output);
   const Buffer added = update ? own(*update) : Buffer{};  // whose rows are all null
-  record_rowwise(result,
-                 [this, norm, added, sum = own(residual), out = result.view()](const Batch&, int row) {
-                   processor_->kernels.add_norm(norm.task(added.row(row), sum.row(row), out.row(row)));
-                 });
+  const auto then = std::make_shared<RowBody>();
+  record_rowwise(result, [=, sum = own(residual), out = result.view()](const Batch& batch, int row) {
+    processor_->kernels.add_norm(norm.task(added.row(row), sum.row(row), out.row(row)));
+    if (*then) (*then)(batch, row);
+  });
+  latest_norm_ = {result.data, ops_.size(), then, {residual.claim, update ? update->claim : nullptr}};
   return result;
 }
 

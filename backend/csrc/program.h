@@ -57,12 +57,13 @@ class Program {
   // With `first_id`, the matrix is a part of the vocabulary, and other ids give zeros.
   Buffer embed(std::shared_ptr<Matrix> tokens, std::shared_ptr<Matrix> positions, float scale,
                std::optional<int> first_id);
-  Buffer linear(const Buffer& x, std::shared_ptr<Matrix> matrix);
   Buffer add_norm(const Buffer* update, const Buffer& residual, const Norm& norm);
   Buffer activate(const Buffer& x, Activation kind, bool gated);
   Buffer select_outputs(const Buffer& x);
   // Calls the batch's `pause` with `number` and the buffer's rows, and then goes on.
   void pause(const Buffer& x, int number);
+  // This is in program_linear.cpp. With a `gate`, it gives the product's gated activation.
+  Buffer linear(const Buffer& x, std::shared_ptr<Matrix> matrix, std::optional<Activation> gate);
   // These are in program_heads.cpp and program_attention.cpp.
   void norm_heads(const Buffer& qkv, const Norm& queries, const Norm& keys, const KvCache& cache);
   Buffer rotation(std::vector<double> frequencies, double amplitude, std::optional<int> stretch);
@@ -88,12 +89,22 @@ class Program {
     std::weak_ptr<void> claim;
   };
 
+  using RowBody = std::function<void(const Batch&, int row)>;
+  // A product that comes right after a norm prepares each row there, while it is still at hand.
+  struct LatestNorm {
+    const float* result;
+    size_t ops;
+    std::shared_ptr<RowBody> then;
+    std::shared_ptr<void> inputs[2];  // whose memory the prepared rows must not take
+  };
+
   void require_unsealed() const { require(!sealed_, "a program that has run takes no more ops"); }
   Buffer own(const Buffer& buffer) const;
   Buffer claim(int width, bool per_output, int copies);
   Buffer prepared(const Buffer& x, const Format& format);
   // Matrix i takes the rows from bounds[i] to bounds[i + 1]; or with no bounds, one takes all.
-  Buffer multiply(const Buffer& x, const Matrices& matrices, std::shared_ptr<std::vector<int>> bounds);
+  Buffer multiply(const Buffer& x, const Matrices& matrices, std::shared_ptr<std::vector<int>> bounds,
+                  std::optional<Activation> gate);
   int query_heads(const Buffer& qkv, const KvCache& cache);
   Buffer own_rotation(const Buffer* rotation, const KvCache& cache) const;
 
@@ -117,6 +128,7 @@ class Program {
   int columns_needed_ = 0;
   std::vector<int> block_limits_;  // by cache group
   std::vector<Slot> slots_;
+  LatestNorm latest_norm_{};
   std::vector<std::function<void(const Batch&)>> ops_;
 };
 

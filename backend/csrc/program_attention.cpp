@@ -10,6 +10,7 @@ namespace headrace {
 namespace {
 
 constexpr int kPieceRows = 96;  // heads of tokens that read a tile of keys together
+constexpr int kTasksAThread = 4;
 
 // Some tokens of a span. Its segments are numbered from 0, and the sinks, if seen, are the first.
 struct Piece : Span {
@@ -73,12 +74,19 @@ struct Attention {
     return buffer.row(pieces[task.piece].first_token) + task.head * group * cache->head_dim;
   }
 
+  // Pieces are as long as will still leave each thread some tasks.
+  int piece_tokens(const Span& span, int longest) const {
+    const int wanted = divide_up(kTasksAThread * processor.pool.size(), cache->heads);
+    if (span.tokens <= longest && Piece{span}.segments() > 1) return longest;  // its history is split
+    return std::clamp(span.tokens / wanted, divide_up(kQueryRows, group), longest);
+  }
+
   // Returns the floats that the sums of split histories take.
-  size_t plan(const GroupBatch& held, int run) {
+  size_t plan(const GroupBatch& held, int longest) {
     pieces.clear(), tasks.clear(), merges.clear();
     size_t floats = 0;
     for (const Span& span : held.spans) {
-      const int first = int(pieces.size());
+      const int first = int(pieces.size()), run = piece_tokens(span, longest);
       for (int done = 0; done < span.tokens; done += run) {
         pieces.push_back({span});
         pieces.back().first_token += done, pieces.back().first_position += done;

@@ -67,8 +67,8 @@ Buffer Program::mix_experts(const Buffer& x, const Buffer& logits, const Matrice
   record_rowwise(sorted, [=, in = own(x), out = sorted.view()](const Batch&, int choice) {
     std::copy_n(in.row(choice / top_k), in.width, out.row((*choices)[choice].place));
   });
-  const Buffer hidden = activate(multiply(sorted, up, bounds), kind, true);
-  const Buffer answers = multiply(hidden, down, bounds);
+  const Buffer hidden = multiply(sorted, up, bounds, kind);
+  const Buffer answers = multiply(hidden, down, bounds, {});
   const Buffer result = buffer(answers.width, x.per_output);
   record_rowwise(result, [=, in = answers.view(), out = result.view()](const Batch&, int row) {
     float* __restrict sum = out.row(row);

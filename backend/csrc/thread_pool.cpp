@@ -59,6 +59,14 @@ void ThreadPool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
+void ThreadPool::run_timed(int tasks, const std::function<void(int)>& body) {
+  for (double& seconds : task_seconds->emplace_back(tasks)) {
+    const auto start = std::chrono::steady_clock::now();
+    body(int(&seconds - task_seconds->back().data()));
+    seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+}
+
 void ThreadPool::share_out(int tasks) {
   unfinished_ = tasks;
   const auto boundary = [&](int64_t share) {

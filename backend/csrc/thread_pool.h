@@ -8,6 +8,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -28,6 +29,7 @@ class ThreadPool {
   template <class Body>
   void run(int tasks, const Body& body) {
     runs_.store(runs() + 1, std::memory_order_relaxed);
+    if (task_seconds) return run_timed(tasks, [&](int task) { body(task, 0); });
     if (tasks <= 1 || size() == 1) {
       for (int task = 0; task < tasks; ++task) body(task, 0);
       return;
@@ -38,6 +40,10 @@ class ThreadPool {
     };
     share_out(tasks);
   }
+
+  // While this is set, the caller runs all tasks itself and notes here what each took, op by op.
+  // That shows how well more cores than this machine has could share them.
+  std::vector<std::vector<double>>* task_seconds = nullptr;
 
  private:
   struct Range {
@@ -60,6 +66,7 @@ class ThreadPool {
     std::condition_variable woken_;
   };
 
+  void run_timed(int tasks, const std::function<void(int)>& body);
   void share_out(int tasks);
   void work(int thread);
   int claim(int share, bool own);

@@ -11,6 +11,7 @@ import torch
 
 from headrace.cache_spec import CacheSpec, Pool
 from headrace.ops.batch import Batch, Span
+from headrace.ops.cpu.arithmetic import INSTRUCTION_SETS
 from headrace.ops.interface import Routing
 from headrace.ops.quantized import FORMATS
 from headrace.ops.sampling import Draw
@@ -54,10 +55,10 @@ class Target(NamedTuple):
     def as_multiplied(self, x):
         """Some formats round the inputs of a product."""
         if self.format == "int8_rotated":
-            levels = 127 if self.backend.instruction_set.endswith("vnni") else 32767
+            levels = 127 if INSTRUCTION_SETS[self.backend.instruction_set].multiplies_bytes else 30720
             return hadamard(_rounded(hadamard(x), 64, levels))[:, : x.shape[1]]
         if self.format in FORMATS:
-            return _rounded(x, FORMATS[self.format].group, 127 if self.format == "int4" else 32767)
+            return _rounded(x, FORMATS[self.format].group, 127 if self.format == "int4" else 30720)
         return x.bfloat16().float() if self.format == "bfloat16_pairs" else x
 
 

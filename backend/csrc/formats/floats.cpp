@@ -7,7 +7,7 @@ namespace headrace {
 namespace {
 
 struct Bfloat16Pairs : Bfloat16 {
-  static constexpr int kInputsALine = 2;
+  static constexpr int kPaddedTo = kBfloat16Run;
   static size_t place(int column, size_t input) {
     return (input / 2 * kPanelColumns + column) * 2 + input % 2;
   }
@@ -19,7 +19,7 @@ constexpr Layout layout_of() {
   Layout layout{};
   layout.bits = 8 * sizeof(Word);
   layout.panel_bytes = [](int inputs) {
-    return round_up(inputs, Type::kInputsALine) * kPanelColumns * sizeof(Word);
+    return round_up(inputs, Type::kPaddedTo) * kPanelColumns * sizeof(Word);
   };
   layout.pack = [](const StoredRow* rows, int columns, int inputs, char* panel) {
     constexpr int kRun = 128;  // lines written together stay in the first-level cache

@@ -8,7 +8,7 @@ namespace {
 
 struct Float32 {
   using Word = float;
-  static constexpr int kInputsALine = 1;
+  static constexpr int kPaddedTo = 1;
   static float widened(float word) { return word; }
   static size_t place(int column, size_t input) { return input * kPanelColumns + column; }
 };

@@ -10,7 +10,7 @@ namespace headrace {
 namespace {
 
 constexpr int kUnit = 8;
-constexpr size_t kScaleLineBytes = 2 * kPanelColumns, kUnitBytes = 12 * kPanelColumns;
+constexpr size_t kUnitBytes = 12 * kPanelColumns;
 constexpr size_t kGroupBytes = kScaleLineBytes + kInt12Group / kUnit * kUnitBytes;
 
 constexpr size_t place(int column, int line) { return line * kPanelColumns + column; }

@@ -4,8 +4,6 @@
 namespace headrace {
 namespace {
 
-constexpr size_t kScaleLineBytes = 2 * kPanelColumns;
-
 // A line has so many inputs for each column. A code is stored plus one zero, and packed plus another.
 template <int Inputs, int StoredZero, int PackedZero>
 struct Int8 {
@@ -75,6 +73,7 @@ constexpr Layout layout_of() {
 
 const Layout layouts::int8 = layout_of<Int8<2, 0, 0>>(),
              layouts::uint8_pairs = layout_of<Int8<2, 128, 0>>(),
-             layouts::uint8_quads = layout_of<Int8<4, 128, 128>>(), layouts::int4 = layout_of<Int4>();
+             layouts::uint8_quads = layout_of<Int8<4, 128, kByteZero>>(),
+             layouts::int4 = layout_of<Int4>();
 
 }  // namespace headrace

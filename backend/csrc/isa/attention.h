@@ -213,7 +213,12 @@ template <class Codes>
 void take_queries(const AttentionTask& task, const float* queries, size_t stride) {
   for (int token = 0, row = 0; token < task.tokens; ++token) {
     for (int head = 0; head < task.group; ++head, ++row) {
-      Codes::take_query(task, queries + token * stride + head * task.head_dim, queries_of(task, row));
+      const float* query = queries + token * stride + head * task.head_dim;
+      // Rows lie too far apart for the processor to fetch them ahead by itself.
+      for (int d = 0; token + 2 < task.tokens && d < task.head_dim; d += kMaxLanes) {
+        __builtin_prefetch(query + 2 * stride + d);
+      }
+      Codes::take_query(task, query, queries_of(task, row));
     }
   }
 }

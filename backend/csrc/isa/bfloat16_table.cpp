@@ -1,11 +1,10 @@
 // Matrix product in AVX512-BF16: bfloat16 weights times inputs rounded to bfloat16, summed in
 // float32. Each output is one running sum over pairs of inputs, in order.
+#include "bfloat16_inputs.h"
 #include "panel.h"
 
 namespace headrace {
 namespace {
-
-constexpr int kGroupPairs = 64;
 
 struct PairedTiles {
   static constexpr int kTileRows = 12;
@@ -45,19 +44,10 @@ struct PairedTiles {
   }
 };
 
-// Past the width it writes zeros, since an odd last input needs a partner.
-void round_inputs(const float* x, int width, float* out, size_t stride) {
-  for (int at = 0; at < width; at += kLanes) {
-    const __m256bh rounded = _mm512_cvtneps_pbh(load_up_to(x + at, width - at, 0));
-    std::memcpy(out + at / 2 / kGroupPairs * stride + at / 2 % kGroupPairs, &rounded, sizeof rounded);
-  }
-}
-
 }  // namespace
 
 namespace isa {
-const Format kPairs{"bfloat16_pairs", layouts::bfloat16_pairs, multiply_panel<PairedTiles>,
-                    round_inputs,     2 * kGroupPairs,         kGroupPairs};
+const Format kPairs = bfloat16_format(multiply_panel<PairedTiles>);
 extern const Formats avx512_bf16{&kPairs, 1};
 }  // namespace isa
 

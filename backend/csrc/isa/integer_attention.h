@@ -46,7 +46,7 @@ struct IntegerCodes {
   // Bytes cannot hold a large dimension beside small ones, so it is spread over the others.
   static HEADRACE_INLINE void mix(float* row, int padded_dim) {
     const int size = padded_dim & -padded_dim;
-    for (int at = 0; kBytes && at < padded_dim; at += size) hadamard(row + at, size);
+    for (int at = 0; kBytes && at < padded_dim; at += size) hadamard(row + at, size, row + at);
   }
 
   static HEADRACE_INLINE void mixed(const float* from, int head_dim, int padded_dim, float* row) {
@@ -127,7 +127,7 @@ struct IntegerCodes {
       HEADRACE_UNROLL
       for (int key = 0; key < kTileKeys; key += kLanes) {
         const Vec weight = weight_of(load(scores[r] + key) - peak);
-        const auto words = __builtin_convertvector((Bits)(weight + 0x1.8p23f), Halves);
+        const auto words = __builtin_convertvector((Bits)(weight + kRounder), Halves);
         std::memcpy(scores[r] + key / 2, &words, sizeof words);
         total = multiply_add(weight, load(value_inverses + key), total);
       }

@@ -48,6 +48,24 @@ HEADRACE_INLINE void add_byte_products(ByteSums& sums, Bits small, Ints b) {
 
 HEADRACE_INLINE int32_t as_byte_sum(int value) { return value; }
 
+#elif defined(__ARM_FEATURE_DOTPROD)
+
+#define HEADRACE_BYTE_PRODUCTS
+
+using ByteSums = Ints;
+
+HEADRACE_INLINE void add_word_products(Ints& sums, Ints a, Ints b) {
+  const int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
+  const int32x4_t low = vmull_s16(vget_low_s16(left), vget_low_s16(right));
+  sums = (Ints)((Bits)sums + (Bits)vpaddq_s32(low, vmull_high_s16(left, right)));
+}
+
+HEADRACE_INLINE void add_byte_products(ByteSums& sums, Bits weights, Ints b) {
+  sums = vdotq_s32(sums, (int8x16_t)weights, (int8x16_t)b);
+}
+
+HEADRACE_INLINE int32_t as_byte_sum(int value) { return value; }
+
 #else
 
 // Each sum in two halves of 16 bits, which the products of a whole int4 group fit.

@@ -7,17 +7,17 @@
 namespace headrace {
 namespace {
 
-void mix_groups(float* row, int groups) {
-  for (int group = 0; group < groups; ++group) hadamard(row + group * kInt8Group, kInt8Group);
+inline void mix_groups(float* row, int groups) {
+  for (; groups > 0; --groups, row += kInt8Group) hadamard(row, kInt8Group, row);
 }
 
 // Rounded up, so that nothing is clipped.
-Vec int8_scales(const Vec*, Vec extreme) { return to_bf16(magnitude(extreme) / 127, 0xffff); }
+inline Vec int8_scales(const Vec*, Vec extreme) { return to_bf16(magnitude(extreme) / 127, 0xffff); }
 
 // A lane is a group. Tries scales that put its extreme weight at or near either end of -8 to 7,
 // refits each to its codes by least squares, and keeps the one with the least error. An error counts
 // by its weight's square: a plain fit trims the largest weights, which models can least spare.
-Vec int4_scales(const Vec* weights, Vec extreme) {
+inline Vec int4_scales(const Vec* weights, Vec extreme) {
   constexpr float kEnds[] = {-8, -8.2f, -7.8f, -7.6f, -7.4f, -7.2f, -7, 7, 7.3f};
   Vec best = extreme / -8, best_gain{};
   Vec importance[kInt4Group];

@@ -104,6 +104,13 @@ int sample(const float* logits, int width, const Draw& draw, float* weights) {
   return index_of(logits, width, peak);  // rounding ran off the end
 }
 
+void allow_only(float* logits, int width, const char* mask) {
+  for (int i = 0; i < width; i += kLanes) {
+    const Bits bits = ((load<uint32_t>(mask + i / 32 * 4) >> i % 32) + Bits{}) & ((1 + Bits{}) << (Bits)lane_numbers());
+    store_up_to(logits + i, width - i, bits != 0 ? load_up_to(logits + i, width - i, 0) : splat(-kInfinity));
+  }
+}
+
 void log_softmax(const float* logits, int width, float* out) {
   const float peak = peak_of(logits, width);
   for (int i = 0; i < width; i += kLanes) {

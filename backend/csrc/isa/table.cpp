@@ -13,6 +13,6 @@ const Format kFloats[] = {
 };
 const CacheFormat kCache = cache_format<FloatCodes>("float32");
 extern const Kernels HEADRACE_ISA{
-    {kFloats, 3, &kCache, 1}, rotate, add_norm, activate, sample, log_softmax};
+    {kFloats, 3, &kCache, 1}, rotate, add_norm, activate, sample, allow_only, log_softmax};
 
 }  // namespace headrace::isa

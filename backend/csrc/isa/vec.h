@@ -52,8 +52,10 @@ HEADRACE_INLINE T larger(T a, T b) {
 // The same result, NaNs included, in the one instruction that the compiler does not find.
 #if defined(__AVX512F__)
 HEADRACE_INLINE Vec larger(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+HEADRACE_INLINE Vec smaller(Vec a, Vec b) { return _mm512_maskz_min_ps(0xffff, b, a); }
 #elif defined(__AVX2__)
 HEADRACE_INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+HEADRACE_INLINE Vec smaller(Vec a, Vec b) { return _mm256_min_ps(b, a); }
 #endif
 
 template <class T = Vec>
@@ -82,6 +84,7 @@ HEADRACE_INLINE void store_up_to(float* to, int count, Vec value) {
 
 HEADRACE_INLINE Ints lane_numbers() {
   Ints numbers{};
+  HEADRACE_UNROLL
   for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
   return numbers;
 }

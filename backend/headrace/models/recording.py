@@ -80,6 +80,8 @@ class _Taps:
         self._inputs[self._names[id(matrix)]] = lambda _: seen[0]
         return self._ops.linear(x, matrix)
 
+    gated_linear = Ops.gated_linear
+
     def mix_experts(
         self, x: Rows, logits: Rows, up: Packed, down: Packed, routing: Routing, kind: Activation
     ) -> Rows:
@@ -105,7 +107,7 @@ class _Taps:
         rows = self._backend.pack_matrix(torch.cat([x, x.new_zeros(1, x.shape[1])]))
         ids, no_tables = list(range(len(x) + 1)), np.zeros((0, 1, 1), np.int32)
         forward = self._backend.compile(
-            lambda ops: ops.activate(ops.linear(ops.embed(rows, None), up), kind, gated=True),
+            lambda ops: ops.gated_linear(ops.embed(rows, None), up, kind),
             len(ids),
             len(ids),
         )

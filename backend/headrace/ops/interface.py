@@ -47,6 +47,10 @@ class Ops(ABC):
     def activate(self, x: Rows, kind: Activation, gated: bool) -> Rows:
         """If gated, the activation of a row's first half times its second half."""
 
+    def gated_linear(self, x: Rows, matrix: Packed, kind: Activation) -> Rows:
+        """A back end may do the two in one pass."""
+        return self.activate(self.linear(x, matrix), kind, gated=True)
+
     @abstractmethod
     def norm_heads(self, qkv: Rows, queries: Packed, keys: Packed, cache: KvCache) -> None:
         """Normalizes each query head and each key head in place."""

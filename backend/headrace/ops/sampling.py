@@ -82,7 +82,7 @@ class Edits:
         self.masks[row] = mask
 
     def packed_masks(self, vocab_size: int) -> npt.NDArray[np.uint8]:
-        size = -(-vocab_size // 8)
+        size = -(-vocab_size // 32) * 4
         joined = bytearray().join(mask[:size].ljust(size, b"\0") for mask in self.masks.values())
         return np.frombuffer(joined, np.uint8).reshape(-1, size)
 

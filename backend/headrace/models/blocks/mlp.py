@@ -48,5 +48,9 @@ class Mlp(Block):
         return dict(zip(("mlp_in", "mlp_out"), self.matrices, strict=True))
 
     def forward(self, ops: Ops, x: Rows, context: Context) -> Rows:
-        hidden = ops.activate(ops.linear(x, context.weights["mlp_in"]), self.activation, self.gated)
+        up = context.weights["mlp_in"]
+        if self.gated:
+            hidden = ops.gated_linear(x, up, self.activation)
+        else:
+            hidden = ops.activate(ops.linear(x, up), self.activation, gated=False)
         return ops.linear(hidden, context.weights["mlp_out"])

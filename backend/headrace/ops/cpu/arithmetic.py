@@ -8,13 +8,26 @@ from typing import Literal, NamedTuple
 import torch
 
 Weights = Literal["float32", "int12", "bfloat16"]
-# For a 16-bit checkpoint. Portable vectors have no product that is cheaper than float32's.
-_AUTO: dict[str, Weights] = {
-    "avx512_vnni": "int12",
-    "avx512": "int12",
-    "avx_vnni": "int12",
-    "avx2": "int12",
-    "portable": "float32",
+
+
+class _Set(NamedTuple):
+    # What a 16-bit checkpoint gets under auto.
+    weights: Weights = "int12"
+    cache: str = "int16"
+    # Whether int8 weights meet inputs of one byte, rather than two.
+    multiplies_bytes: bool = True
+
+
+# Portable vectors and ARM's have no product of 16-bit integers that is cheaper than float32's.
+INSTRUCTION_SETS = {
+    "amx": _Set(),
+    "avx512_winograd": _Set(),
+    "avx512_vnni": _Set(),
+    "avx512": _Set(multiplies_bytes=False),
+    "avx_vnni": _Set(),
+    "avx2": _Set(multiplies_bytes=False),
+    "neon_dot": _Set("float32"),
+    "portable": _Set("float32", "float32", multiplies_bytes=False),
 }
 _DESCRIPTIONS = {
     "float32": "in float32",
@@ -32,14 +45,15 @@ class Arithmetic(NamedTuple):
     @classmethod
     def chosen(cls, isa: str, dtype: str, kv_cache_dtype: str, has_bfloat16: bool) -> "Arithmetic":
         asked: dict[str, Weights] = {
-            "auto": _AUTO[isa],
+            "auto": INSTRUCTION_SETS[isa].weights,
             "float32": "float32",
             "float16": "int12",
             "bfloat16": "bfloat16" if has_bfloat16 else "int12",
         }
         weights = asked[dtype]
         if kv_cache_dtype == "auto":
-            kv_cache_dtype = "float32" if weights == "float32" else "int16"
+            caches = {"auto": INSTRUCTION_SETS[isa].cache, "float32": "float32"}
+            kv_cache_dtype = caches.get(dtype, "int16")
         return cls(weights, kv_cache_dtype, rounds_float32=dtype != "auto")
 
     def format_of(self, stored: torch.dtype) -> str:

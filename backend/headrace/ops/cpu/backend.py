@@ -21,9 +21,6 @@ from headrace.step import BLOCK_TOKENS, Columns
 
 _native: Any = import_module("headrace.ops.cpu._native")
 assert _native.BLOCK_TOKENS == BLOCK_TOKENS
-# For each byte of a mask, the most that its eight logits may be. Testing bits is far slower.
-_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-_CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
 
 
 def instruction_sets() -> list[str]:
@@ -61,6 +58,9 @@ class RecordingOps(Ops):
 
     def linear(self, x: Rows, matrix: Packed) -> Rows:
         return self._program.linear(x, matrix)
+
+    def gated_linear(self, x: Rows, matrix: Packed, kind: Activation) -> Rows:
+        return self._program.linear(x, matrix, _native.Activation[kind])
 
     def add_norm(self, update: Rows | None, residual: Rows, norm: Packed) -> Rows:
         return self._program.add_norm(update, residual, norm)
@@ -135,6 +135,10 @@ class CpuBackend(Backend):
     def progress(self) -> int:
         return int(self._processor.ops_begun())
 
+    def time_tasks(self, work: Callable[[], object]) -> list[list[float]]:
+        """Runs `work` with all kernels on this thread. Gives the seconds of each op's tasks."""
+        return list(self._processor.time_tasks(work))
+
     def pack_matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Packed:
         if isinstance(weight, Tensor):
             kind = self.arithmetic.format_of(weight.dtype)
@@ -206,8 +210,8 @@ class CpuBackend(Backend):
         rows, vocab_size = logits.numpy(), logits.shape[1]
         with np.errstate(all="ignore"):  # the sampler reports a row that is no longer finite
             edits.apply_entries(rows, lambda array: array, np.where)
-        for row, mask in zip(edits.masks, edits.packed_masks(vocab_size), strict=True):
-            np.minimum(rows[row], _CEILINGS.take(mask, 0).ravel()[:vocab_size], out=rows[row])
+        if edits.masks:
+            self._processor.allow_only(rows, [*edits.masks], edits.packed_masks(vocab_size))
 
     def rank(
         self, logprobs: Tensor, token_ids: Tensor, counts: Sequence[int]

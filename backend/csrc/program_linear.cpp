@@ -1,0 +1,109 @@
+// How matrix products are cut into tasks, and what is done on their way.
+#include <algorithm>
+
+#include "program.h"
+
+namespace headrace {
+namespace {
+
+constexpr int kTaskFloats = 100000;  // a task's inputs stay in the second-level cache
+constexpr int kRowUnit = 48;         // whole tiles on every instruction set
+constexpr int kTaskRows = 4800;      // its square fits an int, for cutting it into tiles
+
+// Rows that one task multiplies with a panel.
+struct Band {
+  const Matrix* matrix;
+  int first, rows;
+};
+
+struct Product {
+  Processor& processor;
+  Matrices matrices;
+  std::shared_ptr<std::vector<int>> bounds;
+  Buffer in, out;
+  // With this, a task takes a panel of the gate and one of the up projection, and writes only their
+  // activation. So the two never leave the thread's own cache.
+  std::optional<Activation> gate;
+  std::vector<Band> bands = {};
+
+  int panels() const { return divide_up(out.width, kPanelColumns); }
+
+  // Returns the most rows of a band.
+  int plan(int all_rows) {
+    const int most = std::min(kTaskRows, int(round_up(divide_up(kTaskFloats, in.width), kRowUnit)));
+    bands.clear();
+    for (size_t i = 0; i < matrices.size(); ++i) {
+      const int start = bounds ? (*bounds)[i] : 0;
+      const int64_t rows = bounds ? (*bounds)[i + 1] - start : all_rows;
+      for (int band = 0, count = divide_up(int(rows), most); band < count; ++band) {
+        const int64_t units = divide_up(int(rows), kRowUnit);
+        const int first = int(units * band / count) * kRowUnit;
+        const int end = int(std::min(units * (band + 1) / count * kRowUnit, rows));
+        bands.push_back({matrices[i].get(), start + first, end - first});
+      }
+    }
+    return most;
+  }
+
+  void multiply(int task, int all_rows, float* scratch) const {
+    const auto [matrix, first, rows] = bands[task / panels()];
+    const int index = task % panels();
+    const Band& following = bands[std::min<size_t>((task + 1) / panels(), bands.size() - 1)];
+    const char* next = following.matrix->panel((task + 1) % panels());
+    const size_t floats = matrix->format.input_floats, stride = floats ? all_rows * floats : in.stride;
+    const float* x = floats ? in.data + first * floats : in.row(first);
+    float* y = out.row(first) + index * kPanelColumns;
+    if (!gate) return matrix->multiply(index, next, x, stride, rows, y, out.stride);
+    float* up = scratch + rows * kPanelColumns;
+    matrix->multiply(index, matrix->panel(panels() + index), x, stride, rows, scratch, kPanelColumns);
+    matrix->multiply(panels() + index, next, x, stride, rows, up, kPanelColumns);
+    for (int at = 0; at < rows * kPanelColumns; at += kPanelColumns, y += out.stride) {
+      processor.kernels.activate(*gate, scratch + at, up + at, y, kPanelColumns);
+    }
+  }
+
+  void operator()(const Batch& batch) {
+    const int rows = in.rows(batch), most = plan(rows);
+    if (gate) processor.reserve_scratch(2 * most * kPanelColumns);
+    processor.pool.run(int(bands.size()) * panels(), [&](int task, int thread) {
+      multiply(task, rows, gate ? processor.scratch(thread) : nullptr);
+    });
+  }
+};
+
+}  // namespace
+
+Buffer Program::prepared(const Buffer& x, const Format& format) {
+  if (!format.prepare_inputs) return x;
+  const Buffer result =
+      claim(divide_up(x.width, format.input_group) * format.input_floats, x.per_output, x.copies);
+  const auto prepare = [&format, in = own(x), out = result.data](const Batch& batch, int row) {
+    const size_t floats = format.input_floats;
+    format.prepare_inputs(in.row(row), in.width, out + row * floats, in.rows(batch) * floats);
+  };
+  if (latest_norm_.result == x.data && latest_norm_.ops == ops_.size()) {
+    *latest_norm_.then = prepare;
+  } else {
+    record_rowwise(x, prepare);
+  }
+  return result;
+}
+
+Buffer Program::multiply(const Buffer& rows_of_floats, const Matrices& matrices,
+                         std::shared_ptr<std::vector<int>> bounds, std::optional<Activation> gate) {
+  const int outputs = matrices[0]->outputs;
+  if (gate && outputs % (2 * kPanelColumns)) {
+    return activate(multiply(rows_of_floats, matrices, bounds, {}), *gate, true);
+  }
+  const Buffer x = prepared(rows_of_floats, matrices[0]->format);
+  const Buffer result = claim(gate ? outputs / 2 : outputs, x.per_output, x.copies);
+  ops_.push_back(Product{*processor_, matrices, bounds, own(x), result.view(), gate});
+  return result;
+}
+
+Buffer Program::linear(const Buffer& x, std::shared_ptr<Matrix> matrix, std::optional<Activation> gate) {
+  require(x.width == matrix->inputs, "the input's width is not the matrix's");
+  return multiply(x, {matrix}, nullptr, gate);
+}
+
+}  // namespace headrace
