@@ -1,5 +1,6 @@
 // Prints what this machine can do at best: bytes read a second, and operations a second in
-// float32, on 16-bit integers, and on bytes. Built for the host by limits.py.
+// float32, on 16-bit integers, on those with half of them paired by Winograd's identity, and on
+// bytes. Built for the host by limits.py.
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -80,10 +81,16 @@ int main(int, char** arguments) {
     KEEP(sum);
   });
   const double floats = arithmetic<Floats>(kBytes / 4, [](Floats s, Floats f) { return s + f * f; });
-  double words = floats, bytes = floats;
+  double words = floats, paired = floats, bytes = floats;
 #if defined(__AVX512VNNI__)
   words = arithmetic<Ints>(32, [](Ints s, Ints f) {
     asm("vpdpwssd %1, %1, %0" : "+v"(s) : "v"(f));
+    return s;
+  });
+  paired = arithmetic<Ints>(128, [](Ints s, Ints f) {
+    Ints a, b;
+    asm volatile("vpaddw %2, %2, %0\nvpaddw %2, %2, %1" : "=&v"(a), "=&v"(b) : "v"(f));
+    asm("vpdpwssd %1, %2, %0\nvpdpwssd %3, %3, %0\nvpdpwssd %3, %3, %0" : "+v"(s) : "v"(a), "v"(b), "v"(f));
     return s;
   });
   bytes = arithmetic<Ints>(64, [](Ints s, Ints f) {
@@ -98,5 +105,5 @@ int main(int, char** arguments) {
     return _mm256_add_epi16(s, _mm256_maddubs_epi16(f, f));
   });
 #endif
-  std::printf("%g %g %g %g\n", read, floats, words, bytes);
+  std::printf("%g %g %g %g %g\n", read, floats, words, paired, bytes);
 }

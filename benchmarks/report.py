@@ -20,9 +20,12 @@ def print_report(results: dict[str, Any]) -> None:
         for workload, cell in result["cells"].items():
             speed = {side: median(runs) for side, runs in cell["runs"].items()}
             ours, bare = speed[ThroughTriton.name], speed[InProcess.name]
-            ratios.append(ours / max(speed[peer] for peer in PEERS))
+            ratios.append(ours / max(speed.get(peer, 0) for peer in PEERS))
             figures = [
-                *(_speed(speed[side]) for side in (ThroughTriton.name, *PEERS)),
+                *(
+                    _speed(speed[side]) if side in speed else "Not run"
+                    for side in (ThroughTriton.name, *PEERS)
+                ),
                 f"**{ratios[-1]:.2f}**",
                 _speed(bare),
                 f"{1 - ours / bare:.0%}",
@@ -42,7 +45,7 @@ def print_report(results: dict[str, Any]) -> None:
                 f"| {weights} | {side} | {size / 1e6:.1f} | {abs(kl):.5f} |"
                 f" {perplexity:.2f} | {same:.1%} |"
             )
-    print("\nLimits in billions a second (bytes read; operations on float32, words and bytes):")
+    print("\nLimits in billions a second (bytes read; float32, words, paired words and bytes):")
     for weights, result in results.items():
         rates = ", ".join(f"{rate / 1e9:.0f}" for rate in result["machine"].values())
         print(f"  during {weights}: {rates}")

@@ -63,30 +63,46 @@ class ThroughTriton:
 class OverHttp:
     """The same, from /generate_stream."""
 
+    path = "/v2/models/ensemble/generate_stream"
+
     def __init__(self, name: str, address: str, headers: dict[str, str] | None = None) -> None:
-        self.name, self._headers = name, headers
-        self._url = f"http://{address}/v2/models/ensemble/generate_stream"
+        self.name, self._headers, self._url = name, headers, f"http://{address}{self.path}"
 
     def run(self, jobs: list[Job], concurrency: int) -> float:
         return asyncio.run(self._run(jobs, concurrency))
+
+    def prompt(self, job: Job) -> dict[str, Any]:
+        return {"text_input": job.text}
+
+    def tokens_in(self, event: Any) -> int:
+        return int(event["num_output_tokens"])
 
     async def _run(self, jobs: list[Job], concurrency: int) -> float:
         queue = iter(jobs)
 
         async def user(session: aiohttp.ClientSession) -> None:
             for job in queue:
-                body = {"text_input": job.text, "max_tokens": job.output_tokens}
-                body |= {"stream": True, "ignore_eos": True}
-                async with session.post(self._url, json=body) as answer:
-                    lines = [line async for line in answer.content if line.strip()]
+                body = {"max_tokens": job.output_tokens, "stream": True, "ignore_eos": True}
+                async with session.post(self._url, json=body | self.prompt(job)) as answer:
+                    lines = [line async for line in answer.content if line.startswith(b"data: {")]
                 events = [json.loads(line.removeprefix(b"data: ")) for line in lines]
-                if sum(event["num_output_tokens"] for event in events) != job.output_tokens:
+                if sum(map(self.tokens_in, events)) != job.output_tokens:
                     raise RuntimeError(f"got other than {job.output_tokens} tokens")
 
         async with aiohttp.ClientSession(headers=self._headers) as session:
             start = time.perf_counter()
             await asyncio.gather(*(user(session) for _ in range(concurrency)))
             return time.perf_counter() - start
+
+
+class OverOpenAi(OverHttp):
+    path = "/v1/completions"
+
+    def prompt(self, job: Job) -> dict[str, Any]:
+        return {"prompt": job.text, "temperature": 0, "stream_options": {"include_usage": True}}
+
+    def tokens_in(self, event: Any) -> int:
+        return int(event["usage"]["completion_tokens"]) if event.get("usage") else 0
 
 
 class InProcess:

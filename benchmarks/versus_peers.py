@@ -38,7 +38,12 @@ _LLAMA_CPP = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Llama")
+    parser.add_argument(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="a Llama or a Granite mixture",
+    )
+    parser.add_argument("--no-openvino", action="store_true")
     parser.add_argument("--weights", nargs="+", choices=_QUANTIZATIONS, default=_QUANTIZATIONS)
     parser.add_argument("--workloads", nargs="+", default=[each.name for each in WORKLOADS])
     parser.add_argument("--short", action="store_true", help="smaller workloads, for large models")
@@ -55,9 +60,7 @@ def main() -> None:
     workloads = tuple(each for each in offered if each.name in arguments.workloads)
     results = {}
     for weights in arguments.weights:
-        results[weights] = compare(
-            source.folder, weights, workloads, arguments.rounds, judge, not arguments.plain
-        )
+        results[weights] = compare(source.folder, weights, workloads, judge, arguments)
         if arguments.json:
             arguments.json.write_text(json.dumps(results, indent=1))
     print_report(results)
@@ -67,25 +70,27 @@ def compare(
     original: Path,
     weights: str,
     workloads: tuple[Workload, ...],
-    rounds: int,
     judge: Judge,
-    calibrate: bool,
+    arguments: argparse.Namespace,
 ) -> dict[str, Any]:
     threads, tokenizer = resources.usable_cores(), Tokenizer(Source.named(original))
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder, probe = scratch / "model", Probe(scratch, threads)
         options = SourceOptions(model=str(original)).changed(quantization=_QUANTIZATIONS[weights])
-        export_model(Source.fetch(options), folder, calibrate=weights == "int4" and calibrate)
+        export_model(
+            Source.fetch(options), folder, calibrate=weights == "int4" and not arguments.plain
+        )
         size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
         quality = {"Headrace": (size, *judge.judge(every_logit(folder, judge.token_ids)))}
         peers = [
-            *(
-                PeerProcess(name, "llamacpp", original, weights, threads=threads, **settings)
-                for name, settings in _LLAMA_CPP.items()
-            ),
-            PeerProcess("OpenVINO", "openvino_genai", original, weights, threads=threads),
+            PeerProcess(name, "llamacpp", original, weights, threads=threads, **settings)
+            for name, settings in _LLAMA_CPP.items()
         ]
+        if not arguments.no_openvino:
+            peers.append(
+                PeerProcess("OpenVINO", "openvino_genai", original, weights, threads=threads)
+            )
         for peer in map(stack.enter_context, map(closing, peers)):
             if peer.name in PEERS:
                 quality[peer.name] = (peer.weight_bytes, *judge.judge(peer.logits(judge.token_ids)))
@@ -102,15 +107,13 @@ def compare(
             [*ours, *peers],
             workloads,
             tokenizer,
-            rounds,
+            arguments.rounds,
             _is_the_slower_setting,
             after_turn=lambda: probes.append(probe.measure()),
         )
 
     machine = Machine(*map(median, zip(*probes, strict=True)))
-    decoder = read_decoder(original)
-    head = decoder.head.token_work
-    model, cells = Model(decoder.shape, head, weights, size), {}
+    model, cells = Model(read_decoder(original), weights, size), {}
     for workload in workloads:
         jobs = workload.jobs(tokenizer, 0)
         least = model.least_seconds(jobs, workload.concurrency, machine)

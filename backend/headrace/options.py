@@ -147,7 +147,17 @@ class EngineOptions(SourceOptions, frozen=True):
     """Reuse the cached start of a prompt across requests."""
     num_threads: Annotated[int | None, "the cores that this process may use", _FEW] = None
     """Threads for the CPU kernels."""
-    cpu_isa: Literal["auto", "amx", "avx512_winograd", "avx512_vnni", "avx512", "avx_vnni", "avx2", "neon_dot", "portable"] = "auto"
+    cpu_isa: Literal[
+        "auto",
+        "amx",
+        "avx512_winograd",
+        "avx512_vnni",
+        "avx512",
+        "avx_vnni",
+        "avx2",
+        "neon_dot",
+        "portable",
+    ] = "auto"
     """Instruction set of the CPU kernels; auto takes the fastest that runs here."""
     tensor_parallel_size: Annotated[int, _FEW] = 1
     """Ranks to share the model among: GPUs, or processes on CPUs."""

@@ -1,8 +1,10 @@
 """The bounded queue, deadlines, priorities and salts."""
 
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from http.client import HTTPResponse
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import tritonclient.grpc as grpcclient
 from tritonclient.utils import InferenceServerException
 
 from headrace_client import ClientError
+from tests.support import harsh
 from tests.support.faults import ENDLESS
 from tests.support.triton import infer_inputs, scalar, wait_for
 
@@ -52,6 +55,23 @@ def test_a_full_queue_refuses_on_every_route_and_the_admitted_go_on(narrow):
         tokens = narrow.metric("generated_tokens_total")
         wait_for(lambda: narrow.metric("generated_tokens_total") > tokens)
         assert narrow.metric("requests_running") + narrow.metric("requests_waiting") == 10
+
+
+def test_a_connection_that_was_refused_is_read_again(narrow):
+    body = harsh.generate_body()
+    head = f"POST {harsh.GENERATE} HTTP/1.1\r\nHost: here\r\nContent-Length: {len(body)}\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", narrow.ports.http), timeout=30) as link:
+
+        def status():
+            link.sendall(head.encode() + body)  # in one piece, so that it is paused
+            with HTTPResponse(link) as answer:
+                answer.begin()
+                answer.read()
+                return answer.status
+
+        with occupied(narrow, SEQUENCES + QUEUE):
+            assert [status() for _ in range(3)] == [503] * 3
+        wait_for(lambda: status() == 200)
 
 
 def test_a_batch_is_admitted_whole_or_not_at_all(narrow):

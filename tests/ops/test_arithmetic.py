@@ -7,6 +7,7 @@ from headrace.cache_spec import CacheSpec, Pool
 from headrace.ops.batch import Span
 from headrace.ops.cpu.arithmetic import Arithmetic
 from headrace.ops.cpu.backend import CpuBackend
+from headrace.ops.quantized import FORMATS
 from headrace.step import Retention
 from tests.support.kernels import attend, batch_of, rows_of, run, seeded, shuffled_tables
 from tests.support.reference import ReferenceBackend
@@ -21,6 +22,8 @@ EVERYTHING = Retention()
         ("avx2", "auto", False, BF16, "bfloat16_as_int12", "int16"),
         ("avx512_vnni", "auto", True, F16, "float16_as_int12", "int16"),
         ("avx512_vnni", "auto", True, F32, "float32", "int16"),
+        ("amx", "auto", True, BF16, "bfloat16_as_int12", "int16"),
+        ("neon_dot", "auto", False, BF16, "bfloat16", "int16"),
         ("portable", "auto", False, BF16, "bfloat16", "float32"),
         ("avx512_vnni", "float32", True, BF16, "bfloat16", "float32"),
         ("avx2", "float16", False, F32, "float32_as_int12", "int16"),
@@ -45,6 +48,20 @@ def product(backend, x, weight):
         return ops.linear(x, backend.pack_matrix(weight))
 
     return run(backend, rows_of(len(x)), x, op)
+
+
+@pytest.mark.parametrize("kind", ["int12", "int8_rotated", "int4"])
+def test_many_rows_get_the_bits_that_each_gets_alone(halves, kind):
+    """Alone, a row takes the plain product; among many, Winograd's or that of tiles."""
+    for rows, width in [(16, 8), (17, 70), (40, 256), (101, 600)]:
+        seeded(rows)
+        # Extremes of both signs, where an input plus a weight is at its largest.
+        x, weight = torch.randn(rows, width), torch.randn(70, width).clamp(-1, 1).half()
+        x[::2] *= torch.rand(width) < 0.05
+        x[::2] = x[::2].sign()
+        weight = weight if kind == "int12" else halves.quantize(weight, FORMATS[kind])
+        alone = torch.cat([product(halves, row[None], weight) for row in x])
+        assert product(halves, x, weight).equal(alone)
 
 
 def test_every_12_bit_code_comes_back_from_every_place(halves):

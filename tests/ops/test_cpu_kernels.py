@@ -93,3 +93,15 @@ def test_angles_stay_exact_past_the_reach_of_float32_and_int32(cpu):
 def test_a_step_with_no_output_rows_samples_nothing(cpu):
     # The strides that numpy 2 gives such an array. Not through numpy, since version 1 mends them.
     assert cpu._processor.sample(torch.empty_strided((0, 5), (0, 0)), []) == []
+
+
+@pytest.mark.parametrize(("start", "tokens"), [(0, 24), (0, 512), (3000, 1), (3000, 8), (3000, 48)])
+def test_attention_has_a_task_for_each_of_32_threads(start, tokens):
+    backend, batch = CpuBackend(32), ragged_batch(random.Random(0), [Span(0, start, tokens)])
+    cache = backend.kv_cache(CacheSpec(8, 16), Pool(0, batch.block_tables.size))
+    table = backend.pack_matrix(torch.zeros(tokens, 48 * 16))
+    forward = backend.compile(
+        lambda ops: ops.attention(ops.embed(table, None), None, cache, 1.0), tokens, tokens
+    )
+    _, attention, _ = backend.time_tasks(lambda: forward(batch))
+    assert len(attention) >= 32

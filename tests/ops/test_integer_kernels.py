@@ -20,7 +20,9 @@ def test_the_largest_codes_overflow_no_sum(cpu, to):
     codes = torch.tensor(patterns, dtype=to.dtype).repeat(1, width // 2)
     x = torch.tensor([[1.0] * 4, [-1.0] * 4, [1, 1, -1, -1], [-1, -1, 1, 1]]).repeat(1, 64)
     x = hadamard(x) if to is INT8_ROTATED else x
-    assert_matches(cpu, rows_of(4), x, product(Quantized(to, codes, scales, 256)), tolerance=1e-3)
+    for copies in (1, 9):  # few rows and many take different kernels
+        op = product(Quantized(to, codes, scales, 256))
+        assert_matches(cpu, rows_of(4 * copies), x.repeat(copies, 1), op, tolerance=1e-3)
 
 
 def test_zeros_stay_zero_and_a_nan_stays_in_its_row(cpu, to):

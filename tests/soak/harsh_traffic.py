@@ -21,6 +21,12 @@ KINDS = [*harsh.REFUSED, "a form", "a burst", *_WAITS]
 _BURST = 400
 
 
+def _under(schema):
+    return harsh.generate_body(
+        guided_decoding_guide_type="json_schema", guided_decoding_guide=schema
+    )
+
+
 class HarshTraffic:
     """Each is sent again until the server has room for it, so that it is really read."""
 
@@ -35,10 +41,18 @@ class HarshTraffic:
         self.done[kind] += 1
 
     async def settle(self, number):
-        """Waits behind the abandoned grammars, and leaves the cache of large ones full."""
-        for each in (f"{number}a", f"{number}b"):
+        """Waits behind the abandoned grammars, and then pushes them out of the cache.
+
+        Those that stay there lie scattered over the heap, and by chance take more pages or fewer.
+        """
+        light = [json.dumps({"const": f"{number}{each}", "title": "x" * 2**17}) for each in "ab"]
+        for schema in (
+            harsh.many_patterns(f"{number}a"),
+            harsh.many_patterns(f"{number}b"),
+            *light,
+        ):
             self.tries += 1
-            status, text = await self._post(self._slow_body("a slow grammar", each))
+            status, text = await self._post(_under(schema))
             assert status == 200, text
 
     async def _is_taken(self, kind, number):
@@ -76,8 +90,7 @@ class HarshTraffic:
 
     def _slow_body(self, kind, number):
         if kind == "a slow grammar":
-            guide = {"guided_decoding_guide": harsh.many_patterns(number)}
-            return harsh.generate_body(guided_decoding_guide_type="json_schema", **guide)
+            return _under(harsh.many_patterns(number))
         if kind == "a prompt far too long":
             return harsh.generate_body(text_input=" one two" * 60_000)
         if kind == "many sequences":

@@ -2,17 +2,16 @@
 
 import asyncio
 import random
-import struct
 import time
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import pytest
 
 from scripts.server import HEADRACE, launched
 from tests.soak.harsh_traffic import KINDS
+from tests.soak.memory import Gauge
 from tests.soak.traffic import WAYS, recipes, traffic
 from tests.support.checkpoints import PIECES, sentencepiece_tokenizer, tiny_llama
 from tests.support.triton import Triton, wait_for
@@ -49,31 +48,6 @@ def model_of(size, folder):
     return sentencepiece_tokenizer(tiny_llama(folder, vocab_size=len(PIECES), **SIZES[size]))
 
 
-def in_use(region):
-    """By the header of Boost's allocator. The file's size only shows the largest moment so far."""
-    with region.open("rb") as file:
-        *_, allocated, size = struct.unpack("7q", file.read(56))
-    assert size == region.stat().st_size, "this Triton's pool has another header"
-    return allocated
-
-
-def megabytes(server):
-    launcher, *others = server.processes()
-    named = {"launcher": launcher}
-    regions = set()
-    for process in others:
-        with suppress(psutil.Error):  # one that tries a grammar comes and goes
-            words = process.cmdline()
-            models = [Path(word).parts[-3] for word in words if word.endswith("/1/model.py")]
-            if models or process.ppid() == launcher.pid:
-                named[[*models, "Triton" if "triton" in process.name() else "gateway"][0]] = process
-                regions |= {m.path for m in process.memory_maps() if "/dev/shm" in m.path}
-    # Their own pages: those of shared memory would count twice, as each process touches them.
-    sizes = {name: (each := p.memory_info()).rss - each.shared for name, p in named.items()}
-    sizes["shared memory in use"] = sum(in_use(Path(r)) for r in regions if not r.endswith("_load"))
-    return {name: size / 1e6 for name, size in sizes.items()}
-
-
 async def watch_peak(server, peaks):
     while True:
         with suppress(psutil.Error):
@@ -108,7 +82,7 @@ async def offer(load, numbers, rate):
     return seconds, idle / psutil.cpu_count()
 
 
-async def overload(server, cookbook, count, times, reads_memory):
+async def overload(server, cookbook, count, times, gauge):
     async with traffic(server.ports, cookbook) as load:
         rate = await capacity(load, count // 100)
         before, seconds, memory = load.endings.copy(), 0, []
@@ -118,11 +92,9 @@ async def overload(server, cookbook, count, times, reads_memory):
             numbers = range(part * count // PARTS, (part + 1) * count // PARTS)
             sending, resting = await offer(load, numbers, times * rate)
             seconds, idle = seconds + sending, idle + resting
-            if reads_memory:
-                # Large grammars fragment the heap, up to a level that the warm-up must reach.
-                for again in range(3 if part < WARM_PARTS else 1):
-                    await load.harsh.settle(f"{part}x{again}")
-                memory.append(megabytes(server))
+            if gauge:
+                await load.harsh.settle(part)
+                memory.append(gauge.megabytes(server))
         watching.cancel()
     print(f"\n{count} requests at {count / seconds:.0f} a second; capacity is {rate:.1f}")
     print(dict(by_ending(load.endings - before)), load.harsh.done.total(), "harsh")
@@ -136,13 +108,11 @@ def by_ending(endings):
     return Counter(ending for _, ending in endings.elements())
 
 
-def soak(model, count, times=OVERLOAD, reads_memory=True):
+def soak(model, count, times=OVERLOAD, gauge=None):
     cookbook = recipes(model, count // 100)
-    with launched([HEADRACE, "serve", model, *FLAGS]) as server:
+    with launched([HEADRACE, "serve", model, *FLAGS], env=gauge and gauge.environment) as server:
         triton = Triton(server.ports)
-        load, memory, times_capacity = asyncio.run(
-            overload(server, cookbook, count, times, reads_memory)
-        )
+        load, memory, times_capacity = asyncio.run(overload(server, cookbook, count, times, gauge))
         wait_for(triton.is_idle)
         endings, seen = load.endings, by_ending(load.endings)
         assert load.harsh.done.keys() == set(KINDS)
@@ -174,17 +144,15 @@ def soak(model, count, times=OVERLOAD, reads_memory=True):
 
 
 def test_a_short_soak(tmp_path):
-    soak(model_of("slow model", tmp_path), 3750, reads_memory=False)
+    soak(model_of("slow model", tmp_path), 3750)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("size", SIZES)
-def test_a_long_soak_leaves_memory_flat(size, tmp_path):
-    (memory, times_capacity), grown = (
-        soak(model_of(size, tmp_path), 50_000, TIMES_CAPACITY[size]),
-        {},
-    )
+def test_a_long_soak_leaves_memory_flat(size, tmp_path, tmp_path_factory):
+    gauge, grown = Gauge(tmp_path_factory.mktemp("gauge")), {}
+    memory, times_capacity = soak(model_of(size, tmp_path), 50_000, TIMES_CAPACITY[size], gauge)
     assert times_capacity > 0.95 * OVERLOAD, "the client fell behind; run it on a quiet machine"
     for name in memory[0]:
         sizes = [each[name] for each in memory]

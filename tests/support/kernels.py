@@ -47,9 +47,10 @@ def after_history(rng, spans):
     return [batch_of(before, batch.block_tables)], batch
 
 
-def run(backend, batch, x, op):
+def run(backend, batch, x, op, selects=True):
     def forward(ops):
-        return ops.select_outputs(op(backend, ops, ops.embed(backend.pack_exactly(x), None)))
+        result = op(backend, ops, ops.embed(backend.pack_exactly(x), None))
+        return ops.select_outputs(result) if selects else result
 
     return (
         backend.compile(forward, len(batch.token_ids), len(batch.outputs))(batch)

@@ -4,6 +4,7 @@ Each gives it a `target`; `formatted`, which is that with each weight format;
 `cached`, which is that with each type of KV cache; and a `sampler`.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -14,7 +15,7 @@ from headrace.ops.batch import Batch, Span
 from headrace.ops.cpu.arithmetic import INSTRUCTION_SETS
 from headrace.ops.interface import Routing
 from headrace.ops.quantized import FORMATS
-from headrace.ops.sampling import Draw
+from headrace.ops.sampling import Draw, Edits
 from headrace.scheduling.cache_layout import blocks_spanned
 from headrace.step import BLOCK_TOKENS, Columns, Retention
 from tests.support.kernels import (
@@ -55,7 +56,9 @@ class Target(NamedTuple):
     def as_multiplied(self, x):
         """Some formats round the inputs of a product."""
         if self.format == "int8_rotated":
-            levels = 127 if INSTRUCTION_SETS[self.backend.instruction_set].multiplies_bytes else 30720
+            levels = (
+                127 if INSTRUCTION_SETS[self.backend.instruction_set].multiplies_bytes else 30720
+            )
             return hadamard(_rounded(hadamard(x), 64, levels))[:, : x.shape[1]]
         if self.format in FORMATS:
             return _rounded(x, FORMATS[self.format].group, 127 if self.format == "int4" else 30720)
@@ -89,6 +92,28 @@ def test_linear(formatted):
             result, expected, atol=formatted.tolerance, rtol=formatted.tolerance
         )
         assert_the_last_row_is_the_same_alone(formatted, x, op, result)
+
+
+@pytest.mark.parametrize("hidden", [50, 96])
+def test_gated_linear_after_a_norm_equals_its_steps(formatted, hidden):
+    """A back end may prepare the inputs in the norm, and activate in the product."""
+    seeded(hidden)
+    rows = 3 if formatted.is_slow else 333
+    weight, bias = formatted.weight(2 * hidden, 600), formatted.random(2 * hidden)
+
+    def op(backend, ops, x, in_steps=False):
+        matrix = backend.pack_matrix(weight, bias)
+        x = ops.add_norm(None, x, backend.pack_norm(torch.ones(600), None, 1e-5, False))
+        if in_steps:
+            return ops.activate(ops.linear(ops.select_outputs(x), matrix), "silu", gated=True)
+        return ops.select_outputs(ops.gated_linear(x, matrix, "silu"))
+
+    x = formatted.random(rows, 600)
+    fused, in_steps = (
+        run(formatted.backend, rows_of(rows), x, partial(op, in_steps=each), selects=False)
+        for each in (False, True)
+    )
+    assert fused.any() and fused.equal(in_steps)
 
 
 def test_embedding_with_positions_and_selected_outputs(formatted):
@@ -287,6 +312,19 @@ def test_sample(sampler, width):
     ]
     result = sampler.sample(logits.to(sampler.device.torch_device), draws)
     assert result.tolist() == ReferenceBackend().sample(logits, draws).tolist()
+
+
+@pytest.mark.parametrize("width", [1, 31, 32, 5003])
+def test_a_mask_bans_exactly_its_clear_bits(sampler, width):
+    rng, edits = seeded(width), Edits()
+    logits, allowed = torch.randn(3, width), torch.ones(3, width, dtype=torch.bool)
+    for row, size in ((0, width // 8 + 9), (2, width // 16)):  # too long, and too short
+        edits.allow_only(row, mask := rng.randbytes(size))
+        bits = int.from_bytes(mask, "little")
+        allowed[row] = torch.tensor([bits >> token & 1 for token in range(width)])
+    edited = logits.to(sampler.device.torch_device, copy=True)
+    sampler.edit(edited, edits)
+    assert edited.cpu().equal(logits.masked_fill(~allowed, -torch.inf))
 
 
 @pytest.mark.parametrize("draw", [Draw(), Draw(1.0, 5, 0.5, 0.1, 0.0)])

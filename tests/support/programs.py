@@ -1,5 +1,6 @@
-"""Programs that PyPI does not have from their makers: installed once from conda-forge."""
+"""What PyPI does not have: programs from conda-forge, installed once, and our own libraries."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -25,3 +26,10 @@ def program(name):
         subprocess.run([*create, _PACKAGES[name]], check=True)
     found = shutil.which(path) or shutil.which(name)
     return found or pytest.fail(f"this test needs {name}; install it, or micromamba")
+
+
+def shared_library(source, folder):
+    library = folder / f"{source.stem}.so"
+    flags = ["-std=c++17", "-O2", "-ffp-contract=off", "-shared", "-fPIC", "-pthread"]
+    subprocess.run([os.getenv("CXX", "c++"), *flags, source, "-o", library, "-ldl"], check=True)
+    return library

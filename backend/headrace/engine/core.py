@@ -30,6 +30,8 @@ class Vitals(NamedTuple):
     # A count that rises during a step, which is stuck if it stands still for `stall_seconds`.
     progress: Callable[[], int] = lambda: 0
     stall_seconds: int = 60
+    # Whether it computes on the cores that Triton and the clients need too.
+    shares_cores: bool = True
 
 
 class _Step(NamedTuple):

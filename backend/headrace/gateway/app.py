@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from aiohttp import web
 
-from headrace.errors import SHUTTING_DOWN, brief
+from headrace.errors import OVERLOADED, SHUTTING_DOWN, brief
+from headrace.gateway.backoff import Backoff
 from headrace.gateway.errors import ApiError, as_api_error
 from headrace.gateway.exchange import Exchange
 from headrace.gateway.openai_routes import MODELS, OpenAiRoutes
@@ -48,6 +49,7 @@ class Gateway:
             self._routes["/metrics"] = _Route(self._triton.metrics)
         self.open: set[asyncio.Task[Any] | None] = set()
         self._is_ending = False
+        self._backoff = Backoff()
 
     async def handle(
         self, request: web.BaseRequest, has_tritons_routes: bool
@@ -61,6 +63,8 @@ class Gateway:
             with suppress(ConnectionResetError):  # the client has left
                 if error := await self._outcome(exchange):
                     await exchange.fail(error)
+                    if error.code == OVERLOADED:
+                        self._backoff.pause(request)
         finally:
             self.open.discard(task)
         return exchange.response if exchange.response is not None else web.Response(status=499)

@@ -24,6 +24,14 @@ _HARMLESS_LENGTH = 4096
 _LONGEST_REASON = 400
 # Ten times llguidance's own, which a pattern such as .{1,500} in a call's raw text would use up.
 _LEXER_FUEL = 2_000_000
+# Classes of tokens that llguidance can allow at once, with no walk through them: blanks, and a JSON
+# string's text by length. Its own have few lengths, which is slow near the end of a bounded string.
+_STRING_TEXT = r'[^"\\\x00-\x1F\x7F]'
+_SLICES = [
+    r"[ \n\r\t]+",
+    *(f"{_STRING_TEXT}{{1,{most}}}" for most in (2, 4, 6, 8, 10, 13, 16, 30)),
+    f"{_STRING_TEXT}+",
+]
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,7 @@ class Grammars:
         self.tokenizer, self.vocab_size = tokenizer, vocab_size
         try:
             size = max(vocab_size, self._end_mark + 1)
-            self.tokens = LLTokenizer(marked.to_str(), n_vocab=size, eos_token=self._end_mark)
+            self.tokens = LLTokenizer(marked.to_str(), size, self._end_mark, _SLICES)
         except ValueError as error:
             raise InvalidRequestError(
                 f"structured output cannot work with this model's tokenizer: {first_line(error)}"

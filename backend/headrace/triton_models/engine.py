@@ -39,7 +39,7 @@ class EngineModel:
         labels = {"model": args["model_name"], "version": version}
         self._metrics = Metrics(labels, board.with_name(f"{board.name}_metrics_{version}"))
         self._outbox = Outbox(
-            StreamDelay.of(options, shares_cores=not engine.runs_ahead),
+            StreamDelay.of(options, engine.vitals.shares_cores),
             cancel=self._cancel,
             # Whoever has seen a request end finds it in the metrics.
             before_last=self._metrics.publish,

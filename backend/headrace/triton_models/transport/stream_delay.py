@@ -6,7 +6,7 @@ from headrace.options import EngineOptions
 from headrace.system import resources
 
 _USUAL, _LONGEST = 0.05, 0.2
-# A response takes about a millisecond of a core on its way, so this leaves 96% to the kernels.
+# A response takes about a millisecond of a core on its way, for which the kernels wait.
 _RESPONSES_A_CORE_SECOND = 40
 
 
