@@ -90,7 +90,9 @@ int main(int, char** arguments) {
   paired = arithmetic<Ints>(128, [](Ints s, Ints f) {
     Ints a, b;
     asm volatile("vpaddw %2, %2, %0\nvpaddw %2, %2, %1" : "=&v"(a), "=&v"(b) : "v"(f));
-    asm("vpdpwssd %1, %2, %0\nvpdpwssd %3, %3, %0\nvpdpwssd %3, %3, %0" : "+v"(s) : "v"(a), "v"(b), "v"(f));
+    asm("vpdpwssd %1, %2, %0\nvpdpwssd %3, %3, %0\nvpdpwssd %3, %3, %0"
+        : "+v"(s)
+        : "v"(a), "v"(b), "v"(f));
     return s;
   });
   bytes = arithmetic<Ints>(64, [](Ints s, Ints f) {
@@ -98,12 +100,10 @@ int main(int, char** arguments) {
     return s;
   });
 #elif defined(__AVX2__)
-  words = arithmetic<__m256i>(16, [](__m256i s, __m256i f) {
-    return _mm256_add_epi32(s, _mm256_madd_epi16(f, f));
-  });
-  bytes = arithmetic<__m256i>(32, [](__m256i s, __m256i f) {
-    return _mm256_add_epi16(s, _mm256_maddubs_epi16(f, f));
-  });
+  words = arithmetic<__m256i>(
+      16, [](__m256i s, __m256i f) { return _mm256_add_epi32(s, _mm256_madd_epi16(f, f)); });
+  bytes = arithmetic<__m256i>(
+      32, [](__m256i s, __m256i f) { return _mm256_add_epi16(s, _mm256_maddubs_epi16(f, f)); });
 #endif
   std::printf("%g %g %g %g %g\n", read, floats, words, paired, bytes);
 }

@@ -8,8 +8,6 @@ has too few tasks.
 import argparse
 import heapq
 import time
-from contextlib import AbstractContextManager
-from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
 from unittest import mock
@@ -19,6 +17,7 @@ import torch
 from benchmarks.gpu_parts.models import decoder_of, random_prompts
 from headrace.engine.core import Engine
 from headrace.engine.defaults import GenerationDefaults
+from headrace.engine.input_processor import InputProcessor
 from headrace.engine.startup.engine import build_engine_on
 from headrace.models.loader import ModelLoader, TunedModel
 from headrace.ops.cpu.backend import CpuBackend
@@ -27,7 +26,7 @@ from headrace.options import EngineOptions
 from headrace.sampling_params import SamplingParams
 from headrace.weights.spec import Matrix, Norm, Weight
 
-_VOCABULARY = 128256
+_VOCABULARY, _STEPS = 128256, 5
 _SHAPE = {
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -75,11 +74,19 @@ def random_model(backend: CpuBackend) -> TunedModel:
     return TunedModel(decoder, [outer, *[layer] * len(decoder.layers)], decoder.shape.lengths.most)
 
 
-def without_arithmetic(engine: Engine) -> AbstractContextManager[object]:
-    """A long history would take minutes to compute, and its values do not matter."""
-    return mock.patch.object(
+def start(case: Case, processor: InputProcessor, engine: Engine, outputs: int) -> None:
+    """The histories are put into the prefix cache with no arithmetic, which would take minutes."""
+    prompts = random_prompts([case.history + case.tokens] * case.sequences, _VOCABULARY)
+    for prompt in prompts * bool(case.history):
+        engine.add(processor.prepare(prompt[: case.history], SamplingParams(max_tokens=1)))
+    with mock.patch.object(
         engine.runner, "forward", lambda batch: torch.zeros(len(batch.outputs), _VOCABULARY)
-    )
+    ):
+        while engine.requests:
+            engine.step()
+    params = SamplingParams(max_tokens=outputs, temperature=float(case.top_p < 1), top_p=case.top_p)
+    for prompt in prompts:
+        engine.add(processor.prepare(prompt, params))
 
 
 def on_threads(tasks: list[float], threads: int) -> float:
@@ -126,29 +133,17 @@ def main() -> None:
     )
     print("|---" * 6 + "|")
     for case in _CASES:
-        params = SamplingParams(temperature=float(case.top_p < 1), top_p=case.top_p)
-        runs = []
-        for _ in range(7 if case.tokens * case.sequences == 1 else 3):
-            prompts = random_prompts([case.history + case.tokens] * case.sequences, _VOCABULARY)
-            with without_arithmetic(engine):
-                for prompt in prompts * bool(case.history):
-                    engine.add(
-                        processor.prepare(prompt[: case.history], replace(params, max_tokens=1))
-                    )
-                while engine.requests:
-                    engine.step()
-                # They find their histories in the prefix cache, and a decode has a step before it.
-                for prompt in prompts:
-                    engine.add(
-                        processor.prepare(
-                            prompt, replace(params, max_tokens=1 + (case.tokens == 1))
-                        )
-                    )
-                if case.tokens == 1:
-                    engine.step()
-            runs.append(measure(engine, backend))
-            if engine.requests:
-                raise RuntimeError("the case took more than one step")
+        if case.tokens == 1:
+            start(case, processor, engine, outputs=1 + _STEPS)
+            engine.step()  # which first touches the cache's memory
+            runs = [measure(engine, backend) for _ in range(_STEPS)]
+        else:
+            runs = []
+            for _ in range(3):
+                start(case, processor, engine, outputs=1)
+                runs.append(measure(engine, backend))
+        if engine.requests:
+            raise RuntimeError("the case took more steps than were measured")
         tasks, whole, serial, few, speed_up = map(median, zip(*runs, strict=True))
         print(
             f"| {case.name} | {tasks:,.0f} | {whole:,.0f} |"

@@ -9,6 +9,7 @@ namespace {
 constexpr int kTaskFloats = 100000;  // a task's inputs stay in the second-level cache
 constexpr int kRowUnit = 48;         // whole tiles on every instruction set
 constexpr int kTaskRows = 4800;      // its square fits an int, for cutting it into tiles
+constexpr int kPieceInputs = 1024;   // threads share the preparing of a wide row
 
 // Rows that one task multiplies with a panel.
 struct Band {
@@ -77,14 +78,24 @@ Buffer Program::prepared(const Buffer& x, const Format& format) {
   if (!format.prepare_inputs) return x;
   const Buffer result =
       claim(divide_up(x.width, format.input_group) * format.input_floats, x.per_output, x.copies);
-  const auto prepare = [&format, in = own(x), out = result.data](const Batch& batch, int row) {
-    const size_t floats = format.input_floats;
-    format.prepare_inputs(in.row(row), in.width, out + row * floats, in.rows(batch) * floats);
+  // So many inputs of a row, from a multiple of any format's group.
+  const auto prepare = [&format, in = own(x), out = result.data](const Batch& batch, int row, int first,
+                                                                 int count) {
+    const size_t floats = format.input_floats, stride = in.rows(batch) * floats;
+    format.prepare_inputs(in.row(row) + first, std::min(count, in.width - first),
+                          out + first / format.input_group * stride + row * floats, stride);
   };
+  const auto whole = [prepare](const Batch& batch, int row) { prepare(batch, row, 0, INT32_MAX); };
   if (latest_norm_.result == x.data && latest_norm_.ops == ops_.size()) {
-    *latest_norm_.then = prepare;
+    *latest_norm_.then = whole;
+  } else if (const int pieces = divide_up(x.width, kPieceInputs); pieces > 2) {
+    ops_.push_back([=, in = x.view()](const Batch& batch) {
+      processor_->pool.run(in.rows(batch) * pieces, [&](int task, int) {
+        prepare(batch, task / pieces, task % pieces * kPieceInputs, kPieceInputs);
+      });
+    });
   } else {
-    record_rowwise(x, prepare);
+    record_rowwise(x, whole);
   }
   return result;
 }
@@ -101,7 +112,8 @@ Buffer Program::multiply(const Buffer& rows_of_floats, const Matrices& matrices,
   return result;
 }
 
-Buffer Program::linear(const Buffer& x, std::shared_ptr<Matrix> matrix, std::optional<Activation> gate) {
+Buffer Program::linear(const Buffer& x, std::shared_ptr<Matrix> matrix,
+                       std::optional<Activation> gate) {
   require(x.width == matrix->inputs, "the input's width is not the matrix's");
   return multiply(x, {matrix}, nullptr, gate);
 }

@@ -1,6 +1,7 @@
 #include "thread_pool.h"
 
 #include <chrono>
+#include <utility>
 
 namespace headrace {
 namespace {
@@ -60,10 +61,12 @@ void ThreadPool::stop() {
 }
 
 void ThreadPool::run_timed(int tasks, const std::function<void(int)>& body) {
-  for (double& seconds : task_seconds->emplace_back(tasks)) {
-    const auto start = std::chrono::steady_clock::now();
-    body(int(&seconds - task_seconds->back().data()));
-    seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  auto start = std::chrono::steady_clock::now();
+  std::vector<double>& seconds = task_seconds->emplace_back(tasks);
+  for (int task = 0; task < tasks; ++task) {
+    body(task);
+    const auto end = std::chrono::steady_clock::now();
+    seconds[task] = std::chrono::duration<double>(end - std::exchange(start, end)).count();
   }
 }
 
@@ -92,13 +95,14 @@ int ThreadPool::claim(int share, bool own) {
 }
 
 void ThreadPool::work(int thread) {
-  int done = 0;
   for (int offset = 0; offset < size(); ++offset) {
+    int done = 0;
     for (int task; (task = claim((thread + offset) % size(), offset == 0)) >= 0; ++done) {
       call_(body_, task, thread);
     }
+    // At once, so that the op does not wait while this thread looks through all other shares.
+    if (done > 0 && (unfinished_ -= done) == 0) finished_.notify();
   }
-  if (done > 0 && (unfinished_ -= done) == 0) finished_.notify();
 }
 
 void ThreadPool::serve(int thread) {

@@ -1,6 +1,7 @@
 """Builds the kernels for 64-bit ARM, and runs them under QEMU in Debian's Python for it."""
 
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -52,14 +53,18 @@ def library(system, tmp_path_factory):
     build = tmp_path_factory.mktemp("build")
     nanobind = re.search(r"nanobind==[\d.]+", (ROOT / "pyproject.toml").read_text())[0]
     run(sys.executable, "-m", "pip", "install", "--quiet", f"--target={build}/pip", nanobind)
+    python = build / "python"
+    emulated = shlex.join([TOOLS[1], "-L", str(system), f"{system}/usr/bin/python3"])
+    python.write_text(f'#!/bin/sh\nexec {emulated} "$@"\n')
+    python.chmod(0o755)
     settings = {
         "CMAKE_SYSTEM_NAME": "Linux",
         "CMAKE_SYSTEM_PROCESSOR": "aarch64",
         "CMAKE_CXX_COMPILER": TOOLS[0],
         "CMAKE_CXX_FLAGS": f"-idirafter {system}/usr/include",
         "CMAKE_BUILD_TYPE": "Release",
-        "Python_EXECUTABLE": (system / "usr/bin/python3").resolve(),
-        "CMAKE_CROSSCOMPILING_EMULATOR": f"{TOOLS[1]};-L;{system}",
+        "Python_EXECUTABLE": python,
+        "Python_INCLUDE_DIR": next(system.glob("usr/include/python3.*")),
         "nanobind_DIR": build / "pip/nanobind/cmake",
     }
     run("cmake", "-S", ROOT, "-B", build, *(f"-D{name}={each}" for name, each in settings.items()))

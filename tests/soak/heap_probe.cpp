@@ -15,7 +15,8 @@ __attribute__((constructor)) static void start() {
   sockaddr_un address{AF_UNIX, {}};
   std::strncpy(address.sun_path, std::getenv("HEAP_PROBE"), sizeof address.sun_path - 1);
   const int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  if (bind(listener, reinterpret_cast<sockaddr*>(&address), sizeof address) || listen(listener, 1)) return;
+  if (bind(listener, reinterpret_cast<sockaddr*>(&address), sizeof address) || listen(listener, 1))
+    return;
   std::thread([listener] {
     for (;;) {
       const int asker = accept4(listener, nullptr, nullptr, SOCK_CLOEXEC);

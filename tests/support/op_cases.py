@@ -79,7 +79,7 @@ def assert_the_last_row_is_the_same_alone(target, x, op, result):
 def test_linear(formatted):
     for rows in [1, 25] if formatted.is_slow else [*range(1, 15), 25, 97, 300]:
         rng = seeded(rows)
-        inputs, outputs = rng.randint(1, 1200), rng.randint(1, 200)
+        inputs, outputs = rng.randint(1, 1200) + 2048 * (rows == 14), rng.randint(1, 200)
         weight, x = formatted.weight(outputs, inputs), formatted.random(rows, inputs)
         bias = formatted.random(outputs) if rows % 2 else None
 

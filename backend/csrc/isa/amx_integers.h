@@ -89,13 +89,16 @@ struct WordTiles {
 
   HEADRACE_INLINE explicit WordTiles(const GroupTask<SplitInt12>& task) {
     int line = 0;
-    for (const char* unit = task.first_unit(); unit != task.stop; unit += Int12::kUnitBytes, line += 2) {
+    for (const char* unit = task.first_unit(); unit != task.stop;
+         unit += Int12::kUnitBytes, line += 2) {
       each_vector<2, 1>(0, [&](int quad, int half, int at) {
-        const Bits a = (Bits)Int12::read(unit, 2 * quad, at), b = (Bits)Int12::read(unit, 2 * quad + 1, at);
+        const Bits a = (Bits)Int12::read(unit, 2 * quad, at),
+                   b = (Bits)Int12::read(unit, 2 * quad + 1, at);
         high[half][line + quad] = low_bytes(a >> 8, b >> 8), low[half][line + quad] = low_bytes(a, b);
       });
     }
-    for (; line % kAmxRows; ++line) high[0][line] = high[1][line] = low[0][line] = low[1][line] = Bits{};
+    for (; line % kAmxRows; ++line)
+      high[0][line] = high[1][line] = low[0][line] = low[1][line] = Bits{};
     lines = line;
   }
 

@@ -12,7 +12,8 @@ void bfloat16_rows(const LinearTask& task, int row, Lookahead& ahead) {
   load_tile<kSums0>(task.bias, 0), load_tile<kSums1>(task.bias + kHalfPanel, 0);
   if (Two) load_tile<kSums2>(task.bias, 0), load_tile<kSums3>(task.bias + kHalfPanel, 0);
   for (int pair = 0; 2 * pair < task.depth; pair += kAmxRows) {
-    const float* x = task.x + pair / kGroupPairs * task.x_stride + row * kGroupPairs + pair % kGroupPairs;
+    const float* x =
+        task.x + pair / kGroupPairs * task.x_stride + row * kGroupPairs + pair % kGroupPairs;
     load_tile<kInputs0>(x, kInputBytes);
     load_tile<kWeights0>(task.panel + pair * kLineBytes, kLineBytes);
     HEADRACE_TILE_PRODUCT(tdpbf16ps, kSums0, kInputs0, kWeights0);

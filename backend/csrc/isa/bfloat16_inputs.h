@@ -18,7 +18,8 @@ void round_inputs(const float* x, int width, float* out, size_t stride) {
 }
 
 constexpr Format bfloat16_format(void (*multiply)(const LinearTask&)) {
-  return {"bfloat16_pairs", layouts::bfloat16_pairs, multiply, round_inputs, 2 * kGroupPairs, kGroupPairs};
+  return {"bfloat16_pairs", layouts::bfloat16_pairs, multiply,
+          round_inputs,     2 * kGroupPairs,         kGroupPairs};
 }
 
 }  // namespace

@@ -55,12 +55,13 @@ struct GroupTask {
   template <int Rows, int Slices, class SumAt>
   HEADRACE_INLINE void add(int slice, SumAt sum_at) const {
     float* row = y;
-    scale<Rows, Slices>(slice, sum_at, [&, bias = bias, stride = y_stride](int, int v, int at, Vec sum, Vec factor) {
-      store(row + at, multiply_add(sum, factor, load((bias ? bias : row) + at)));
-      if (v + 1 < 2 * Slices) return;
-      row += stride;
-      asm("" : "+r"(row));  // or the compiler keeps an address for each row
-    });
+    scale<Rows, Slices>(slice, sum_at,
+                        [&, bias = bias, stride = y_stride](int, int v, int at, Vec sum, Vec factor) {
+                          store(row + at, multiply_add(sum, factor, load((bias ? bias : row) + at)));
+                          if (v + 1 < 2 * Slices) return;
+                          row += stride;
+                          asm("" : "+r"(row));  // or the compiler keeps an address for each row
+                        });
   }
 };
 
@@ -93,7 +94,8 @@ HEADRACE_INLINE void add_products(const GroupTask<Weights>& task, const char* un
     for (int step = 0; step < Reader::kSteps; ++step) {
       fetch(unit, step);
       Ints weights[2 * Slices];
-      each_vector<1, Slices>(slice, [&](int, int v, int at) { weights[v] = Reader::read(unit, step, at); });
+      each_vector<1, Slices>(slice,
+                             [&](int, int v, int at) { weights[v] = Reader::read(unit, step, at); });
       each_vector<Rows, Slices>(slice, [&](int r, int v, int) {
         Weights::add(sums[r][v], weights[v], broadcast(codes + r * sizeof *inputs + 4 * step));
       });
@@ -122,15 +124,18 @@ struct StreamedTiles {
     // Where there are registers to spare, the results stay there from group to group.
     constexpr bool kStay = 4 * Rows * Slices <= kAccumulators;
     Vec results[Rows][2 * Slices];
-    each_vector<Rows, Slices>(slice, [&](int r, int v, int at) { results[r][v] = load(task.bias + at); });
+    each_vector<Rows, Slices>(slice,
+                              [&](int r, int v, int at) { results[r][v] = load(task.bias + at); });
     each_group<Weights>(task, row, [&](const GroupTask<Weights>& group) {
       ahead.fetch();
-      add_products<Weights, Rows, Slices>(group, group.first_unit(), group.stop, slice, fetch, [&](auto sum_at) {
-        if constexpr (!kStay) return group.template add<Rows, Slices>(slice, sum_at);
-        group.template scale<Rows, Slices>(slice, sum_at, [&](int r, int v, int, Vec sum, Vec factor) {
-          results[r][v] = multiply_add(sum, factor, results[r][v]);
-        });
-      });
+      add_products<Weights, Rows, Slices>(
+          group, group.first_unit(), group.stop, slice, fetch, [&](auto sum_at) {
+            if constexpr (!kStay) return group.template add<Rows, Slices>(slice, sum_at);
+            group.template scale<Rows, Slices>(
+                slice, sum_at, [&](int r, int v, int, Vec sum, Vec factor) {
+                  results[r][v] = multiply_add(sum, factor, results[r][v]);
+                });
+          });
     });
     if constexpr (!kStay) return;
     each_vector<Rows, Slices>(slice, [&, y = task.y, stride = task.y_stride](int r, int v, int at) {
@@ -151,7 +156,8 @@ struct UnpackedGroup {
 
   HEADRACE_INLINE explicit UnpackedGroup(const GroupTask<Weights>& task) {
     char* to = lanes;
-    for (const char *unit = task.first_unit(), *end = task.stop; unit != end; unit += Weights::kUnitBytes) {
+    for (const char *unit = task.first_unit(), *end = task.stop; unit != end;
+         unit += Weights::kUnitBytes) {
       HEADRACE_UNROLL
       for (int step = 0; step < Weights::kSteps; ++step) {
         HEADRACE_UNROLL
@@ -168,20 +174,23 @@ struct UnpackedGroup {
   }
 
   template <int Rows>
-  __attribute__((noinline, flatten)) uintptr_t tile(const GroupTask<Weights>& task, Lookahead ahead) const {
+  __attribute__((noinline, flatten)) uintptr_t tile(const GroupTask<Weights>& task,
+                                                    Lookahead ahead) const {
     for (int slice = 0; slice < kSlices; ++slice) {
       const auto fetch = [&](const char*, int step) {
         if (step % 2 == 0) ahead.fetch();
       };
-      add_products<UnpackedGroup, Rows, 1>(task, lanes, stop, slice, fetch,
-                                           [&](auto sum_at) { task.template add<Rows, 1>(slice, sum_at); });
+      add_products<UnpackedGroup, Rows, 1>(task, lanes, stop, slice, fetch, [&](auto sum_at) {
+        task.template add<Rows, 1>(slice, sum_at);
+      });
     }
     return ahead.next;
   }
 
   HEADRACE_INLINE void multiply(const GroupTask<Weights>& task, int count, Lookahead& ahead) const {
     for (int row = 0; row < count; row += kTileRows) {
-      with_count<kTileRows>(count - row, [&](auto rows) { ahead.next = tile<rows.value>(task.from(row), ahead); });
+      with_count<kTileRows>(count - row,
+                            [&](auto rows) { ahead.next = tile<rows.value>(task.from(row), ahead); });
     }
   }
 };
@@ -218,8 +227,10 @@ constexpr Format integer_format(const char* name, const Layout& layout,
                                 void (*multiply)(const LinearTask&) = multiply_on_vectors<Weights>) {
   constexpr int kInputFloats = sizeof(typename Weights::Inputs) / sizeof(float);
   Format format{name, layout, multiply, prepare_inputs<Weights, Mixes>, Weights::kGroup, kInputFloats};
-  if constexpr (Weights::kGroup == kInt8Group) format.quantize = quantize_weights<kInt8Group, 127, int8_scales>;
-  if constexpr (Weights::kGroup == kInt4Group) format.quantize = quantize_weights<kInt4Group, 7, int4_scales, -8>;
+  if constexpr (Weights::kGroup == kInt8Group)
+    format.quantize = quantize_weights<kInt8Group, 127, int8_scales>;
+  if constexpr (Weights::kGroup == kInt4Group)
+    format.quantize = quantize_weights<kInt4Group, 7, int4_scales, -8>;
   if constexpr (Mixes) format.mix = mix_groups;
   return format;
 }

@@ -106,8 +106,10 @@ int sample(const float* logits, int width, const Draw& draw, float* weights) {
 
 void allow_only(float* logits, int width, const char* mask) {
   for (int i = 0; i < width; i += kLanes) {
-    const Bits bits = ((load<uint32_t>(mask + i / 32 * 4) >> i % 32) + Bits{}) & ((1 + Bits{}) << (Bits)lane_numbers());
-    store_up_to(logits + i, width - i, bits != 0 ? load_up_to(logits + i, width - i, 0) : splat(-kInfinity));
+    const Bits bits = ((load<uint32_t>(mask + i / 32 * 4) >> i % 32) + Bits{}) &
+                      ((1 + Bits{}) << (Bits)lane_numbers());
+    store_up_to(logits + i, width - i,
+                bits != 0 ? load_up_to(logits + i, width - i, 0) : splat(-kInfinity));
   }
 }
 

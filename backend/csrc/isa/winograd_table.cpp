@@ -19,7 +19,8 @@ struct PairedInt12 : Int12 {
     Ints sums{};
     for (int i = 0; i < count; i += 2 * kLanes) {
       const Ints codes = load<Ints>(inputs.codes + i);
-      add_word_products(sums, lane_numbers() % kSteps == 0 ? codes : 0, (Ints)partners_of<1>((Vec)codes));
+      add_word_products(sums, lane_numbers() % kSteps == 0 ? codes : 0,
+                        (Ints)partners_of<1>((Vec)codes));
     }
     inputs.offset = int32_t(sum_of((Bits)sums));
   }
@@ -50,7 +51,9 @@ struct PairedGroup : UnpackedGroup<PairedInt12> {
       sums[r][v] = (Ints)(-(Bits)offsets[v] - (Bits)broadcast(&inputs[r].offset));
     });
     const char *unit = lanes, *end = stop, *codes = reinterpret_cast<const char*>(inputs->codes);
-    const auto input = [&](int r, int step) { return broadcast(codes + r * sizeof *inputs + 4 * step); };
+    const auto input = [&](int r, int step) {
+      return broadcast(codes + r * sizeof *inputs + 4 * step);
+    };
 #pragma GCC unroll 1
     do {
       ahead.fetch(), ahead.fetch();
@@ -72,7 +75,8 @@ struct PairedGroup : UnpackedGroup<PairedInt12> {
 
   HEADRACE_INLINE void multiply(const Task& task, int count, Lookahead& ahead) const {
     for (int row = 0; row < count; row += kTileRows) {
-      with_count<kTileRows>(count - row, [&](auto rows) { ahead.next = tile<rows.value>(task.from(row), ahead); });
+      with_count<kTileRows>(count - row,
+                            [&](auto rows) { ahead.next = tile<rows.value>(task.from(row), ahead); });
     }
   }
 };
