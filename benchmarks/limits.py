@@ -1,5 +1,6 @@
 """What this machine can do at best, and the least time that a workload could take on it."""
 
+import math
 import os
 import subprocess
 from pathlib import Path
@@ -89,4 +90,6 @@ class Model(NamedTuple):
             + outputs * self.decoder.head.token_work / head_rate
             + sum(shape.key_work) * keys_scored / usual
         )
-        return read / machine.bytes_read, 2 * multiply_adds_by_rate
+        # The probe has no loop for these sets' own instructions.
+        is_probed = backend.instruction_set not in ("amx", "neon_dot")
+        return read / machine.bytes_read, 2 * multiply_adds_by_rate if is_probed else math.nan

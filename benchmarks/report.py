@@ -1,5 +1,6 @@
 """The tables of `versus_peers`, in Markdown."""
 
+from math import isnan
 from statistics import geometric_mean, median
 from typing import Any
 
@@ -29,7 +30,7 @@ def print_report(results: dict[str, Any]) -> None:
                 f"**{ratios[-1]:.2f}**",
                 _speed(bare),
                 f"{1 - ours / bare:.0%}",
-                *(f"{ours / limit:.0%}" for limit in cell["limits"]),
+                *("Unknown" if isnan(limit) else f"{ours / limit:.0%}" for limit in cell["limits"]),
             ]
             print(f"| {weights} | {workload} | " + " | ".join(figures) + " |")
     print(f"\nGeometric mean of the ratios: {geometric_mean(ratios):.2f}")

@@ -35,6 +35,12 @@ cmake --build "$scratch" --parallel "$(nproc)"
 # Python is not built with ASan, so the runtime goes first, and libstdc++ with it for exceptions.
 # Python frees little at exit, so leaks are not looked for.
 runtime="$("$compiler" -print-file-name=libasan.so) $("$compiler" -print-file-name=libstdc++.so)"
+# Where the processor lacks AMX, its model runs those kernels, and ASan checks its copies of tiles.
+if [ "$(uname -m)" = x86_64 ] && ! grep --quiet amx_tile /proc/cpuinfo; then
+  "$compiler" -std=c++17 -O2 -ffp-contract=off -shared -fPIC \
+    tests/ops/amx_model.cpp -o "$scratch/amx_model.so" -ldl
+  runtime="$runtime $scratch/amx_model.so"
+fi
 # The torch reference allocates all the time, so little is noted and kept of each allocation.
 export ASAN_OPTIONS=detect_leaks=0:malloc_context_size=2:quarantine_size_mb=32
 LD_PRELOAD=$runtime OMP_NUM_THREADS=1 UBSAN_OPTIONS=print_stacktrace=1 \
@@ -48,5 +54,5 @@ spec.loader.exec_module(sys.modules[spec.name])
 import pytest
 
 # A sanitizer writes its report and ends the process, so pytest must not hold back descriptor 2.
-sys.exit(pytest.main(["--capture=sys", "-m", "not slow", *sys.argv[2:]]))
+sys.exit(pytest.main(["--capture=sys", "-p", "no:faulthandler", "-m", "not slow", *sys.argv[2:]]))
 PYTHON

@@ -158,7 +158,7 @@ class EngineOptions(SourceOptions, frozen=True):
         "neon_dot",
         "portable",
     ] = "auto"
-    """Instruction set of the CPU kernels; auto takes the fastest that runs here."""
+    """Instruction set of the CPU kernels; auto takes the best suited."""
     tensor_parallel_size: Annotated[int, _FEW] = 1
     """Ranks to share the model among: GPUs, or processes on CPUs."""
     nnodes: Annotated[int, _FEW] = 1

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from http.client import HTTPResponse
@@ -57,7 +58,7 @@ def test_a_full_queue_refuses_on_every_route_and_the_admitted_go_on(narrow):
         assert narrow.metric("requests_running") + narrow.metric("requests_waiting") == 10
 
 
-def test_a_connection_that_was_refused_is_read_again(narrow):
+def test_a_connection_that_was_refused_is_read_again_after_a_pause(narrow):
     body = harsh.generate_body()
     head = f"POST {harsh.GENERATE} HTTP/1.1\r\nHost: here\r\nContent-Length: {len(body)}\r\n\r\n"
     with socket.create_connection(("127.0.0.1", narrow.ports.http), timeout=30) as link:
@@ -70,7 +71,9 @@ def test_a_connection_that_was_refused_is_read_again(narrow):
                 return answer.status
 
         with occupied(narrow, SEQUENCES + QUEUE):
-            assert [status() for _ in range(3)] == [503] * 3
+            start = time.monotonic()
+            assert [status() for _ in range(4)] == [503] * 4
+            assert time.monotonic() - start > 0.1  # two whole pauses at least
         wait_for(lambda: status() == 200)
 
 

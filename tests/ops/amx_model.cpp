@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 #include <ucontext.h>
 
+#include <atomic>
 #include <cmath>
 #include <cstdarg>
 #include <cstdint>
@@ -20,6 +21,9 @@ struct Tile {
   uint8_t data[16][64];
 };
 __attribute__((tls_model("initial-exec"))) thread_local Tile tiles[8];
+// Never inlined, so that a sanitizer sees it.
+void* (*volatile copy)(void*, const void*, size_t) = std::memcpy;
+std::atomic<long> products;
 enum Prefix { kNone, k66, kF3, kF2 };
 
 void check(bool holds, const char* fault) {
@@ -66,6 +70,7 @@ void multiply(bool floats, Prefix prefix, Tile& c, const Tile& a, const Tile& b)
   check(&c != &a && &c != &b && &a != &b, "a product names a tile twice");
   check(c.rows == a.rows && c.row_bytes == b.row_bytes && a.row_bytes == 4 * b.rows,
         "a product's shapes do not fit");
+  ++products;
   const bool a_signed = prefix == kF2 || prefix == kF3, b_signed = prefix == kF2 || prefix == k66;
   for (int m = 0; m < c.rows; ++m) {
     for (int n = 0; n < c.row_bytes / 4; ++n) {
@@ -134,14 +139,18 @@ void carry_out(int, siginfo_t*, void* context) {
   } else if (opcode == 0x4b && in_memory) {
     Tile& tile = configured(first);
     for (int row = 0; row < tile.rows; ++row, memory += address.index) {
-      if (prefix == kF3) std::memcpy(memory, tile.data[row], tile.row_bytes);
-      if (prefix != kF3) std::memcpy(tile.data[row], memory, tile.row_bytes);
+      if (prefix == kF3) copy(memory, tile.data[row], tile.row_bytes);
+      if (prefix != kF3) copy(tile.data[row], memory, tile.row_bytes);
     }
   } else {
     check(!in_memory && (opcode == 0x5e || (opcode == 0x5c && prefix == kF3)), "it is not modelled");
     multiply(opcode == 0x5c, prefix, configured(first), configured(modrm & 7), configured(third));
   }
   registers[REG_RIP] = greg_t(code);
+}
+
+__attribute__((destructor)) void report() {
+  if (products) std::fprintf(stderr, "%ld tile products\n", products.load());
 }
 
 }  // namespace

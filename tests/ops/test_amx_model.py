@@ -29,3 +29,4 @@ def test_the_products_pass_under_a_model_of_the_instructions(tmp_path):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 40
+    assert "tile products" in done.stderr

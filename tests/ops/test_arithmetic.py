@@ -1,5 +1,7 @@
 """What each dtype computes on a CPU, and that its integers neither overflow nor hide a NaN."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -85,7 +87,35 @@ def test_equal_weights_and_inputs_overflow_no_sum(halves, size):
         torch.tensor([[size], [-size]]).repeat(1, 1000),
         torch.tensor([[3.0], [-3.0]]).repeat(1, 1000),
     )
-    torch.testing.assert_close(product(halves, x, weight), x @ weight.T, atol=0, rtol=1e-3)
+    for rows in (x, x.repeat(20, 1)):
+        torch.testing.assert_close(
+            product(halves, rows, weight), rows @ weight.T, atol=0, rtol=1e-3
+        )
+
+
+def test_among_many_rows_too_a_nan_stays_in_its_own(halves):
+    x, weight = torch.ones(40, 300), torch.ones(4, 300)
+    x[17, 299] = torch.nan
+    broken = product(halves, x, weight).isnan()
+    assert broken[17].all() and broken.sum() == 4
+
+
+def test_prepared_rows_do_not_take_the_memory_of_a_norms_dropped_update(halves):
+    seeded(0)
+    x, weight = torch.randn(200, 130), torch.randn(8, 130)  # as wide as its prepared form
+
+    def op(backend, ops, residual, keeps):
+        update = ops.embed(backend.pack_exactly(x), None)
+        normed = ops.add_norm(
+            update, residual, backend.pack_norm(torch.ones(130), None, 0.1, False)
+        )
+        update = update if keeps else None
+        return ops.linear(normed, backend.pack_matrix(weight))
+
+    kept, dropped = (
+        run(halves, rows_of(200), x, partial(op, keeps=each)) for each in (True, False)
+    )
+    assert kept.equal(dropped)
 
 
 def test_a_huge_input_spoils_only_its_own_group(halves):

@@ -28,8 +28,8 @@ def test_the_largest_codes_overflow_no_sum(cpu, to):
 def test_zeros_stay_zero_and_a_nan_stays_in_its_row(cpu, to):
     x, weight = torch.zeros(3, 70), torch.cat([torch.zeros(1, 70), torch.ones(1, 70)])
     x[1, 69], x[2] = torch.nan, 1
-    result = run(cpu, rows_of(3), x, product(cpu.quantize(weight, to)))
-    expected = torch.tensor([[0, 0], [torch.nan] * 2, [0, 70]])
+    result = run(cpu, rows_of(18), x.repeat(6, 1), product(cpu.quantize(weight, to)))
+    expected = torch.tensor([[0, 0], [torch.nan] * 2, [0, 70]]).repeat(6, 1)
     torch.testing.assert_close(result, expected, atol=0, rtol=1e-2, equal_nan=True)
 
 
