@@ -34,9 +34,9 @@ class _ShardedOps:
     def __getattr__(self, name: str) -> Any:
         """Any op that is given a partial weight has its result summed."""
 
-        def op(*arguments: Any) -> Any:
+        def op(*arguments: Any, **settings: Any) -> Any:
             plain = [each.weight if isinstance(each, _Partial) else each for each in arguments]
-            result = getattr(self._ops, name)(*plain)
+            result = getattr(self._ops, name)(*plain, **settings)
             is_partial = any(isinstance(each, _Partial) for each in arguments)
             return self._summed(result) if is_partial else result
 
