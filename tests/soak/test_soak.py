@@ -93,7 +93,9 @@ async def overload(server, cookbook, count, times, gauge):
             sending, resting = await offer(load, numbers, times * rate)
             seconds, idle = seconds + sending, idle + resting
             if gauge:
-                await load.harsh.settle(part)
+                # Large grammars fragment the heap, up to a level that the warm-up must reach.
+                for again in range(3 if part < WARM_PARTS else 1):
+                    await load.harsh.settle(f"{part}x{again}")
                 memory.append(gauge.megabytes(server))
         watching.cancel()
     print(f"\n{count} requests at {count / seconds:.0f} a second; capacity is {rate:.1f}")
