@@ -59,7 +59,7 @@ def measure(server: Launched, text: str) -> Measurement:
         start = time.perf_counter()
         answer = client.generate(text, max_tokens=4, return_log_probs=True)
         seconds = time.perf_counter() - start
-    [engine] = [each for each in server.processes() if "/engine/" in " ".join(each.cmdline())]
+    engine = server.roles()["engine"]
     status = Path(f"/proc/{engine.pid}/status").read_text()
     return Measurement(answer, seconds, 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0]))
 

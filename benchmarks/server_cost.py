@@ -3,7 +3,6 @@
 import argparse
 import time
 from collections import Counter
-from pathlib import Path
 from statistics import quantiles
 
 from benchmarks.sides import InProcess, OverOpenAi, Side, ThroughTriton
@@ -21,7 +20,7 @@ class Metered:
 
     def __init__(self, side: Side, server: Launched) -> None:
         self.name, self._side, self.seconds = side.name, side, Counter[str]()
-        self._processes = {_role(each.cmdline()): each for each in server.processes()[1:]}
+        self._processes = server.roles()
 
     def run(self, jobs: list[Job], concurrency: int) -> float:
         before, seconds = self._spent(), self._side.run(jobs, concurrency)
@@ -32,11 +31,6 @@ class Metered:
     def _spent(self) -> dict[str, float]:
         others = {name: sum(each.cpu_times()[:2]) for name, each in self._processes.items()}
         return others | {"client": time.process_time()}
-
-
-def _role(command: list[str]) -> str:
-    models = [Path(word).parts[-3] for word in command if word.endswith("/1/model.py")]
-    return models[0] if models else "Triton" if "tritonserver" in command[0] else "gateway"
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Thread
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import psutil
 
 HEADRACE = Path(sys.executable).with_name("headrace")
+_MODULES = {"headrace.gateway.process": "gateway", "headrace.text.grammar_trial": "grammar trial"}
 
 
 class Ports(NamedTuple):
@@ -41,6 +42,22 @@ class Launched:
     def processes(self) -> list[Any]:
         launcher = psutil.Process(self.process.pid)
         return [launcher, *launcher.children(recursive=True)]
+
+    def roles(self) -> dict[str, Any]:
+        """Its processes by what they run: the launcher, a module of ours, Triton or a model."""
+        launcher, *others = self.processes()
+        named = {"launcher": launcher}
+        for process in others:
+            with suppress(psutil.Error):  # one that tries a grammar comes and goes
+                named[_role(process.cmdline())] = process
+        return named
+
+
+def _role(command: list[str]) -> str:
+    models = [Path(word).parts[-3] for word in command if word.endswith("/1/model.py")]
+    modules = [_MODULES[word] for word in command if word in _MODULES]
+    servers = ["Triton" for word in command[:1] if "tritonserver" in word]
+    return [*models, *modules, *servers, "other"][0]
 
 
 @contextmanager

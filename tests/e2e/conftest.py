@@ -20,6 +20,7 @@ def served(*arguments, api_key=None):
     guard = [f"--api-key={api_key}"] if api_key else []
     with launched([HEADRACE, "serve", *arguments, *guard]) as server:
         triton = Triton(server.ports, api_key)
+        triton.server = server
         with triton.client, triton.openai:
             yield triton
         assert server.process.poll() is None, "".join(server.output)

@@ -3,8 +3,10 @@
 import json
 import math
 import re
+from contextlib import suppress
 
 import numpy as np
+import psutil
 import pytest
 
 from headrace import LLM, SamplingParams
@@ -123,15 +125,33 @@ def test_guided_decoding(smollm, kind, guide, pattern):
     assert re.fullmatch(pattern, text, re.S)
 
 
-def test_a_grammar_that_compiles_holds_up_no_other_arrival(script):
-    # Long enough to be tried in a child process first, which takes many times a plain request.
-    choices = [f"choice number {number}" for number in range(1000)]
+def _stopped_trial(script, choices):
+    """A request, and the process that tries its grammar, unless that was too quick to catch."""
     fields = {"guided_decoding_guide_type": "choice", "guided_decoding_guide": choices}
     before = script.metric("prompt_tokens_total")
-    slow = script.client.stream("a much longer prompt", **fields)
-    for _ in range(3):
+    request = script.client.stream("count", **fields)
+    while script.metric("prompt_tokens_total") == before:
+        if trial := script.server.roles().get("grammar trial"):
+            with suppress(psutil.NoSuchProcess):
+                trial.suspend()
+                wait_for(lambda: trial.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE))
+                if trial.status() == psutil.STATUS_STOPPED:
+                    return request, trial
+    return request, None
+
+
+def test_a_grammar_that_compiles_holds_up_no_other_arrival(script):
+    for attempt in range(10):
+        choices = [f"choice {attempt} number {number}" for number in range(1000)]
+        slow, trial = _stopped_trial(script, choices)
+        if trial:
+            break
+        list(slow)
+    try:
         assert script.client.generate("count", max_tokens=1).text == " one"
-    assert script.metric("prompt_tokens_total") == before + 3 * 2
+    finally:
+        trial.resume()
+    # Had the plain request waited, the trial would have run out of time.
     assert "".join(piece.text for piece in slow) in choices
 
 

@@ -3,10 +3,7 @@
 import os
 import socket
 import struct
-from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from tests.support.programs import shared_library
 
@@ -18,18 +15,11 @@ class Gauge:
         self.environment = os.environ | {"LD_PRELOAD": str(library), "HEAP_PROBE": self._probe}
 
     def megabytes(self, server):
-        launcher, *others = server.processes()
-        named, regions = {"launcher": launcher}, set()
-        for process in others:
-            with suppress(psutil.Error):  # one that tries a grammar comes and goes
-                words = process.cmdline()
-                if models := [
-                    Path(each).parts[-3] for each in words if each.endswith("/1/model.py")
-                ]:
-                    named[models[0]] = process
-                    regions |= {m.path for m in process.memory_maps() if "/dev/shm" in m.path}
-                elif process.ppid() == launcher.pid and "triton" not in process.name():
-                    named["gateway"] = process
+        roles = server.roles()
+        models = ("tokenizer", "engine", "detokenizer")
+        named = {name: roles[name] for name in ("launcher", "gateway", *models)}
+        maps = [each.path for name in models for each in roles[name].memory_maps()]
+        regions = {path for path in maps if "/dev/shm" in path}
         # Their own pages: those of shared memory would count twice, as each process touches them.
         sizes = {name: (each := p.memory_info()).rss - each.shared for name, p in named.items()}
         pools = [Path(each) for each in regions if not each.endswith("_load")]

@@ -46,8 +46,7 @@ class Faulty(Triton):
         return model_process(psutil.Process(self.server.process.pid), model)
 
     def gateway_process(self):
-        children = psutil.Process(self.server.process.pid).children()
-        return next(each for each in children if "headrace.gateway.process" in each.cmdline())
+        return self.server.roles()["gateway"]
 
     def log(self):
         return "".join(self.server.output)
