@@ -10,9 +10,14 @@ import pytest
 
 from headrace.engine.input_processor import InputProcessor
 from headrace.errors import InvalidRequestError
-from headrace.gateway.bodies import ChatBody, CompletionBody, json_object, parse
-from headrace.gateway.chat import ChatJob
-from headrace.gateway.completions import CompletionJob
+from headrace.gateway.apis.chat import ChatBody, ChatJob
+from headrace.gateway.apis.completions import CompletionBody, CompletionJob
+from headrace.gateway.apis.messages import MessagesJob
+from headrace.gateway.apis.messages_request import MessagesBody
+from headrace.gateway.apis.response_store import ResponseStore
+from headrace.gateway.apis.responses import ResponsesJob
+from headrace.gateway.apis.responses_request import ResponsesBody
+from headrace.gateway.bodies import json_object, parse
 from headrace.gateway.errors import ApiError
 from headrace.sampling_params import SamplingParams, StructuredOutputsParams
 from headrace.triton_models.contracts.ensemble import read_prompt
@@ -35,13 +40,48 @@ CHAT = {
     "messages": [{"role": "user", "content": "Hi"}],
     "tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}],
 }
+ALLOWED = {"mode": "required", "tools": [{"type": "function", "function": {"name": "f"}}]}
 BODIES = [
     {"prompt": [[1, 2]], "logit_bias": {"7": 1}, "structured_outputs": {"choice": ["a"]}},
     {"prompt": "Hi", "stop": ["a"], "stream_options": {"include_usage": True}},
     CHAT | {"tool_choice": {"type": "function", "function": {"name": "f"}}},
     CHAT | {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
     CHAT | {"guided_json": SCHEMA},
+    CHAT | {"tool_choice": {"type": "allowed_tools", "allowed_tools": ALLOWED}},
 ]
+TEXT = {"type": "text", "text": "Hi"}
+RESPONSE = {
+    "input": [
+        {"role": "user", "content": [TEXT]},
+        {"type": "reasoning", "summary": [TEXT], "encrypted_content": "headrace:SGk="},
+        {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": [TEXT]},
+    ],
+    "tools": [
+        {"type": "function", "name": "f", "parameters": SCHEMA},
+        {
+            "type": "namespace",
+            "name": "n",
+            "tools": [{"type": "custom", "name": "g", "format": {}}],
+        },
+    ],
+    "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "web_search"}]},
+    "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
+}
+USE = {"type": "tool_use", "id": "1", "name": "f", "input": {}}
+RESULT = {"type": "tool_result", "tool_use_id": "1", "content": [TEXT]}
+DOCUMENT = {"type": "document", "source": {"type": "text", "data": "Hi"}}
+MESSAGE = {
+    "max_tokens": 1,
+    "system": [TEXT],
+    "messages": [
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}, USE]},
+        {"role": "user", "content": [RESULT, DOCUMENT]},
+    ],
+    "tools": [{"name": "f", "input_schema": SCHEMA}],
+    "tool_choice": {"type": "tool", "name": "f"},
+    "thinking": {"type": "enabled", "budget_tokens": 5},
+}
 
 
 def any_json(rng, depth=3):
@@ -59,7 +99,7 @@ def some_of(rng, names):
 
 def spoiled(rng, value):
     """With one part, at any depth, replaced."""
-    if not isinstance(value, dict | list) or rng.random() < 0.15:
+    if not isinstance(value, dict | list) or not value or rng.random() < 0.15:
         return any_json(rng)
     changed = value.copy()
     at = rng.choice([*value] if isinstance(value, dict) else range(len(value)))
@@ -108,6 +148,18 @@ def vllm_parameters(rng):
 def gateway_body(rng):
     body = rng.choice(BODIES)
     kind, job = (CompletionBody, CompletionJob) if "prompt" in body else (ChatBody, ChatJob)
+    read_spoiled(rng, body, kind, job)
+
+
+def responses_body(rng):
+    read_spoiled(rng, RESPONSE, ResponsesBody, lambda body: ResponsesJob(body, ResponseStore()))
+
+
+def messages_body(rng):
+    read_spoiled(rng, MESSAGE, MessagesBody, MessagesJob)
+
+
+def read_spoiled(rng, body, kind, job):
     names = [*kind.model_fields, *kind.idle_values, *KEYS[-8:]]
     body = spoiled(rng, body) if rng.random() < 0.5 else body | some_of(rng, names)
     job(parse(kind, json_object(json.dumps(body).replace("Infinity", "1e999").encode())))
@@ -121,6 +173,8 @@ def gateway_body(rng):
         (tensors, InvalidRequestError),
         (vllm_parameters, InvalidRequestError),
         (gateway_body, (ApiError, InvalidRequestError)),
+        (responses_body, (ApiError, InvalidRequestError)),
+        (messages_body, (ApiError, InvalidRequestError)),
     ],
 )
 def test_a_request_is_taken_or_refused_in_a_short_line(read, refusal):

@@ -25,6 +25,7 @@ PROMPTS = Limit(256, "prompts", "A batch")
 PROMPT = Limit(8 * 2**20, "bytes", "One prompt, with its messages and tools. A token id counts 4")
 MESSAGES = Limit(10_000, "messages", "A chat")
 TOOLS = Limit(1024, "functions", "`tools`")
+DOCUMENTS = Limit(10_000, "documents", "`documents`")
 STOP_STRINGS = Limit(128, "strings", "`stop`")
 WORDS = Limit(4096, "entries", "`bad_words`, `embedding_bias_words` or `stop_token_ids`")
 PHRASE = Limit(256, "characters", "One stop string or word, or `cache_salt`")
@@ -40,6 +41,7 @@ TOP_LOGPROBS = Limit(100, "tokens", "Top logprobs, for each token")
 PROMPT_LOGPROBS = Limit(2**18, "log probabilities", "Returned for one prompt, top ones included")
 OUTPUT_LOGPROBS = Limit(2**20, "log probabilities", "Returned for all of a prompt's `n` answers")
 OUTPUT_TOKENS = Limit(2**22, "tokens", "All of a prompt's `n` answers")
+TOKENIZED = Limit(2**20, "tokens", "Returned by `/tokenize`, or sent to `/detokenize`")
 
 
 def check_setting(name: str, size: int, prompts: int) -> None:

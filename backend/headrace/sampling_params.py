@@ -64,6 +64,12 @@ def _biases(name: str, value: Any) -> dict[int, float]:
     }
 
 
+def _kept_tokens(name: str, value: Any) -> int:
+    if (count := whole(-1)(name, value)) == 0:
+        raise bad_field(name, value, "at least 1, or -1 for as many as fit")
+    return int(count)
+
+
 def _definition(name: str, value: Any) -> str:
     request_limits.DEFINITION.check(name, len(checked_text(name, value).encode()), "shorten it")
     return str(value)
@@ -191,6 +197,18 @@ class SamplingParams:
     )
     stop_token_ids: Collection[int] = _field((), _token_ids, "More tokens that end the sequence.")
     ignore_eos: bool = _field(False, FLAG, "The model's own end tokens do not end the sequence.")
+    skip_special_tokens: bool = _field(True, FLAG, "False spells special tokens out in the text.")
+    thinking_token_budget: int | None = _field(
+        None,
+        whole(-1),
+        "Closes a thought after this many tokens; -1 is no limit. If it is given, structured output"
+        " binds after the thought.",
+    )
+    truncate_prompt_tokens: int | None = _field(
+        None,
+        _kept_tokens,
+        "Keeps only the prompt's last so many tokens. -1 keeps those that leave room to answer.",
+    )
     logprobs: int | None = _field(
         None, _TOP_LOGPROBS, "Returns each token's log probability, and this many top logprobs."
     )

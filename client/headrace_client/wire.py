@@ -24,8 +24,8 @@ CHANNEL_OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
 CONNECT_SECONDS = 10
-# A request parameter, by which the gateway can cancel the request at any step.
-TICKET = "headrace_ticket"
+# How the names of the gateway's own request parameters begin.
+_INTERNAL = "headrace_"
 
 Prompts = str | Sequence[str] | None
 Messages = Sequence[Mapping[str, Any]]
@@ -78,6 +78,8 @@ class Completion:
     prompt_top_logprobs: list[list[dict[str, Any]]] = field(default_factory=list)
     # With `return_num_cached_tokens`, on the last piece of sequence 0.
     num_cached_tokens: int = 0
+    # With `return_reasoning`, the thought, which the text then leaves out.
+    reasoning: str = ""
 
 
 class Connection:
@@ -169,8 +171,9 @@ def infer_request(metadata: Any, prompt: Prompts, fields: Mapping[str, Any]) -> 
     inputs = {"text_input": prompt, **fields}
     if (timeout := inputs.pop("timeout", None)) is not None:
         request.parameters["timeout"].int64_param = _microseconds(timeout)
-    if ticket := inputs.pop(TICKET, None):
-        request.parameters[TICKET].string_param = ticket
+    for name in [name for name in inputs if name.startswith(_INTERNAL)]:
+        if text := inputs.pop(name):
+            request.parameters[name].string_param = text
     batch = _batch(inputs)
     size = max(map(len, batch.values()), default=1)
     for name, value in inputs.items():
@@ -200,6 +203,8 @@ def infer_request(metadata: Any, prompt: Prompts, fields: Mapping[str, Any]) -> 
         outputs += ["top_log_probs", "prompt_top_log_probs"]
     if fields.get("return_num_cached_tokens"):
         outputs.append("num_cached_tokens")
+    if fields.get("return_reasoning"):
+        outputs.append("reasoning_output")
     if size > 1:
         outputs.append("batch_index")
     for name in outputs:
@@ -254,6 +259,9 @@ def completions(response: Any) -> list[Completion]:
         [json.loads(text) for text in deserialize_bytes_tensor(raw[name])] if name in raw else []
         for name in ("top_log_probs", "prompt_top_log_probs")
     )
+    thoughts = (
+        deserialize_bytes_tensor(raw["reasoning_output"]) if "reasoning_output" in raw else []
+    )
 
     def number(name: str) -> int:
         return int.from_bytes(raw.get(name, b"")[:4], "little")
@@ -271,6 +279,7 @@ def completions(response: Any) -> list[Completion]:
             top_logprobs=top_logprobs[row] if top_logprobs else [],
             prompt_top_logprobs=prompt_top_logprobs[0] if prompt_top_logprobs and not row else [],
             num_cached_tokens=number("num_cached_tokens") if row == 0 else 0,
+            reasoning=thoughts[row].decode() if len(thoughts) else "",
         )
         for row, ids in enumerate(token_ids)
     ]

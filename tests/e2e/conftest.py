@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from scripts.server import HEADRACE, launched
+from tests.support.agent import agent_llama
 from tests.support.checkpoints import PIECES, SMOLLM, sentencepiece_tokenizer, tiny_llama
 from tests.support.faults import faulty
 from tests.support.hub import local_hub
@@ -55,6 +56,20 @@ def guarded_server(tmp_path_factory):
     flags = ["--echo-prompt", "--served-model-name=acme/caller", "--stream-delay-ms=0"]
     with served(model, *flags, "--max-num-batched-tokens=16", api_key=API_KEY) as triton:
         yield triton
+
+
+@pytest.fixture(scope="session")
+def agent_server(tmp_path_factory):
+    model = agent_llama(tmp_path_factory.mktemp("agent"))
+    flags = ["--served-model-name=agent", "--stream-delay-ms=0", "--kv-cache-tokens=131072"]
+    with served(model, *flags, api_key=API_KEY) as triton:
+        yield triton
+
+
+@pytest.fixture
+def agent(agent_server):
+    yield agent_server
+    agent_server.assert_healthy()
 
 
 @pytest.fixture(scope="session")

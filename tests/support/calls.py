@@ -1,17 +1,25 @@
 """Plays a model's part against the constraint and the parser of tool calls."""
 
 import json
+import math
 import random
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
+from headrace.sampling_params import StructuredOutputsParams
+from headrace.text.answer import AnswerPiece, AnswerReader
 from headrace.text.calls.choice import ToolChoice
 from headrace.text.calls.guides import CallGuides
 from headrace.text.calls.learning import learn_spelling
 from headrace.text.calls.parser import CallParser
+from headrace.text.calls.syntax import Syntax
+from headrace.text.constraint import GrammarGuide
 from headrace.text.conversation.probes import TOOL, find_renderer
 from headrace.text.grammars import Grammars
 from headrace.text.stream import TextStream
+from headrace.text.thinking import ThoughtGuide, ThoughtMarks
 
 END = 0
 
@@ -21,6 +29,7 @@ class Caller:
         self.tokenizer, self.size = tokenizer, tokenizer.backend.get_vocab_size()
         self.renderer = find_renderer(tokenizer.pretrained, [TOOL])
         self.spelling = learn_spelling(self.renderer)
+        self.syntax = Syntax.of(None, self.spelling, tokenizer.special_tokens)
         self._guides = CallGuides(Grammars(tokenizer, self.size), self.spelling)
         texts = [tokenizer.piece(token) for token in range(self.size)]
         # Toward what closes a string or a call, so that a walk comes to an end.
@@ -30,8 +39,19 @@ class Caller:
         self._weights[[t for t, text in tokenizer.added_tokens.items() if "end" not in text]] = 3e4
 
     def guide(self, functions, prompt="", **fields):
-        choice, ids = ToolChoice(functions, **fields), self.tokenizer.encode(prompt)
-        return self._guides.guide(choice, ids, frozenset({END}), 0)
+        choice, place = ToolChoice(functions, **fields), self.syntax.place_after(prompt)
+        return self._guides.guide(choice, place, frozenset({END}), 0)
+
+    def structure(self, **form):
+        grammar = self._guides.vocabulary.grammars.compile(StructuredOutputsParams(**form))
+        return GrammarGuide(grammar, frozenset({END}), 0, None)
+
+    def after_thought(self, guide, is_open=False, budget=math.inf, binds=True):
+        return ThoughtGuide(self._marks, is_open, budget, guide, binds)
+
+    @cached_property
+    def _marks(self):
+        return ThoughtMarks(self._guides.vocabulary, self.syntax)
 
     def allowed(self, constraint):
         mask = constraint.mask()
@@ -69,10 +89,16 @@ class Caller:
         return ids
 
     def read(self, guide, answer, seed=0):
-        """Content, calls and whether they are whole. That must not depend on how it is cut."""
+        """Content, calls and whether they are whole."""
+        whole = self.parts(guide.calls.syntax, guide.place, answer, seed)
+        return whole.content, [(c.name, c.text) for c in whole.calls], whole.are_calls_whole
+
+    def parts(self, syntax, place, answer, seed=0):
+        """All pieces as one. That must not depend on how the answer is cut."""
         ids = self.tokenizer.encode(answer) if isinstance(answer, str) else answer
         some = sorted(random.Random(seed).choices(range(len(ids) + 1), k=3))
-        whole, *others = (self._read(guide, ids, cuts) for cuts in ([], some, range(len(ids))))
+        all_cuts = ([], [cut for cut in some if cut < len(ids)], range(len(ids)))
+        whole, *others = (self._read(syntax, place, ids, cuts) for cuts in all_cuts)
         assert others == [whole] * 2
         return whole
 
@@ -81,19 +107,23 @@ class Caller:
         texts = [keyed.after_text.rstrip(), keyed.quote] if keyed else ['"']
         return [self.tokenizer.encode(text) for text in texts]
 
-    def _read(self, guide, ids, cuts):
-        syntax = guide.calls.syntax.decode(guide.calls.syntax.encoded)
+    def _read(self, syntax, place, ids, cuts):
+        syntax = syntax.decode(syntax.encoded)
         stream = TextStream(self.tokenizer, [], shown=list(syntax.marks))
-        parser, content, calls, start = CallParser(syntax, guide.place), "", [], 0
+        reader, parts, start = AnswerReader(stream, CallParser(syntax, place)), [], 0
         for end in (*cuts, None):
-            text = stream.finish(ids[start:]) if end is None else stream.extend(ids[start:end])
-            out, start = parser.push(text, end is None), end
-            content += out.content
-            for piece in out.calls:
-                calls += [(piece.name, "")] if piece.name else []
-                assert piece.index == len(calls) - 1
-                calls[-1] = (calls[-1][0], calls[-1][1] + piece.arguments)
-        return content, calls, out.are_calls_whole
+            piece, start = (
+                AnswerPiece.decode(reader.read(ids[start:end], end is None).encode()),
+                end,
+            )
+            for part in piece.parts:
+                if parts and parts[-1].kind == part.kind and part.name is None:
+                    assert part.index == parts[-1].index
+                    parts[-1].text += part.text
+                else:
+                    assert (part.kind == "call") == (part.name is not None)
+                    parts.append(part)
+        return replace(piece, parts=parts)
 
 
 def loaded(calls):

@@ -186,8 +186,14 @@ SCRIPTS = [
 ]
 _SPECIAL = ["<unk>", "<s>", "</s>", "<end>", "<user>", "<assistant>", "<system>"]
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
-_WORDS = sorted({token for script in SCRIPTS for token in script} - {*_SPECIAL, *_BYTES})
-PIECES = [*_SPECIAL, *_BYTES, *_WORDS]
+
+
+def _pieces(scripts):
+    words = {token for script in scripts for token in script} - {*_SPECIAL, *_BYTES}
+    return [*_SPECIAL, *_BYTES, *sorted(words)]
+
+
+PIECES = _pieces(SCRIPTS)
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
     "{% if m.role not in ['user', 'assistant', 'system'] %}{{ raise_exception('bad role') }}"
@@ -200,9 +206,9 @@ def piece_ids(*pieces):
     return [PIECES.index(piece) for piece in pieces]
 
 
-def sentencepiece_tokenizer(folder, chat_template=CHAT_TEMPLATE, eos_token=None):
+def sentencepiece_tokenizer(folder, chat_template=CHAT_TEMPLATE, eos_token=None, pieces=PIECES):
     """In Llama 2's style: spaces as ▁, the first one stripped; byte fallback; a BOS."""
-    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in PIECES], 0, byte_fallback=True))
+    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0, byte_fallback=True))
     backend.add_special_tokens(_SPECIAL)
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
@@ -222,9 +228,9 @@ def sentencepiece_tokenizer(folder, chat_template=CHAT_TEMPLATE, eos_token=None)
     return folder
 
 
-def scripted_llama(folder):
+def scripted_llama(folder, scripts=SCRIPTS, template=CHAT_TEMPLATE, length=4096):
     """A real Llama whose layers do nothing and whose head is a table of what follows what."""
-    size = len(PIECES)
+    size = len(pieces := _pieces(scripts))
     config = transformers.LlamaConfig(
         vocab_size=size,
         hidden_size=size + size % 2,
@@ -232,7 +238,7 @@ def scripted_llama(folder):
         num_hidden_layers=1,
         num_attention_heads=1,
         head_dim=16,
-        max_position_embeddings=4096,
+        max_position_embeddings=length,
         eos_token_id=piece_ids("</s>", "<end>"),
     )
     model = transformers.LlamaForCausalLM(config).requires_grad_(False)
@@ -240,8 +246,8 @@ def scripted_llama(folder):
     model.model.layers[0].mlp.down_proj.weight.zero_()
     model.model.embed_tokens.weight.copy_(torch.eye(size, config.hidden_size))
     model.lm_head.weight.zero_()
-    for script in SCRIPTS:
-        for token, successor in itertools.pairwise(piece_ids(*script)):
+    for script in scripts:
+        for token, successor in itertools.pairwise(map(pieces.index, script)):
             model.lm_head.weight[successor, token] = 2
     model.save_pretrained(folder)
-    return sentencepiece_tokenizer(folder, eos_token="</s>")
+    return sentencepiece_tokenizer(folder, template, "</s>", pieces)

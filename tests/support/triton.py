@@ -12,6 +12,7 @@ import openai
 import psutil
 import tritonclient.grpc as grpcclient
 from prometheus_client.parser import text_string_to_metric_families
+from pydantic import BaseModel, TypeAdapter
 from tritonclient.utils import np_to_triton_dtype
 
 from headrace_client import Client
@@ -22,6 +23,19 @@ def strict_json(text):
         raise AssertionError(f"{constant} is not JSON")
 
     return json.loads(text, parse_constant=refuse)
+
+
+def conforms(received, kind, *untyped):
+    """An SDK's object, checked against that type. The SDKs themselves take anything."""
+    parsed = TypeAdapter(kind).validate_python(received.to_dict(mode="json"))
+    pending = [parsed]
+    for each in pending:
+        if isinstance(each, BaseModel):
+            assert (each.model_extra or {}).keys() <= set(untyped), each
+            pending += vars(each).values()
+        elif isinstance(each, list):
+            pending += each
+    return received
 
 
 def as_list(value):
@@ -132,6 +146,15 @@ class Triton:
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         with self.http("openai", path, body) as response:
             return response.status, response.headers, json.loads(response.read())
+
+    def post(self, path, body, headers=None):
+        """The gateway's status and answer."""
+        with self.http("openai", path, body, headers) as response:
+            return response.status, strict_json(response.read())
+
+    def prompt_of(self, **chat):
+        tokens = self.post("/tokenize", chat)[1]["tokens"]
+        return self.post("/detokenize", {"tokens": tokens})[1]["prompt"]
 
     def metrics_text(self):
         with self.http("metrics", "/metrics") as response:

@@ -62,7 +62,7 @@ def parsed(pieces):
         for call in out.calls:
             calls += [(call.name, "")] if call.name else []
             assert call.index == len(calls) - 1
-            calls[-1] = (calls[-1][0], calls[-1][1] + call.arguments)
+            calls[-1] = (calls[-1][0], calls[-1][1] + call.text)
     return content, calls
 
 
@@ -82,7 +82,7 @@ def test_text_and_arguments_come_out_as_they_arrive():
     assert parser.push("Let me").content == "Let me"
     assert parser.push(" see <tool_").content == " see"
     [call] = parser.push('call>{"name": "f", "arguments": {"a": "lo').calls
-    assert (call.name, call.arguments) == ("f", '{"a": "lo')
+    assert (call.name, call.text) == ("f", '{"a": "lo')
 
 
 MARKS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]

@@ -67,8 +67,8 @@ def printed(caller, *calls):
     """As the template prints them; or if it does not, in the Hermes format."""
 
     def turn(message):
-        conversation = Conversation([Message("user", "Hi"), message], [TOOL])
-        return caller.renderer.render(conversation, opens_answer=False)
+        conversation = Conversation([Message("user", "Hi"), message], [TOOL], opens_answer=False)
+        return caller.renderer.render(conversation)
 
     before, after = turn(Message("assistant", "SAID")).split("SAID")
     made = tuple(Call(*call, id) for call, id in zip(calls, IDS, strict=False))
@@ -142,11 +142,13 @@ def test_a_call_within_a_thought_is_free_and_is_no_call(caller):
     rejected, made = printed(caller, ("write", {"path": "Brest"})), printed(caller, ("ping", {}))
     if end in rejected:
         rejected = rejected.partition(end)[0]
-    for prompt, opening in (("Hi", start), (f"Hi{start}\n", "")):
+    is_shown = caller.spelling.shows_thought
+    for prompt, opening in [("Hi", start), (f"Hi{start}\n", "")][: 1 + is_shown]:
         guide, answer = caller.guide(FUNCTIONS, prompt), f"{opening}{rejected} No.{end}\n{made}"
-        content, calls, _ = caller.read(guide, answer)
-        assert caller.accepts(guide, answer) and "Brest" in content
-        assert loaded(calls) == [("ping", {})]
+        read = caller.parts(guide.calls.syntax, guide.place, answer)
+        assert caller.accepts(guide, answer)
+        assert ("Brest" in read.reasoning, "Brest" in read.content) == (is_shown, not is_shown)
+        assert loaded(caller.read(guide, answer)[1]) == [("ping", {})]
 
 
 def assert_wanders_within(caller, parameters, seeds, strict=True):

@@ -15,29 +15,32 @@ import numpy as np
 from headrace import request_limits
 from headrace.engine.defaults import GenerationDefaults
 from headrace.engine.limits import Limits
-from headrace.engine.request import Choice, Request
+from headrace.engine.request import Choice, Request, text_stream
 from headrace.errors import InvalidRequestError, about, bad_field
 from headrace.models.shape import ModelShape
 from headrace.options import EngineOptions
 from headrace.sampling_params import SamplingParams, StructuredOutputsParams
 from headrace.scheduling import sequence
 from headrace.step import SamplingSpec
+from headrace.text.calls.choice import ToolChoice
 from headrace.text.calls.learning import Spelling, learn_spelling
+from headrace.text.calls.syntax import Place, Syntax
 from headrace.text.conversation.probes import TOOL, find_renderer
-from headrace.text.stream import TextStream
+from headrace.text.incremental import CONTEXT_TOKENS
 from headrace.text.tokenizer import Tokenizer
 from headrace.validation import whole_number
 
 # llguidance is imported on first use, so that the engine runs without it.
 if TYPE_CHECKING:
-    from headrace.text.calls.choice import ToolChoice
-    from headrace.text.calls.constraint import CallGuide
     from headrace.text.calls.guides import CallGuides
     from headrace.text.constraint import GrammarGuide
     from headrace.text.grammars import Grammars
+    from headrace.text.thinking import ThoughtMarks
 
 # Below this, dividing by the temperature is greedy decoding with a risk of overflow.
 _GREEDY_TEMPERATURE = 1e-5
+# How far back to look for a thought that a request has left open.
+_LONGEST_BEGUN_ANSWER = 2**15
 
 
 def checked_token_ids(where: str, token_ids: Iterable[int], vocab_size: int) -> "array[int]":
@@ -97,8 +100,10 @@ class InputProcessor:
 
     def prepare(self, prompt: Sequence[int], params: SamplingParams) -> Request:
         request = self.unconstrained(prompt, params)
-        if params.structured_outputs is not None:
-            self.constrain(request, params.structured_outputs)
+        if params.thinking_token_budget is not None:
+            self.constrain(request, place=self.place_of(request))
+        elif params.structured_outputs is not None:
+            self.constrain(request)
         return request
 
     def unconstrained(self, prompt: Sequence[int], params: SamplingParams) -> Request:
@@ -108,6 +113,8 @@ class InputProcessor:
         max_tokens = self.defaults.filled_in(params)["max_tokens"]
         if max_tokens is not None:
             max_tokens = max(max_tokens, params.min_tokens)
+        if (kept := params.truncate_prompt_tokens) is not None:
+            prompt = prompt[-(kept if kept > 0 else self.limits.room_for_prompt(max_tokens)) :]
         may_roll = (params.context_overflow or self.options.context_overflow) == "roll"
         rolls = may_roll and self.limits.must_roll(len(prompt), max_tokens)
         if not rolls:
@@ -123,9 +130,7 @@ class InputProcessor:
         columns = self.shape.columns_for(len(prompt))
         request = Request(token_ids, params)
         for index in range(params.n):
-            text = None
-            if params.stop:
-                text = TextStream(self.text_for("stop"), token_ids, params.stop, params.min_tokens)
+            text = text_stream(self.text_for("stop"), request) if params.stop else None
             tokens = sequence.Sequence(token_ids, replace(spec, index=index), salt, rolls, columns)
             tokens.priority = params.priority
             if index == 0 and params.prompt_logprobs is not None:
@@ -143,7 +148,7 @@ class InputProcessor:
     def warm_up(self) -> None:
         """Indexes the vocabulary for grammars now. That holds the GIL, and would stall streams."""
         with suppress(InvalidRequestError):  # a request that needs it will hear why
-            _ = self._call_guides
+            _ = self._call_guides, self.syntax.reasoning and self._thought_marks
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -162,16 +167,55 @@ class InputProcessor:
         pretrained = self.text_for("a chat template").pretrained
         return learn_spelling(find_renderer(pretrained, [TOOL]))
 
-    def constrain(self, request: Request, structure: StructuredOutputsParams) -> None:
+    @cached_property
+    def syntax(self) -> Syntax:
+        """Of an answer that may call nothing."""
+        return Syntax.of(None, self._spelling, self.text_for("reasoning").special_tokens)
+
+    @cached_property
+    def _thought_marks(self) -> "ThoughtMarks":
+        from headrace.text.thinking import ThoughtMarks
+
+        return ThoughtMarks(self._call_guides.vocabulary, self.syntax)
+
+    def place_of(self, request: Request, continues: bool = False) -> Place:
+        """Where the prompt leaves the answer. It `continues` one that the request has begun."""
+        end = request.prompt[-(_LONGEST_BEGUN_ANSWER if continues else CONTEXT_TOKENS) :].tolist()
+        text = self.text_for("reasoning").backend.decode_batch([end], skip_special_tokens=False)[0]
+        if not continues:
+            return self.syntax.place_after(text)
+        return self.syntax.place_within(text.rpartition(self._spelling.end_of_turn or "\0")[2])
+
+    def constrain(
+        self, request: Request, tools: ToolChoice | None = None, place: Place | None = None
+    ) -> Syntax | None:
+        """With a `place`, a thought may come first. Gives the syntax of the calls, if any."""
+        params, syntax = request.params, None
+        binds = not tools.starts_free if tools else params.structured_outputs is not None
+        budget = params.thinking_token_budget
+        limit = math.inf if budget is None or budget < 0 else budget
+        thinks = place is not None and self.syntax.may_reason(place) and (binds or limit < math.inf)
+        guide: GrammarGuide | None = None
+        if tools:
+            start = place if place and not thinks else Place()
+            guide = calls = self._call_guides.guide(tools, start, *self._ends(request))
+            syntax = calls.calls.syntax
+        elif params.structured_outputs is not None:
+            guide = self._structure_guide(request, params.structured_outputs)
+        if guide:
+            _guide(request, guide)
+        if place and thinks:
+            from headrace.text.thinking import ThoughtGuide
+
+            is_open = place.end_of_thought is not None
+            request.guide = ThoughtGuide(self._thought_marks, is_open, limit, guide, binds)
+        return syntax
+
+    def _structure_guide(self, request: Request, form: StructuredOutputsParams) -> "GrammarGuide":
         from headrace.text.constraint import GrammarGuide
 
-        grammar, lead = self._grammars.compile(structure), self._grammars.lead_after(request.prompt)
-        _guide(request, GrammarGuide(grammar, *self._ends(request), lead))
-
-    def constrain_calls(self, request: Request, choice: "ToolChoice") -> "CallGuide":
-        guide = self._call_guides.guide(choice, request.prompt, *self._ends(request))
-        _guide(request, guide)
-        return guide
+        grammar, lead = self._grammars.compile(form), self._grammars.lead_after(request.prompt)
+        return GrammarGuide(grammar, *self._ends(request), lead)
 
     def _ends(self, request: Request) -> tuple[frozenset[int], float]:
         """The tokens that end a text under a grammar, and from which length they may."""

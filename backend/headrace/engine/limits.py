@@ -31,6 +31,11 @@ class Limits:
         length = self.layout.max_model_len
         return min(length, self.layout.longest_held() or length)
 
+    def room_for_prompt(self, max_tokens: int | None) -> int:
+        """What is left beside the answer, which gets an eighth unless it asks, and at most half."""
+        limit = self.sequence_tokens
+        return limit - max(1, min(max_tokens or limit // 8, limit // 2))
+
     def check_prompt(self, tokens: int) -> None:
         limit = self.sequence_tokens
         if tokens < limit:

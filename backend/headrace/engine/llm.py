@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from numbers import Number
 from typing import Any
 
-from headrace.engine.request import Abort, Request, Token
+from headrace.engine.request import Abort, Request, Token, text_stream
 from headrace.engine.results import CompletionOutput, Logprob, RequestOutput
 from headrace.engine.startup.engine import build_engine
 from headrace.errors import EngineError, InvalidRequestError, bad_field
 from headrace.options import EngineOptions
 from headrace.sampling_params import SamplingParams
 from headrace.step import Sample
-from headrace.text.stream import TextStream
 from headrace.validation import checked_text
 
 PromptType = str | Sequence[int]
@@ -94,8 +93,7 @@ class LLM:
         token_ids = [token.sample.token_id for token in tokens]
         text = ""
         if tokenizer is not None:
-            stream = TextStream(tokenizer, request.prompt, params.stop, params.min_tokens)
-            text = stream.finish(token_ids, finish.stopped_by)
+            text = text_stream(tokenizer, request).finish(token_ids, finish.stopped_by)
         logprobs = cumulative = None
         if params.logprobs is not None:
             logprobs = [self._logprobs(token.sample) for token in tokens]

@@ -12,6 +12,7 @@ from headrace.sampling_params import SamplingParams
 from headrace.scheduling.sequence import Sequence
 from headrace.step import Sample
 from headrace.text.stream import TextStream
+from headrace.text.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length", "capacity"]
 # "refused" and "overloaded" are for one that has not run yet.
@@ -45,6 +46,13 @@ class Request:
     @property
     def deadline(self) -> float:
         return self.arrived_at + self.timeout
+
+
+def text_stream(tokenizer: Tokenizer, request: Request) -> TextStream:
+    params = request.params
+    return TextStream(
+        tokenizer, request.prompt, params.stop, params.min_tokens, (), params.skip_special_tokens
+    )
 
 
 @dataclass(eq=False, slots=True)

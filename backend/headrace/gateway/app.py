@@ -4,15 +4,16 @@ import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from aiohttp import web
 
 from headrace.errors import OVERLOADED, SHUTTING_DOWN, brief
+from headrace.gateway.api_routes import MODELS, RESPONSES, ApiRoutes
 from headrace.gateway.backoff import Backoff
-from headrace.gateway.errors import ApiError, as_api_error
+from headrace.gateway.errors import ApiError, Dialect, as_api_error
 from headrace.gateway.exchange import Exchange
-from headrace.gateway.openai_routes import MODELS, OpenAiRoutes
 from headrace.gateway.pipeline import Pipeline
 from headrace.gateway.settings import Settings
 from headrace.gateway.triton_routes import TritonRoutes, needs_no_key
@@ -31,7 +32,7 @@ class Gateway:
     def __init__(self, settings: Settings) -> None:
         self._key = settings.api_key
         self.pipeline, uploads = Pipeline(settings), Uploads()
-        openai, own = OpenAiRoutes(settings, self.pipeline, uploads), settings.own_triton
+        api, own = ApiRoutes(settings, self.pipeline, uploads), settings.own_triton
         self._triton = own and TritonRoutes(own, self.pipeline, uploads)
         health = _Route(self._health, needs_key=False)
         self._routes = {
@@ -39,12 +40,16 @@ class Gateway:
             # Its names in NVIDIA's OpenAI front end, and in SageMaker.
             "/health/ready": health,
             "/ping": health._replace(methods=("GET", "HEAD", "POST")),
-            MODELS: _Route(openai.models),
-            "/v1/completions": _Route(openai.completions, ("POST",)),
-            "/v1/chat/completions": _Route(openai.chat, ("POST",)),
-            "/invocations": _Route(openai.invocations, ("POST",)),
+            MODELS: _Route(api.models),
+            "/version": _Route(api.version),
         }
-        self._one_model = _Route(openai.model)
+        for path, read in api.readers.items():
+            self._routes[path] = _Route(partial(api.answer, read), ("POST",))
+        # For the paths that go on with a name.
+        self._by_start = {
+            MODELS + "/": _Route(api.model),
+            RESPONSES + "/": _Route(api.stored_response, ("GET", "HEAD", "DELETE")),
+        }
         if self._triton:
             self._routes["/metrics"] = _Route(self._triton.metrics)
         self.open: set[asyncio.Task[Any] | None] = set()
@@ -55,9 +60,8 @@ class Gateway:
         self, request: web.BaseRequest, has_tritons_routes: bool
     ) -> web.StreamResponse:
         """A client that leaves cancels this task."""
-        path, task = request.path, asyncio.current_task()
-        is_tritons = has_tritons_routes and (path == "/v2" or path.startswith("/v2/"))
-        exchange = Exchange(request, is_tritons)
+        exchange = Exchange(request, _dialect(request, has_tritons_routes))
+        task = asyncio.current_task()
         self.open.add(task)
         try:
             with suppress(ConnectionResetError):  # the client has left
@@ -84,7 +88,7 @@ class Gateway:
         try:
             route = self._route(exchange)
             if route.needs_key:
-                self._check_key(exchange.request)
+                self._check_key(exchange)
             await route.answer(exchange)
         except asyncio.CancelledError:
             if not self._is_ending:
@@ -99,24 +103,27 @@ class Gateway:
 
     def _route(self, exchange: Exchange) -> _Route:
         method, path = exchange.request.method, exchange.request.path
-        if exchange.speaks_triton and self._triton:
+        if exchange.dialect == "triton" and self._triton:
             return _Route(self._triton.answer, needs_key=not needs_no_key(path))
-        is_model = path.rstrip("/").startswith(MODELS + "/")
-        route = self._one_model if is_model else self._routes.get(path.rstrip("/"))
+        bare = path.rstrip("/")
+        named = (route for start, route in self._by_start.items() if bare.startswith(start))
+        route = self._routes.get(bare) or next(named, None)
         if route is None or method not in route.methods:
-            message = f"{method} {brief(path)} is not supported; the routes are GET /v1/models,"
-            message += " POST /v1/completions and POST /v1/chat/completions"
+            message = f"{method} {brief(path)} is not supported; the main routes are GET /v1/models"
+            message += (
+                " and POST /v1/completions, /v1/chat/completions, /v1/responses, /v1/messages"
+            )
             raise ApiError(message, status=405 if route else 404)
         return route
 
-    def _check_key(self, request: web.BaseRequest) -> None:
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        if self._key and not (
-            scheme.lower() == "bearer"
-            and given.isascii()
-            and secrets.compare_digest(given, self._key)
-        ):
-            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+    def _check_key(self, exchange: Exchange) -> None:
+        headers, key = exchange.request.headers, self._key
+        scheme, _, token = headers.get("Authorization", "").partition(" ")
+        given, how = [token] * (scheme.lower() == "bearer"), "`Authorization: Bearer KEY`"
+        if exchange.dialect == "anthropic":
+            given, how = [*given, headers.get("x-api-key", "")], f"`x-api-key: KEY` or {how}"
+        if key and not any(each.isascii() and secrets.compare_digest(each, key) for each in given):
+            message = f"the API key is missing or wrong; send it as {how}"
             raise ApiError(message, status=401, code="invalid_api_key")
 
     async def _health(self, exchange: Exchange) -> None:
@@ -124,3 +131,12 @@ class Gateway:
             not_ready = "the engine is not ready; the server's log says why"
             raise ApiError(SHUTTING_DOWN if self.pipeline.is_draining else not_ready, status=503)
         await exchange.send_json({"status": "ok"})
+
+
+def _dialect(request: web.BaseRequest, has_tritons_routes: bool) -> Dialect:
+    path = request.path + "/"
+    if has_tritons_routes and path.startswith("/v2/"):
+        return "triton"
+    # Both APIs list their models at one path.
+    lists_models = path.startswith(MODELS + "/") and "anthropic-version" in request.headers
+    return "anthropic" if lists_models or path.startswith("/v1/messages/") else "openai"

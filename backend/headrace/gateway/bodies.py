@@ -1,4 +1,4 @@
-"""The request bodies. A field that is not declared here is refused by name."""
+"""What the request bodies share. A field that is not declared is refused by name."""
 
 import codecs
 import json
@@ -14,13 +14,27 @@ from headrace.sampling_params import FIELDS, Declared
 from headrace.triton_models.contracts.tensors import SAMPLING_INPUTS
 
 Json = dict[str, Any]
-_Count = Annotated[int, Field(ge=0, lt=2**31)]
-_TopCount = Annotated[int, Field(ge=0, le=request_limits.TOP_LOGPROBS.most)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+TopCount = Annotated[int, Field(ge=0, le=request_limits.TOP_LOGPROBS.most)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-_Body = TypeVar("_Body", bound="GenerationBody")
+_Body = TypeVar("_Body", bound="Body")
+_Model = TypeVar("_Model", bound=BaseModel)
+OPENAI_HINTS = (
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "request_id",
+    "safety_identifier",
+    "service_tier",
+    "user",
+)
 # The engine checks these too, but only after we have gone through every item.
 _COUNTED = {
     "messages": request_limits.MESSAGES,
+    "input": request_limits.MESSAGES,
+    "documents": request_limits.DOCUMENTS,
+    "tokens": request_limits.TOKENIZED,
+    "stop_sequences": request_limits.STOP_STRINGS,
     "tools": request_limits.TOOLS,
     "stop": request_limits.STOP_STRINGS,
     "stop_token_ids": request_limits.WORDS,
@@ -29,8 +43,8 @@ _COUNTED = {
 }
 
 
-class _Object(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class Lenient(BaseModel):
+    """An object within a body, to which clients add keys of their own."""
 
     @model_validator(mode="before")
     @classmethod
@@ -40,13 +54,26 @@ class _Object(BaseModel):
         return {key: value for key, value in given.items() if value is not None}
 
 
-class StreamOptions(_Object):
+class Strict(Lenient):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Body(Strict):
+    # Fields that are taken only at a value where they do nothing.
+    idle_values: ClassVar[Json] = {}
+    # Fields that change no result, and are taken at any value.
+    hints: ClassVar[tuple[str, ...]] = ()
+
+    model: str = ""
+
+
+class StreamOptions(Strict):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: bool = False
 
 
-class JsonSchema(_Object):
+class JsonSchema(Strict):
     name: str = ""
     description: str = ""
     definition: Json = Field({"type": "object"}, alias="schema")
@@ -54,12 +81,12 @@ class JsonSchema(_Object):
     strict: bool = False
 
 
-class ResponseFormat(_Object):
+class ResponseFormat(Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
 
-class StructuredOutputs(_Object):
+class StructuredOutputs(Strict):
     definition: Any = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
@@ -67,16 +94,11 @@ class StructuredOutputs(_Object):
     grammar: str | None = None
 
 
-class FunctionBody(_Object):
+class FunctionBody(Strict):
     name: str = Field(min_length=1)
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
-
-
-class Tool(_Object):
-    type: Literal["function"] = "function"
-    function: FunctionBody
 
 
 def _optional(field: Declared) -> Any:
@@ -87,81 +109,48 @@ def _optional(field: Declared) -> Any:
 # The engine checks their ranges.
 _SamplingFields: Any = create_model(
     "SamplingFields",
-    __base__=_Object,
+    __base__=Body,
     **{name: _optional(FIELDS[name]) for name in SAMPLING_INPUTS},
 )
 
 
-class GenerationBody(_SamplingFields):  # type: ignore[misc]
-    """What both routes take: every sampling field, of which OpenAI's have its own ranges."""
+class SamplingBody(_SamplingFields):  # type: ignore[misc]
+    """What every API takes: each sampling field, of which OpenAI's have its own ranges."""
 
-    # Fields that are taken only at a value where they do nothing.
-    idle_values: ClassVar[Json] = {
-        "include_stop_str_in_output": False,
-        "length_penalty": 1,
-        "skip_special_tokens": True,
-        "spaces_between_special_tokens": True,
-        "use_beam_search": False,
-    }
-
-    model: str = ""
-    max_tokens: _Count | None = None
-    n: int = Field(1, ge=1, le=request_limits.SEQUENCES.most)
+    max_tokens: Count | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
     temperature: float = Field(1.0, ge=0)
     top_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Any = None
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
-    logit_bias: dict[_Count, Annotated[float, Field(ge=-100, le=100)]] | None = None
-    response_format: ResponseFormat | None = None
-    # Labels for the caller's own use.
-    user: str | None = None
-    # vLLM's additions, and ours.
-    stop_token_ids: list[_Count] | None = None
+    logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    # vLLM's addition, and ours.
+    stop_token_ids: list[Count] | None = None
     timeout: float | None = Field(None, gt=0)
+
+
+class GenerationBody(SamplingBody):
+    """What completions and chat completions both take."""
+
+    idle_values: ClassVar[Json] = {
+        "include_stop_str_in_output": False,
+        "length_penalty": 1,
+        "return_token_ids": False,
+        "spaces_between_special_tokens": True,
+        "use_beam_search": False,
+    }
+
+    n: int = Field(1, ge=1, le=request_limits.SEQUENCES.most)
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat | None = None
+    # vLLM's additions.
     structured_outputs: StructuredOutputs | None = None
     guided_json: Any = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
-
-
-class CompletionBody(GenerationBody):
-    idle_values: ClassVar[Json] = GenerationBody.idle_values | {
-        "add_special_tokens": True,
-        "suffix": "",
-    }
-
-    prompt: Any
-    max_tokens: _Count = 16
-    best_of: int | None = None
-    echo: bool = False
-    logprobs: _TopCount | None = None
-
-
-class ChatBody(GenerationBody):
-    idle_values: ClassVar[Json] = GenerationBody.idle_values | {
-        "add_generation_prompt": True,
-        "modalities": ["text"],
-        "store": False,
-    }
-
-    # The tokenizer's model checks what is in them.
-    messages: list[Json] = Field(min_length=1)
-    max_completion_tokens: _Count | None = None
-    logprobs: bool = False
-    top_logprobs: _TopCount = 0
-    tools: list[Tool] = Field([])
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
-    chat_template_kwargs: Json | None = None
-    metadata: Json | None = None
-    prompt_cache_key: str | None = None
-    safety_identifier: str | None = None
-    service_tier: Literal["auto", "default"] = "auto"
 
 
 def json_object(raw: bytearray) -> Json:
@@ -179,19 +168,26 @@ def parse(kind: type[_Body], given: Json) -> _Body:
         if (value := given.pop(name, None)) not in (None, idle):
             wanted = f"{json.dumps(idle)} or left out, since nothing else is supported"
             raise refusal(name, value, wanted)
+    for name in kind.hints:
+        given.pop(name, None)
     for name, limit in _COUNTED.items():
-        if isinstance(given.get(name), list | dict):
+        if name in kind.model_fields and isinstance(given.get(name), list | dict):
             limit.check(name, len(given[name]))
+    return validated(kind, given)
+
+
+def validated(kind: type[_Model], given: Any, where: str = "") -> _Model:
+    """`where` is its path in the body."""
     try:
-        body: _Body = kind.model_validate(given)
-        return body
+        return kind.model_validate(given)
     except ValidationError as error:
-        raise _explained(kind, error.errors()[0]) from None
+        raise _explained(kind, error.errors()[0], where) from None
 
 
-def _explained(kind: type[GenerationBody], problem: ErrorDetails) -> ApiError:
+def _explained(kind: type[BaseModel], problem: ErrorDetails, where: str) -> ApiError:
     steps = [step for step in problem["loc"] if step != "[key]"]
-    field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:200]
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
+    field = (where + path).removeprefix(".")[:200]
     if problem["type"] == "missing":
         return ApiError(
             f"{field} is missing; it is required", field, code="missing_required_parameter"

@@ -1,11 +1,18 @@
-"""Every failure with its status, in OpenAI's shape or in Triton's."""
+"""Every failure with its status, in OpenAI's shape, Anthropic's or Triton's."""
 
 import logging
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
-from headrace.errors import OVERLOADED, InvalidRequestError, OverloadedError, bad_field, tagged
+from headrace.errors import (
+    CONTEXT_LENGTH_EXCEEDED,
+    OVERLOADED,
+    InvalidRequestError,
+    OverloadedError,
+    bad_field,
+    tagged,
+)
 from headrace_client import ClientError
 
 _log = logging.getLogger(__name__)
@@ -14,6 +21,14 @@ _STATUSES = {"UNAUTHENTICATED": 502, "INTERNAL": 500, "DEADLINE_EXCEEDED": 504}
 # Where Triton's routes have another status than OpenAI's.
 _IN_TRITON = {401: 403, 429: 503}
 _STATUS_NAMES = {400: "INVALID_ARGUMENT: ", 500: "INTERNAL: ", 503: "UNAVAILABLE: "}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
+Dialect = Literal["openai", "anthropic", "triton"]
 
 
 class ApiError(Exception):
@@ -23,12 +38,26 @@ class ApiError(Exception):
         super().__init__(message)
         self.param, self.status, self.code = param, status, code
 
-    def for_openai(self) -> tuple[int, dict[str, Any]]:
+    def told(self, dialect: Dialect) -> tuple[int, dict[str, Any]]:
+        """Its status and body."""
+        if dialect == "triton":
+            return self._for_triton()
+        return self._for_openai() if dialect == "openai" else self._for_anthropic()
+
+    def _for_anthropic(self) -> tuple[int, dict[str, Any]]:
+        status = 529 if self.code == OVERLOADED else self.status
+        usual = "invalid_request_error" if status < 500 else "api_error"
+        # Clients shorten their history when they read these words.
+        message = "prompt is too long: " * (self.code == CONTEXT_LENGTH_EXCEEDED) + str(self)
+        error = {"type": _ANTHROPIC_TYPES.get(status, usual), "message": message}
+        return status, {"type": "error", "error": error}
+
+    def _for_openai(self) -> tuple[int, dict[str, Any]]:
         kind = "invalid_request_error" if self.status < 429 else "server_error"
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return self.status, {"error": error}
 
-    def for_triton(self) -> tuple[int, dict[str, Any]]:
+    def _for_triton(self) -> tuple[int, dict[str, Any]]:
         status = _IN_TRITON.get(self.status, self.status)
         text = _STATUS_NAMES.get(status, "") + tagged(str(self), self.code, self.param)
         return status, {"error": text}

@@ -1,13 +1,13 @@
 """One request, and the way back to its client."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from aiohttp import web
 
 from headrace.errors import OVERLOADED
-from headrace.gateway.errors import ApiError
+from headrace.gateway.errors import ApiError, Dialect
 
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 _STREAM_HEADERS = {
@@ -22,8 +22,10 @@ RETRY_SOON = {"Retry-After": "1"}
 class Exchange:
     """A stream's status goes with its first event, so that a refusal before that has its own."""
 
-    def __init__(self, request: web.BaseRequest, speaks_triton: bool) -> None:
-        self.request, self.speaks_triton = request, speaks_triton
+    def __init__(self, request: web.BaseRequest, dialect: Dialect) -> None:
+        self.request, self.dialect = request, dialect
+        # What ends a stream that fails, from the error and its body.
+        self.failure_events: Callable[[ApiError, Any], list[Any]] = lambda _, body: [body]
         self.response: web.StreamResponse | None = None
 
     async def send(self, body: bytes, status: int, headers: Mapping[str, str]) -> None:
@@ -45,13 +47,15 @@ class Exchange:
         await self.response.write(raw)
 
     async def send_event(self, content: Any) -> None:
-        await self.send_events(f"data: {_ENCODER.encode(content)}\n\n".encode())
+        name = f"event: {content['type']}\n" if "type" in content else ""
+        await self.send_events(f"{name}data: {_ENCODER.encode(content)}\n\n".encode())
 
     async def fail(self, error: ApiError) -> None:
-        status, body = error.for_triton() if self.speaks_triton else error.for_openai()
+        status, body = error.told(self.dialect)
         if self.response is None:
             headers = RETRY_SOON if error.code == OVERLOADED else {}
             headers = {"WWW-Authenticate": "Bearer"} if status == 401 else headers
             await self.send_json(body, status, **headers)
         elif not isinstance(self.response, web.Response):
-            await self.send_event(body)
+            for event in self.failure_events(error, body):
+                await self.send_event(event)

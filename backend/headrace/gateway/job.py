@@ -1,15 +1,16 @@
-"""What both routes do: one call to the ensemble, told as one answer or as a stream of chunks."""
+"""What every route does: one call to the ensemble, told as one answer or as a stream of events."""
 
-import secrets
-import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
 from typing import ClassVar
 
-from headrace.gateway.bodies import GenerationBody, Json
-from headrace.gateway.errors import from_triton, refusal
+from headrace.gateway.bodies import Json, SamplingBody
+from headrace.gateway.errors import ApiError, from_triton, refusal
 from headrace.gateway.output_formats import OutputFormat
 from headrace.gateway.pipeline import Ticket
+from headrace.sampling_params import FIELDS
+from headrace.text.answer import AnswerPiece
 from headrace.triton_models.contracts.tensors import SAMPLING_INPUTS, TICKET
 from headrace_client import AsyncClient, ClientError, Completion
 
@@ -18,93 +19,117 @@ _ONLY_THE_LIKELIEST = 1e-9
 
 
 class Job(ABC):
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+    # What follows a stream's last event.
+    end_of_stream: ClassVar[bytes] = b""
+    # Bytes that the request holds beyond its body.
+    recalled_bytes = 0
 
-    def __init__(self, body: GenerationBody, guide: OutputFormat | None) -> None:
-        self._body, self.streams = body, body.stream
-        self.inputs: Json = _sampling_inputs(body) | (guide.inputs() if guide else {})
-        # The request's name for each input that Triton's errors may name.
-        self.field_names = {name: name for name in type(body).model_fields}
-        self.field_names |= {spec.name: name for name, spec in SAMPLING_INPUTS.items()}
-        if guide:
-            self.field_names["guided_decoding_guide"] = guide.field
-        self._prompt_tokens: dict[int, int] = {}
-        self._completion_tokens = self._cached_tokens = 0
-
-    @abstractmethod
-    def choice(self, result: Completion) -> Json:
-        """A whole sequence. Those of one prompt come in order."""
+    def __init__(self, model: str, inputs: Json, field_names: Json, streams: bool = False) -> None:
+        """`field_names` has the request's name for each input that Triton's errors may name."""
+        self.model, self.inputs, self.field_names, self.streams = (
+            model,
+            inputs,
+            field_names,
+            streams,
+        )
 
     @abstractmethod
-    def deltas(self, piece: Completion) -> list[Json]:
-        """The choices of the chunks that tell a sequence's next piece."""
+    def whole(self, results: list[Completion]) -> Json: ...
 
-    async def answers(
-        self, client: AsyncClient, model: str, ticket: Ticket
-    ) -> AsyncGenerator[Json, None]:
-        """The chunks of a stream, or else the one answer."""
-        body, options = self._body, self._body.stream_options
-        head = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
-            "object": self.chunk_object if body.stream else self.whole_object,
-            "created": int(time.time()),
-            "model": model,
-        }
+    def events(self, piece: Completion) -> Iterable[Json]:
+        """Those that tell a sequence's next piece."""
+        return ()
+
+    def last_events(self) -> Iterable[Json]:
+        return ()
+
+    def failure_events(self, error: ApiError, body: Json) -> list[Json]:
+        """For a stream that has begun. `body` is the error in the API's form."""
+        return [body]
+
+    async def answers(self, client: AsyncClient, ticket: Ticket) -> AsyncGenerator[Json, None]:
+        """The events of a stream, or else the one answer."""
+        async with aclosing(self._pieces(client, ticket)) as pieces:
+            if not self.streams:
+                yield self.whole([piece async for piece in pieces])
+                return
+            async for piece in pieces:
+                for event in self.events(piece):
+                    yield event
+        for event in self.last_events():
+            yield event
+
+    async def _pieces(
+        self, client: AsyncClient, ticket: Ticket
+    ) -> AsyncGenerator[Completion, None]:
         inputs: Json = self.inputs | {TICKET: ticket.name}
         ticket.is_open = True
         try:
-            if not body.stream:
-                results = await client.generate_all(**inputs)
-                ticket.is_open = False
-                choices = [self.choice(self._counted(result)) for result in results]
-                yield head | {"choices": choices, "usage": self._usage()}
-                return
-            if options.include_usage:
-                head["usage"] = None
-            async with client.stream(**inputs) as stream:
-                async for piece in stream:
-                    for delta in self.deltas(self._counted(piece)):
-                        usage = {"usage": self._usage()} if options.continuous_usage_stats else {}
-                        yield head | {"choices": [delta]} | usage
-            ticket.is_open = False
+            if self.streams:
+                async with client.stream(**inputs) as stream:
+                    async for piece in stream:
+                        yield piece
+            else:
+                for result in await client.generate_all(**inputs):
+                    yield result
         except ClientError as error:
             ticket.is_open = False
             raise from_triton(error, self.field_names) from None
-        if options.include_usage:
-            yield head | {"choices": [], "usage": self._usage()}
-
-    def _counted(self, piece: Completion) -> Completion:
-        self._prompt_tokens[piece.batch_index] = piece.num_input_tokens
-        self._completion_tokens += len(piece.token_ids)
-        self._cached_tokens += piece.num_cached_tokens
-        return piece
-
-    def _usage(self) -> Json:
-        prompt_tokens = sum(self._prompt_tokens.values())
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
-        }
+        ticket.is_open = False
 
 
-def finish_reason(piece: Completion) -> str | None:
-    return "length" if piece.finish_reason == "capacity" else piece.finish_reason
+class GenerationJob(Job):
+    def __init__(self, body: SamplingBody, guide: OutputFormat | None, inputs: Json) -> None:
+        names = {name: name for name in type(body).model_fields}
+        names |= {spec.name: name for name, spec in SAMPLING_INPUTS.items()}
+        if guide:
+            names["guided_decoding_guide"] = guide.field
+        inputs = _sampling_inputs(body) | (guide.inputs() if guide else {}) | inputs
+        super().__init__(body.model, inputs, names, body.stream)
+        self.usage = Usage()
 
 
-def _sampling_inputs(body: GenerationBody) -> Json:
+class Usage:
+    """In tokens, so far."""
+
+    def __init__(self) -> None:
+        self.output = self.cached = 0
+        self._by_prompt: dict[int, int] = {}
+        self._reasoning_by_sequence: dict[int, int] = {}
+
+    @property
+    def prompt(self) -> int:
+        return sum(self._by_prompt.values())
+
+    @property
+    def reasoning(self) -> int:
+        return sum(self._reasoning_by_sequence.values())
+
+    def count(self, piece: Completion) -> None:
+        self._by_prompt[piece.batch_index] = piece.num_input_tokens
+        self.output += len(piece.token_ids)
+        self.cached += piece.num_cached_tokens
+
+    def count_answer(self, piece: Completion, answer: AnswerPiece) -> None:
+        self._reasoning_by_sequence[piece.index] = answer.reasoning_tokens
+        self.cached = max(self.cached, answer.cached_tokens)
+
+
+def _sampling_inputs(body: SamplingBody) -> Json:
     stop = [body.stop] if isinstance(body.stop, str) else [] if body.stop is None else body.stop
     if not isinstance(stop, list) or not all(isinstance(each, str) for each in stop):
         raise refusal("stop", body.stop, "text or a list of texts")
-    return {spec.name: getattr(body, name) for name, spec in SAMPLING_INPUTS.items()} | {
+    # A default is not sent, since a repository that was written earlier may lack its tensor.
+    given = {
+        spec.name: value
+        for name, spec in SAMPLING_INPUTS.items()
+        if (value := getattr(body, name)) != FIELDS[name].default
+    }
+    return given | {
         "logit_bias": body.logit_bias,
         "timeout": body.timeout,
         "stop_words": stop,
         "top_p": None if body.top_p is None else max(body.top_p, _ONLY_THE_LIKELIEST),
         "seed": None if body.seed is None else body.seed % 2**64,
         "exclude_input_in_output": True,
-        "return_num_cached_tokens": True,
     }

@@ -1,9 +1,10 @@
 """The gateway's view of the engine behind it: its room, its health, and how to call work off."""
 
 import asyncio
+import json
 import secrets
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,11 @@ from headrace.errors import OVERLOADED, SHUTTING_DOWN
 from headrace.gateway.errors import ApiError
 from headrace.gateway.settings import Settings
 from headrace.system.load_board import BoardReader
-from headrace.triton_models.contracts.tensors import CANCEL_TICKETS, TICKET_LENGTH
-from headrace_client import AsyncClient
+from headrace.triton_models.contracts.hints import HINTS, Hints
+from headrace.triton_models.contracts.tensors import CANCEL_TICKETS, HEALTH_CHECK, TICKET_LENGTH
+from headrace_client import AsyncClient, ClientError
 
-_PROBE_PATIENCE_SECONDS = 0.1
+_PROBE_PATIENCE_SECONDS, _FIRST_PATIENCE_SECONDS = 0.1, 5
 _RETRY_SECONDS, _ABANDONED_SECONDS = 0.02, 30
 _TICKETS_A_MESSAGE = 1024
 
@@ -48,6 +50,8 @@ class Pipeline:
         self._cancelling = self._in_background(self._send_cancels())
         self._was_ready = False
         self._probe = self._in_background(self._ask_health())
+        self._max_model_len: int | None = None
+        self._asking_limits: asyncio.Task[None] | None = None
 
     def check_room(self) -> None:
         """Refuses before any work is spent."""
@@ -101,6 +105,14 @@ class Pipeline:
                 break
         return self._was_ready and not self.is_draining
 
+    async def max_model_len(self) -> int | None:
+        """The last that the engine has told, if it does not answer soon."""
+        if not self._asking_limits or self._asking_limits.done():
+            self._asking_limits = self._in_background(self._ask_limits())
+        patience = _PROBE_PATIENCE_SECONDS if self._max_model_len else _FIRST_PATIENCE_SECONDS
+        await asyncio.wait([self._asking_limits], timeout=patience)
+        return self._max_model_len
+
     def _in_background(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         task = asyncio.ensure_future(work)
         self._tasks.add(task)  # or it could be collected
@@ -119,6 +131,13 @@ class Pipeline:
 
     async def _ask_health(self) -> None:
         self._was_ready = await self.client.is_ready()
+
+    async def _ask_limits(self) -> None:
+        # As a health check, which no queue refuses.
+        signal: dict[str, Any] = {HEALTH_CHECK: "1", HINTS: Hints(query="limits").encode()}
+        with suppress(ClientError):
+            told = await self.client.generate(input_ids=[0], **signal)
+            self._max_model_len = json.loads(told.text)["max_model_len"]
 
     async def _send_cancels(self) -> None:
         while tickets := self._abandoned[:_TICKETS_A_MESSAGE]:

@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from typing import TypeVar
 
 from aiohttp import web
@@ -37,16 +37,27 @@ class Uploads:
         try:
             while chunk := await _next_chunk(request, deadline):
                 _check_size(counted + len(chunk))
-                is_small = counted + len(chunk) <= _SMALL_BYTES
-                if self._bytes + len(chunk) > MOST_BYTES + _ROOM_FOR_SMALL * is_small:
-                    raise OverloadedError(f"it holds {MOST_BYTES >> 20} MiB of request bodies")
+                self._take(len(chunk), counted + len(chunk))
                 body += chunk
                 counted += len(chunk)
-                self._bytes += len(chunk)
             yield body
         finally:
             self._bytes -= counted
             body = bytearray()  # an error's traceback may keep this frame for long
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """For what a request has drawn from the server's own store."""
+        self._take(size, size)
+        try:
+            yield
+        finally:
+            self._bytes -= size
+
+    def _take(self, more: int, whole: int) -> None:
+        if self._bytes + more > MOST_BYTES + _ROOM_FOR_SMALL * (whole <= _SMALL_BYTES):
+            raise OverloadedError(f"it holds {MOST_BYTES >> 20} MiB of request bodies")
+        self._bytes += more
 
     async def parsed(self, parse: Callable[[bytearray], _Result], body: bytearray) -> _Result:
         """A large body is parsed on another thread, so that the streams go on meanwhile."""

@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 import secrets
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,14 +12,8 @@ import tokenizers
 
 from headrace.errors import InvalidRequestError, about, bad_field, brief, first_line
 from headrace.text.calls.learning import learn_spelling
-from headrace.text.conversation.messages import (
-    Call,
-    Conversation,
-    Message,
-    parse_messages,
-    parse_tools,
-    parse_variables,
-)
+from headrace.text.conversation.effort import Effort, ThinkingSwitches
+from headrace.text.conversation.messages import Call, Conversation, Message, parse_conversation
 from headrace.text.conversation.probes import TOOL, adapted, find_abilities, find_renderer
 from headrace.text.conversation.skeleton import Skeleton
 from headrace.text.tokenizer import Tokenizer
@@ -52,15 +47,18 @@ class ChatTemplate:
             False: find_abilities(plain, [], example),
             True: find_abilities(with_tools, [TOOL], example),
         }
+        self._switches = ThinkingSwitches.of(plain)
 
     def encode(
-        self, messages_json: str, tools_json: str = "", variables_json: str = ""
+        self,
+        messages_json: str,
+        tools_json: str = "",
+        variables_json: str = "",
+        thinks: bool | None = None,
+        effort: Effort | None = None,
     ) -> list[int]:
-        given = Conversation(
-            parse_messages(messages_json),
-            parse_tools(tools_json),
-            parse_variables(variables_json, self._reserved_names),
-        )
+        given = parse_conversation(messages_json, tools_json, variables_json, self._reserved_names)
+        given = replace(given, variables=self._switches.variables(given.variables, thinks, effort))
         if not self._tokenizer.pretrained.chat_template:
             raise InvalidRequestError(
                 "messages needs a chat template, and this model has none; send text_input,"

@@ -27,8 +27,9 @@ class GrammarGuide:
     failure: str | None = field(default=None, init=False)
     _saved_seconds: float = field(default=_MOST_SAVED_SECONDS, init=False)
 
-    def start(self) -> "GrammarConstraint":
-        return GrammarConstraint(self)
+    def start(self, after_tokens: int = 0) -> "GrammarConstraint":
+        """Tokens that came before the text count toward `min_tokens`."""
+        return GrammarConstraint(self, after_tokens)
 
     def charge(self, seconds: float) -> None:
         """For one mask."""
@@ -43,8 +44,8 @@ class GrammarGuide:
 
 
 class GrammarConstraint:
-    def __init__(self, guide: GrammarGuide) -> None:
-        self._guide = guide
+    def __init__(self, guide: GrammarGuide, after_tokens: int) -> None:
+        self._guide, self._min_tokens = guide, guide.min_tokens - after_tokens
         self._lead = guide.lead
         self._matcher = guide.grammar.matcher.deep_copy()
         self._length = 0
@@ -68,7 +69,7 @@ class GrammarConstraint:
         unknown_to_model = range(grammar.vocab_size, grammar.end_mark)
         for token in (grammar.end_mark, *guide.end_ids, *unknown_to_model):
             bits[token >> 3] &= ~(1 << (token & 7))
-        if complete and (self._length >= guide.min_tokens or bits.count(0) == len(bits)):
+        if complete and (self._length >= self._min_tokens or bits.count(0) == len(bits)):
             for token in guide.end_ids:
                 bits[token >> 3] |= 1 << (token & 7)
         return bytes(bits[:size])

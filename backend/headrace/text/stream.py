@@ -27,14 +27,17 @@ class TextStream:
         stop: Sequence[str] = (),
         min_tokens: int = 0,
         shown: Sequence[int] = (),
+        skip_special_tokens: bool = True,
     ) -> None:
-        """The special tokens in `shown` come out as their `stand_ins`, and others as nothing."""
+        """The special tokens in `shown` come out as their `stand_ins`."""
         self.stopped_by: str | None = None
         self._decoder = IncrementalDecoder(tokenizer, prompt)
         named = [token for text in stop for token in tokenizer.special_tokens_in(text)]
         self._stand_ins = stand_ins(dict.fromkeys([*shown, *named]))
-        self._left_out = {
-            ord(c): None for token, c in self._stand_ins.items() if token not in shown
+        spelled = {} if skip_special_tokens else tokenizer.special_tokens
+        self._special = spelled | self._stand_ins
+        self._for_stand_ins = {
+            ord(c): spelled.get(token) for token, c in self._stand_ins.items() if token not in shown
         }
         # By what is sought, the stop string that it stands for.
         self._stop = {text: text for text in stop}
@@ -46,7 +49,7 @@ class TextStream:
 
     def push(self, token_id: int) -> str:
         """Takes a token and returns the text that is now safe to send."""
-        text = self._held + self._decoder.push(token_id) + self._stand_ins.get(token_id, "")
+        text = self._held + self._decoder.push(token_id) + self._special.get(token_id, "")
         self._protected_tokens -= 1
         matches = []
         if self._protected_tokens < 0:
@@ -59,7 +62,7 @@ class TextStream:
 
     def extend(self, token_ids: Sequence[int]) -> str:
         fresh = None
-        if len(token_ids) > 1 and self._stand_ins.keys().isdisjoint(token_ids):
+        if len(token_ids) > 1 and self._special.keys().isdisjoint(token_ids):
             fresh = self._decoder.push_all(token_ids, self._has_no_stop)
         if fresh is None:
             return "".join([self.push(token_id) for token_id in token_ids])
@@ -84,7 +87,7 @@ class TextStream:
         return self._shown(text[:safe])
 
     def _shown(self, text: str) -> str:
-        return text.translate(self._left_out) if self._left_out else text
+        return text.translate(self._for_stand_ins) if self._for_stand_ins else text
 
 
 def _unfinished_match(text: str, stop: str) -> int:

@@ -4,6 +4,7 @@ import time
 from collections import OrderedDict
 from typing import Any
 
+from headrace.text.answer import AnswerReader
 from headrace.text.calls.parser import CallParser
 from headrace.text.calls.syntax import Place, Syntax
 from headrace.text.stream import TextStream
@@ -29,52 +30,50 @@ class _Decoding:
         self.heard_at = 0.0
         self._opening = opening
         self._tokenizer = tokenizer
-        self._streams: dict[int, TextStream] = {}
+        self._readers: dict[int, AnswerReader] = {}
         # For the vLLM contract: how each sequence stands when it has no new token.
         is_vllm = opening.contract == "vllm"
         self._standing = [Delta(index) for index in range(opening.sequences * is_vllm)]
         # For the LLM API's, which repeats it in every response.
         self._text_so_far = ""
-        self._parsers: dict[int, CallParser] = {}
 
     def arrays(self, parts: list[Delta]) -> list[Arrays]:
         """One entry for each response."""
         opening, tokenizer = self._opening, self._tokenizer
-        texts = {part.index: self._text(part) for part in parts}
+        texts, thoughts = {}, {}
+        for part in parts:
+            texts[part.index], thoughts[part.index] = self._text_and_thought(part)
         if opening.contract == "llmapi" and parts:
             self._text_so_far += texts[0]
             return [outputs.llmapi_arrays(opening, parts[0], self._text_so_far)]
         if opening.contract == "vllm" and parts:
             return [outputs.vllm_arrays(opening, self._with_all_others(parts), texts, tokenizer)]
         return [
-            outputs.text_arrays(opening, group, texts, tokenizer)
+            outputs.text_arrays(opening, group, texts, thoughts, tokenizer)
             | outputs.token_arrays(opening, group)
             for group in outputs.grouped(opening, parts)
         ]
 
-    def _text(self, part: Delta) -> str:
-        """For an answer that is read for tool calls, the JSON of what was found in it."""
-        echo = "" if part.index in self._streams else self._begin(part.index)
-        stream, is_last = self._streams[part.index], bool(part.finish_reason)
-        text = (
-            stream.finish(part.token_ids, part.stopped_by)
-            if is_last
-            else stream.extend(part.token_ids)
-        )
-        parser = self._parsers.get(part.index)
-        return parser.push(text, is_last).encode() if parser else echo + text
+    def _text_and_thought(self, part: Delta) -> tuple[str, str]:
+        opening = self._opening
+        echo = "" if part.index in self._readers else self._begin(part.index)
+        reader = self._readers[part.index]
+        piece = reader.read(part.token_ids, bool(part.finish_reason), part.stopped_by)
+        if not opening.wants_parts:
+            return echo + piece.content, piece.reasoning
+        piece.cached_tokens = opening.cached_tokens
+        return piece.encode(), ""
 
     def _begin(self, index: int) -> str:
-        opening, marks = self._opening, []
-        if opening.calls:
-            syntax = Syntax.decode(opening.calls[0])
-            self._parsers[index], marks = (
-                CallParser(syntax, Place(opening.calls[1])),
-                [*syntax.marks],
-            )
-        self._streams[index] = TextStream(
-            self._tokenizer, opening.prompt_end, opening.stop, opening.min_tokens, marks
+        opening, parser, marks = self._opening, None, []
+        skips = opening.skip_special_tokens
+        if opening.syntax:
+            syntax, place = Syntax.decode(opening.syntax[0]), Place(*opening.syntax[1])
+            parser, marks = CallParser(syntax, place, not skips), [*syntax.marks]
+        stream = TextStream(
+            self._tokenizer, opening.prompt_end, opening.stop, opening.min_tokens, marks, skips
         )
+        self._readers[index] = AnswerReader(stream, parser)
         return opening.echo
 
     def _with_all_others(self, parts: list[Delta]) -> list[Delta]:

@@ -15,6 +15,7 @@ from headrace.system.load_board import BoardWriter, board_path
 from headrace.triton_models.contracts.parameters import RequestParameters
 from headrace.triton_models.contracts.tensors import CANCEL_KEY, ENGINE_INPUTS, RECEIPT, Phase
 from headrace.triton_models.metrics import Metrics
+from headrace.triton_models.queries import answer_query
 from headrace.triton_models.request_handler import RequestHandler
 from headrace.triton_models.startup import loading
 from headrace.triton_models.transport.arrays import read_rows
@@ -33,7 +34,7 @@ class EngineModel:
             options = EngineOptions.from_parameters(parameters)
             input_processor, engine = self.build_engine(*_placed(options, args))
             input_processor.warm_up()
-        self._is_draining = False
+        self._is_draining, self._limits = False, answer_query("limits", (), input_processor)
         board, version = board_path(args["model_name"]), args["model_version"]
         self._calls, self._board = OpenCalls(), BoardWriter(board)
         labels = {"model": args["model_name"], "version": version}
@@ -90,7 +91,9 @@ class EngineModel:
         if not parameters.is_signal:
             self._board.post(arrivals=self._board.load.arrivals + 1)
         self._calls.cancel(parameters.cancelled_tickets, remember=True)
-        if (reason := self._why_closed()) or parameters.is_signal:
+        if parameters.is_signal and parameters.hints.query == "limits":
+            call.tell(self._limits)
+        elif (reason := self._why_closed()) or parameters.is_signal:
             call.close(("UNAVAILABLE", reason) if reason else None)
         else:
             self._calls.add(call, parameters.ticket)

@@ -23,6 +23,7 @@ from headrace.triton_models.contracts.parameters import RequestParameters
 from headrace.triton_models.contracts.prompt_request import PromptRequest
 from headrace.triton_models.contracts.tensors import ACKNOWLEDGE, INPUT_IDS, PROMPT_NAMES
 from headrace.triton_models.contracts.vllm import is_vllm, read_vllm_prompt
+from headrace.triton_models.queries import answer_query
 from headrace.triton_models.transport.arrays import Row, about_prompt, text_size
 from headrace.triton_models.transport.call import TritonCall
 from headrace.triton_models.transport.errors import as_error
@@ -85,13 +86,25 @@ class RequestHandler:
             guarded()
 
     def _read(self, incoming: Incoming) -> None:
-        prompts = self._prompts(incoming.rows, incoming.parameters.given)
+        hints, prompts = (
+            incoming.parameters.hints,
+            self._prompts(incoming.rows, incoming.parameters.given),
+        )
+        if hints.query:
+            self._run(len(prompts[0].prompt) > _QUICK_BYTES, incoming, self._answer_query)
+            return
+        prompts = [asked.with_hints(hints) for asked in prompts]
         sequences = sum(asked.params.n for asked in prompts)
         request_limits.BATCH_SEQUENCES.check("the batch", sequences)
         if sequences > incoming.places:
             self._loop.admission.enter(sequences, len(prompts), held=incoming.places)
             incoming.places = sequences
         self._run(sequences > _QUICK_SEQUENCES, incoming, partial(self._start, prompts))
+
+    def _answer_query(self, incoming: Incoming) -> None:
+        query, prompt = incoming.parameters.hints.query, incoming.rows[0][INPUT_IDS.name]
+        incoming.call.tell(answer_query(query or "count", prompt, self._processor))
+        self._loop.admission.leave(incoming.places)
 
     def _prompts(self, rows: list[Row], parameters: dict[str, Any]) -> list[PromptRequest]:
         if INPUT_IDS.name not in rows[0]:
@@ -117,7 +130,7 @@ class RequestHandler:
         for index, asked in enumerate(prompts):
             with about_prompt(index, len(prompts)):
                 request = self._prepare(asked, incoming)
-            opening = asked.opening(self._processor.tokenizer, index if len(prompts) > 1 else None)
+            opening = asked.opening(self._processor, request, index if len(prompts) > 1 else None)
             started.append((request, asked, opening))
         for request, asked, opening in started:
             call.add(request, opening, asked.keeps_tokens)

@@ -11,6 +11,7 @@ from headrace import request_limits
 from headrace.errors import SHUTTING_DOWN, InvalidRequestError, bad_field
 from headrace.system.load_board import BoardReader, board_path
 from headrace.text.chat import ChatTemplate
+from headrace.triton_models.contracts.hints import Hints
 from headrace.triton_models.contracts.parameters import RequestParameters
 from headrace.triton_models.contracts.tensors import (
     ENGINE_PARAMETER,
@@ -75,7 +76,8 @@ class TokenizerModel:
             is_counted = is_step and not parameters.is_signal
             if is_counted and (refusal := self._admission.refusal()):
                 return error_response(as_error(refusal))
-            respond = partial(self._respond, (TOKENIZED if is_step else INPUT_IDS).name, is_counted)
+            output = (TOKENIZED if is_step else INPUT_IDS).name
+            respond = partial(self._respond, output, is_counted, parameters.hints)
             rows, size = read_rows(request, TOKENIZER_INPUTS), 0
             for index, row in enumerate(rows):
                 text, ids = text_size(row, PROMPT_NAMES), row.get(INPUT_IDS.name, ())
@@ -106,12 +108,12 @@ class TokenizerModel:
             response = respond()
         sender.send(response, flags=FINAL)
 
-    def _respond(self, output: str, is_counted: bool, rows: list[Row]) -> Any:
+    def _respond(self, output: str, is_counted: bool, hints: Hints, rows: list[Row]) -> Any:
         try:
             prompts = []
             for index, row in enumerate(rows):
                 with about_prompt(index, len(rows)):
-                    prompts.append(self._encode(row))
+                    prompts.append(self._encode(row, hints))
             shape = len(prompts), max(map(len, prompts))
             request_limits.check_padded(*shape)
             batch = np.full(shape, PADDING, np.int32)
@@ -123,22 +125,27 @@ class TokenizerModel:
         except Exception as error:
             return error_response(as_error(error))
 
-    def _encode(self, inputs: Row) -> Sequence[int]:
+    def _encode(self, inputs: Row, hints: Hints) -> Sequence[int]:
         sent = [name for name in _PROMPTS if name in inputs]
         filled = [name for name in sent if inputs[name]]
         if not sent:
             raise InvalidRequestError("the request has no prompt; send text_input or messages")
+        if not filled and hints.query and sent == ["text_input"]:
+            filled = sent
         if not filled:
             raise bad_field(sent[0], [] if sent[0] == "input_ids" else "", "not empty")
         if len(filled) > 1:
             raise InvalidRequestError(f"{filled[0]} and {filled[1]} are both given; send only one")
         tools, variables = inputs.get("tools", ""), inputs.get("chat_template_kwargs", "")
         if filled == ["messages"]:
-            return self._template.encode(inputs["messages"], tools, variables)
+            return self._template.encode(
+                inputs["messages"], tools, variables, hints.thinks, hints.effort
+            )
         if tools or variables:
             name = "tools" if tools else "chat_template_kwargs"
             raise InvalidRequestError(
                 f"{name} is for the chat template; send messages with it", name
             )
         prompt = inputs[filled[0]]
-        return self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        is_text = isinstance(prompt, str)
+        return self._tokenizer.encode(prompt, hints.add_special_tokens) if is_text else prompt

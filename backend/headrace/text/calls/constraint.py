@@ -77,13 +77,13 @@ class CallGuide(GrammarGuide):
     starts_free: bool = field(kw_only=True)
     allows_several: bool = field(kw_only=True)
 
-    def start(self) -> "CallConstraint":
-        return CallConstraint(self)
+    def start(self, after_tokens: int = 0) -> "CallConstraint":
+        return CallConstraint(self, after_tokens)
 
 
 class CallConstraint(GrammarConstraint):
-    def __init__(self, guide: CallGuide) -> None:
-        super().__init__(guide)
+    def __init__(self, guide: CallGuide, after_tokens: int) -> None:
+        super().__init__(guide, after_tokens)
         self._calls, self._is_bound = guide.calls, not guide.starts_free
         self._returns_to_text = guide.starts_free and guide.allows_several
         self._parser = CallParser(guide.calls.syntax, guide.place)
@@ -94,7 +94,7 @@ class CallConstraint(GrammarConstraint):
         if self._is_bound:
             return super().mask()
         banned = self._calls.bad_openers(self._parser.place, self._parser.held)
-        if self._length < self._guide.min_tokens:
+        if self._length < self._min_tokens:
             banned |= self._guide.end_ids
         if not banned:
             return None

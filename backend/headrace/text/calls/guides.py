@@ -1,26 +1,24 @@
 """Compiles what a request lets the model call, for one model."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import asdict
 
 from headrace.errors import InvalidRequestError
 from headrace.text.calls.choice import GUIDE_TYPE, ToolChoice
 from headrace.text.calls.constraint import CallGrammar, CallGuide, Vocabulary
 from headrace.text.calls.learning import Spelling
-from headrace.text.calls.syntax import Syntax
+from headrace.text.calls.syntax import Place, Syntax
 from headrace.text.grammars import Grammars, cached, reason
-from headrace.text.incremental import CONTEXT_TOKENS
 
 
 class CallGuides:
     def __init__(self, grammars: Grammars, spelling: Spelling) -> None:
         self._grammars, self._spelling = grammars, spelling
-        self._vocabulary = Vocabulary(grammars)
+        self.vocabulary = Vocabulary(grammars)
         self._compiled = cached(self._compile)
 
     def guide(
-        self, choice: ToolChoice, prompt: Sequence[int], end_ids: frozenset[int], min_tokens: float
+        self, choice: ToolChoice, place: Place, end_ids: frozenset[int], min_tokens: float
     ) -> CallGuide:
         """Other threads run meanwhile."""
         try:
@@ -29,14 +27,13 @@ class CallGuides:
             message = f"tools cannot be used: {reason(str(error))}"
             raise InvalidRequestError(message, "tools") from None
         tokenizer = self._grammars.tokenizer
-        prompt_end = tokenizer.backend.decode(prompt[-CONTEXT_TOKENS:], skip_special_tokens=False)
         return CallGuide(
             calls.grammar,
             end_ids | tokenizer.special_token_starting(self._spelling.end_of_calls),
             min_tokens,
             lead=None,
             calls=calls,
-            place=calls.syntax.place_after(prompt_end),
+            place=place,
             starts_free=choice.starts_free,
             allows_several=choice.allows_several,
         )
@@ -46,4 +43,4 @@ class CallGuides:
         syntax = Syntax.of(choice, self._spelling, self._grammars.tokenizer.special_tokens)
         source = json.dumps([encoded, [asdict(each) for each in syntax.formats]])
         grammar = self._grammars.compiled(form, source, size=len(encoded))
-        return CallGrammar(self._vocabulary, syntax, grammar, self._spelling.marks)
+        return CallGrammar(self.vocabulary, syntax, grammar, self._spelling.marks)

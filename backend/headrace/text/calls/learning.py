@@ -1,6 +1,7 @@
 """Learns how a model spells a call and a thought, by comparing what its template prints."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from operator import eq
@@ -20,7 +21,7 @@ from headrace.text.calls.formats import (
     optional,
     pattern,
 )
-from headrace.text.conversation.messages import Call, Conversation, Json, Message
+from headrace.text.conversation.messages import THOUGHT_KEYS, Call, Conversation, Json, Message
 from headrace.text.conversation.probes import IDS, TOOL
 from headrace.text.conversation.rendering import Renderer
 
@@ -43,6 +44,8 @@ class Spelling:
     example: str = HERMES_EXAMPLE
     # What opens a thought, and what closes it.
     thoughts: tuple[tuple[str, str], ...] = (COMMON_THOUGHT,)
+    # Whether the template itself shows the first of those.
+    shows_thought: bool = False
     # Texts that only frame the parts of an answer.
     framing: tuple[str, ...] = ()
     # All of the above in plain text, in which to look for special tokens.
@@ -65,8 +68,8 @@ class _Answers:
 
     def whole(self, *turns: Message, opens_answer: bool = False, **variables: bool) -> str:
         try:
-            conversation = Conversation([_ASKED, *turns], [TOOL], variables)
-            return self._renderer.render(conversation, opens_answer)
+            conversation = Conversation([_ASKED, *turns], [TOOL], variables, [], opens_answer)
+            return self._renderer.render(conversation)
         except Exception as error:
             raise _Unreadable from error
 
@@ -196,25 +199,42 @@ def _with_optional_id(text: str) -> str:
 
 
 def _with_thought(spelling: Spelling, answers: _Answers) -> Spelling:
-    """From a thought in the last turn, else from the empty one that switches thinking off."""
-    thinking = dict.fromkeys(("reasoning", "reasoning_content", "thinking"), _THOUGHT)
-    pair = None
-    for calls in ((), (Call(_NAME, {}, IDS[0]),)):
-        turn = Message("assistant", None if calls else _TEXT, calls, others=thinking)
-        before, found, after = answers.whole(turn, enable_thinking=True).partition(_THOUGHT)
-        opened = re.search(r"(?:<[^<>\s]+>\w+)?(?:<[^<>\s]+>|\[[A-Z_]+\])\w*(?=\s*$)", before)
-        closed = "".join(atoms(after.lstrip())[:1])
-        if found and opened and is_mark(closed):
-            pair = (_opening_of_thought(opened[0], answers.before_text), closed)
-            break
-    else:
-        empty = answers.whole(opens_answer=True, enable_thinking=False)
-        if tags := re.search(r"([<\[]([\w:]+)[>\]])\s*([<\[]/\2[>\]])\s*$", empty):
-            pair = (tags[1], tags[3])
+    pair = _printed_thought(answers) or _thought_in_prompt(answers) or _cut_thought(answers)
     if pair is None:
         raise _Unreadable
     thoughts = tuple(dict.fromkeys([pair, *spelling.thoughts]))
-    return replace(spelling, thoughts=thoughts, marks=spelling.marks + "".join(pair))
+    marks = spelling.marks + "".join(pair)
+    return replace(spelling, thoughts=thoughts, shows_thought=True, marks=marks)
+
+
+def _printed_thought(answers: _Answers) -> tuple[str, str] | None:
+    thinking = dict.fromkeys(THOUGHT_KEYS, _THOUGHT)
+    for calls in ((), (Call(_NAME, {}, IDS[0]),)):
+        turn = Message("assistant", None if calls else _TEXT, calls, others=thinking)
+        with suppress(_Unreadable):
+            before, after = _split(answers.whole(turn, enable_thinking=True), _THOUGHT)
+            opened = re.search(r"(?:<[^<>\s]+>\w+)?(?:<[^<>\s]+>|\[[A-Z_]+\])\w*(?=\s*$)", before)
+            closed = "".join(atoms(after.lstrip())[:1])
+            if opened and is_mark(closed):
+                return _opening_of_thought(opened[0], answers.before_text), closed
+    return None
+
+
+def _thought_in_prompt(answers: _Answers) -> tuple[str, str] | None:
+    """The empty one that switches thinking off, or one that is left open."""
+    empty = answers.whole(opens_answer=True, enable_thinking=False)
+    if tags := re.search(r"([<\[]([\w:]+)[>\]])\s*([<\[]/\2[>\]])\s*$", empty):
+        return tags[1], tags[3]
+    prompt = answers.whole(opens_answer=True, enable_thinking=True, thinking=True)
+    tag = re.search(r"<([\w:]*(?:think|thought|reason)\w*)>\s*$", prompt)
+    return (f"<{tag[1]}>", f"</{tag[1]}>") if tag else None
+
+
+def _cut_thought(answers: _Answers) -> tuple[str, str] | None:
+    """One that the template takes out of an earlier answer."""
+    start, end = COMMON_THOUGHT
+    history = answers.whole(Message("assistant", start + _THOUGHT + end + _TEXT), _ASKED)
+    return COMMON_THOUGHT if _TEXT in history and _THOUGHT not in history else None
 
 
 def _opening_of_thought(found: str, before_text: str) -> str:

@@ -1,12 +1,15 @@
-"""Finds tool calls in a model's text as it streams.
+"""Finds tool calls and the thought before them in a model's text as it streams.
 
 Joined, the results are the same however the text was cut. The engine runs a parser too, to know
 when a call has opened.
 """
 
-import json
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from operator import attrgetter
+from string import whitespace
+from typing import Literal
 
 from headrace.text.calls.arguments import Broken, read_json, read_keyed
 from headrace.text.calls.cursor import Cursor, Reading
@@ -18,38 +21,49 @@ from headrace.text.stream import stand_ins
 _HIDDEN = "\ud800"
 
 
+Kind = Literal["reasoning", "content", "call"]
+
+
 @dataclass
-class CallPiece:
-    index: int
-    # Only on a call's first piece.
-    name: str | None
-    arguments: str = ""
+class Part:
+    kind: Kind
+    # Of a call, its arguments.
+    text: str = ""
+    # Which call. Its name comes only with its first part.
+    index: int = 0
+    name: str | None = None
 
 
 @dataclass
 class Parsed:
-    content: str = ""
-    calls: list[CallPiece] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
     # Whether there have been calls, and none was cut short or broken.
     are_calls_whole: bool = False
 
-    def encode(self) -> str:
-        return json.dumps(self, default=lambda record: list(vars(record).values()))
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if part.kind == "reasoning")
 
-    @classmethod
-    def decode(cls, text: str) -> "Parsed":
-        content, calls, are_whole = json.loads(text)
-        return cls(content, [CallPiece(*each) for each in calls], are_whole)
+    @property
+    def content(self) -> str:
+        return "".join(part.text for part in self.parts if part.kind == "content")
+
+    @property
+    def calls(self) -> list[Part]:
+        """One part for each."""
+        runs = groupby((part for part in self.parts if part.kind == "call"), attrgetter("index"))
+        calls = ([*run] for _, run in runs)
+        return [replace(run[0], text="".join(part.text for part in run)) for run in calls]
 
 
 class CallParser:
-    """Anything that does not call one of the syntax's functions is content."""
+    """What neither opens the answer as a thought nor calls one of the functions is content."""
 
-    def __init__(self, syntax: Syntax, place: Place) -> None:
+    def __init__(self, syntax: Syntax, place: Place, shows_marks: bool = False) -> None:
         self._syntax, self.place = syntax, place
         marks = [(ord(c), syntax.marks[token]) for token, c in stand_ins(syntax.marks).items()]
         self._spelled = dict(marks)
-        self._hidden = {code: _HIDDEN * len(text) for code, text in marks}
+        self._hidden = {code: text if shows_marks else _HIDDEN * len(text) for code, text in marks}
         self._cursor = Cursor()
         # As long as the cursor's text, and the same but for special tokens.
         self._shown = ""
@@ -62,9 +76,19 @@ class CallParser:
         self._has_name = False
         # For each trigger in the last push, the text from there on.
         self.openings: list[str] = []
-        self._content: list[str] = []
-        self._calls: list[CallPiece] = []
+        self._parts: list[Part] = []
+        # What to leave out at the start of the next text, since it belongs to a thought's mark.
+        self._margin = whitespace if self.is_reasoning else ""
+        self._has_reasoned = False
         self._reading = self._read()
+
+    @property
+    def may_reason(self) -> bool:
+        return self.place.is_start and self._syntax.reasoning is not None
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self.place.is_start and self._syntax.is_reasoning(self.place.end_of_thought)
 
     @property
     def held(self) -> str:
@@ -76,12 +100,13 @@ class CallParser:
         cursor = self._cursor
         self._shown = self._shown[cursor.at :] + text.translate(self._hidden)
         cursor.text, cursor.at = self.held + text.translate(self._spelled), 0
-        self._content, self._calls, self.openings = [], [], []
+        self._parts, self.openings = [], []
         next(self._reading)
         if is_last and not self._has_name:
             self._give_content(len(cursor.text))
-            self._content += [] if self._follows_call else self._blanks
-        return Parsed("".join(self._content), self._calls, 0 < self._started == self._whole)
+            if self._blanks and not self._follows_call and not self.is_reasoning:
+                self._parts.append(Part("content", "".join(self._blanks)))
+        return Parsed(self._parts, 0 < self._started == self._whole)
 
     def _read(self) -> Reading[None]:
         cursor, syntax = self._cursor, self._syntax
@@ -94,12 +119,25 @@ class CallParser:
                 yield from self._read_calls(sign[0])
             elif sign.lastgroup == "framing":
                 cursor.at = sign.end()
+            elif sign.lastgroup == "thought":
+                self._open_thought(dict(syntax.thoughts)[sign[0]], sign.end())
             else:
-                self.place = self.place._replace(end_of_thought=sign[0])
-                self._give_content(sign.end())
-                self.place = self.place._replace(end_of_thought=None)
-                if sign.lastgroup == "thought":
-                    self.place = self.place._replace(end_of_thought=dict(syntax.thoughts)[sign[0]])
+                self._close_thought(sign.end())
+
+    def _open_thought(self, end_of_thought: str, after_mark: int) -> None:
+        self.place = self.place._replace(end_of_thought=end_of_thought)
+        if self.is_reasoning:
+            self._cursor.at, self._margin = after_mark, whitespace
+            self._blanks = ["\n\n"] * self._has_reasoned
+        else:
+            self._give_content(after_mark)
+
+    def _close_thought(self, after_mark: int) -> None:
+        if self.is_reasoning:
+            self._cursor.at, self._margin, self._blanks = after_mark, "\n", []
+        else:
+            self._give_content(after_mark)
+        self.place = self.place._replace(end_of_thought=None)
 
     def _read_calls(self, trigger: str) -> Reading[None]:
         cursor = self._cursor
@@ -119,7 +157,7 @@ class CallParser:
     def _read_list(self, form: CallFormat, name: str) -> Reading[None]:
         cursor, next_head = self._cursor, self._syntax.next_heads.get(form)
         while True:
-            self._calls.append(CallPiece(self._started, name))
+            self._parts.append(Part("call", "", self._started, name))
             self._started += 1
             if form.keyed:
                 ends = "|".join(filter(None, (form.closing, form.between)))
@@ -136,14 +174,18 @@ class CallParser:
 
     def _give_arguments(self, text: str) -> None:
         if text:
-            self._calls = self._calls or [CallPiece(self._started - 1, None)]
-            self._calls[-1].arguments += text
+            self._parts = self._parts or [Part("call", "", self._started - 1)]
+            self._parts[-1].text += text
 
     def _give_content(self, end: int) -> None:
         cursor = self._cursor
         text, cursor.at = self._shown[cursor.at : end].replace(_HIDDEN, ""), end
+        if text := text.lstrip(self._margin):
+            self._margin = ""
         if said := text.rstrip():
-            self._content += [*self._blanks, said]
+            kind: Kind = "reasoning" if self.is_reasoning else "content"
+            self._parts.append(Part(kind, "".join([*self._blanks, said])))
+            self._has_reasoned |= self.is_reasoning
             self._blanks, self._follows_call = [], False
             if not self.place.end_of_thought:
                 self.place = Place(is_start=False)

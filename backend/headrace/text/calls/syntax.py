@@ -1,4 +1,4 @@
-"""All that it takes to find one request's calls in an answer."""
+"""All that it takes to find the thought and one request's calls in an answer."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -8,7 +8,7 @@ import regex
 from pydantic import TypeAdapter
 
 from headrace.text.calls.choice import ToolChoice
-from headrace.text.calls.formats import BLANK, JSON_LIST, CallFormat, escaped, joined, optional
+from headrace.text.calls.formats import BLANK, JSON_LIST, CallFormat, escaped, joined
 from headrace.text.calls.learning import Spelling
 from headrace.text.calls.schemas import Parameters
 
@@ -24,6 +24,8 @@ class Place(NamedTuple):
     end_of_thought: str | None = None
     # Whether nothing but thoughts and blanks has come yet.
     is_start: bool = True
+    # Whether the prompt has closed a thought, as templates do to switch thinking off.
+    has_thought: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,26 +39,28 @@ class Syntax:
     functions: dict[str, dict[str, list[str]]]
     # The special tokens in all of the above, and their spellings.
     marks: dict[int, str]
+    # Whether the template shows the first of `thoughts`, which is then told apart from content.
+    shows_thought: bool
 
     @classmethod
-    def of(cls, choice: ToolChoice, spelling: Spelling, special_tokens: dict[int, str]) -> "Syntax":
-        formats, thoughts, framing = spelling.formats, spelling.thoughts, spelling.framing
-        if not choice.starts_free:
+    def of(
+        cls, choice: ToolChoice | None, spelling: Spelling, special_tokens: dict[int, str]
+    ) -> "Syntax":
+        formats = spelling.formats if choice else ()
+        if choice and not choice.starts_free:
             own = formats[0]
             if choice.answer is not None and not own.trigger:
                 own = JSON_LIST  # or an answer could pass for a call
-            # The grammar binds from the first token, so a thought that the prompt opened is empty.
-            before = optional("(?:" + "|".join(escaped(end) for _, end in thoughts) + ")")
-            trigger = own.trigger and before + own.trigger
-            own = replace(own, opening=before + own.opening, trigger=trigger, only_at_start=True)
-            formats, thoughts, framing = (own,), (), ()
+            formats = (replace(own, only_at_start=True),)
         has_raw_text = any(form.keyed and form.keyed.has_raw_text for form in formats)
         functions = {
             f.name: Parameters(f.parameters).kinds() if has_raw_text else {}
-            for f in choice.functions
+            for f in (choice.functions if choice else ())
         }
         marks = {token: text for token, text in special_tokens.items() if text in spelling.marks}
-        return cls(formats, thoughts, framing, functions, marks)
+        return cls(
+            formats, spelling.thoughts, spelling.framing, functions, marks, spelling.shows_thought
+        )
 
     @staticmethod
     @lru_cache(_CACHED_SYNTAXES)
@@ -67,10 +71,28 @@ class Syntax:
     def encoded(self) -> str:
         return _CODEC.dump_json(self).decode()
 
+    @property
+    def reasoning(self) -> tuple[str, str] | None:
+        return self.thoughts[0] if self.shows_thought else None
+
+    def is_reasoning(self, end_of_thought: str | None) -> bool:
+        return self.shows_thought and end_of_thought == self.thoughts[0][1]
+
+    def may_reason(self, place: Place) -> bool:
+        return self.shows_thought and place.is_start and not place.has_thought
+
     def place_after(self, prompt_end: str) -> Place:
-        """A template may open a thought itself."""
-        ends = (end for start, end in self.thoughts if prompt_end.rstrip().endswith(start))
-        return Place(next(ends, None))
+        """A template may open a thought itself, or close one."""
+        if not self.reasoning:
+            return Place()
+        (start, end), said = self.reasoning, prompt_end.rstrip()
+        return Place(end if said.endswith(start) else None, has_thought=said.endswith(end))
+
+    def place_within(self, turn: str) -> Place:
+        """After the start of an answer, which the request has given."""
+        start, end = self.thoughts[0]
+        is_open = self.shows_thought and turn.rfind(start) > turn.rfind(end)
+        return Place(end) if is_open else Place(is_start=False)
 
     @cached_property
     def first_heads(self) -> list[Any]:

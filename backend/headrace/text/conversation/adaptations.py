@@ -11,6 +11,7 @@ from dataclasses import replace
 from itertools import groupby, takewhile
 
 from headrace.text.conversation.messages import (
+    THOUGHT_KEYS,
     Call,
     Conversation,
     Json,
@@ -22,6 +23,7 @@ from headrace.text.conversation.messages import (
 from headrace.text.conversation.skeleton import KEYWORDS
 
 _OFFER = "You can call these functions:\n<tools>\n{}\n</tools>\nTo call one, answer with\n{}"
+_DOCUMENTS = "Use these documents to answer:\n<documents>\n{}\n</documents>"
 # Without it, a small model answers a result with the same call again. Left in earlier turns, it
 # would keep the model from calling anything for the next question.
 _AFTER_RESULTS = "Now put this result in plain words, unless you need another function."
@@ -33,10 +35,28 @@ def tools_as_text(conversation: Conversation, example: str) -> Conversation:
     """`example` is a call, as the model is to spell it."""
     if not conversation.tools:
         return conversation
-    offer = Message("system", _OFFER.format("\n".join(map(_json, conversation.tools)), example))
-    first, *rest = conversation.messages
-    opening = [_joined([first, offer])] if first.role == "system" else [offer, first]
-    return replace(conversation, messages=[*opening, *rest], tools=[])
+    offer = _OFFER.format("\n".join(map(_json, conversation.tools)), example)
+    return replace(_instructed(conversation, offer), tools=[])
+
+
+def documents_as_text(conversation: Conversation) -> Conversation:
+    if not conversation.documents:
+        return conversation
+    listed = _DOCUMENTS.format("\n".join(map(_json, conversation.documents)))
+    return replace(_instructed(conversation, listed), documents=[])
+
+
+def content_in_thought(conversation: Conversation) -> Conversation:
+    """For a template that has one place for both, beside calls."""
+
+    def merged(message: Message) -> Message:
+        if not (message.calls and message.content and message.others.get(THOUGHT_KEYS[0])):
+            return message
+        thought = f"{message.others[THOUGHT_KEYS[0]]}\n\n{message.content}"
+        others = message.others | dict.fromkeys(THOUGHT_KEYS, thought)
+        return replace(message, content=None, others=others)
+
+    return replace(conversation, messages=[merged(each) for each in conversation.messages])
 
 
 def complete_tools(conversation: Conversation) -> Conversation:
@@ -180,6 +200,12 @@ def alternating_roles(conversation: Conversation) -> Conversation:
         messages.append(_joined(list(run)))
         last_speaker = speaker
     return replace(conversation, messages=messages)
+
+
+def _instructed(conversation: Conversation, text: str) -> Conversation:
+    (first, *rest), added = conversation.messages, Message("system", text)
+    opening = [_joined([first, added])] if first.role == "system" else [added, first]
+    return replace(conversation, messages=[*opening, *rest])
 
 
 def _is_plain(name: str, schema: object) -> bool:

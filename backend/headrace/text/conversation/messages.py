@@ -7,9 +7,13 @@ from typing import Any
 
 from headrace import request_limits
 from headrace.errors import InvalidRequestError, bad_field, brief
-from headrace.validation import checked_text
+from headrace.validation import FLAG, checked_text
 
 Json = dict[str, Any]
+# Where a message may hold its thought. Each client and each template knows one or two of them.
+THOUGHT_KEYS = ("reasoning", "reasoning_content", "thinking")
+_VARIABLES = "chat_template_kwargs"
+_DOCUMENTS = '[{"title": "Mills", "text": "A mill grinds."}]'
 _MESSAGES = '[{"role": "user", "content": "Hello"}]'
 _TOOLS = '[{"type": "function", "function": {"name": "now", "parameters": {}}}]'
 
@@ -40,6 +44,10 @@ class Conversation:
     messages: list[Message]
     tools: list[Json] = field(default_factory=list)
     variables: Json = field(default_factory=dict)
+    documents: list[Json] = field(default_factory=list)
+    # Whether the prompt ends by opening an answer, or within the last message.
+    opens_answer: bool = True
+    continues: bool = False
 
 
 def function_of(tool: Json) -> Json:
@@ -58,7 +66,27 @@ def properties_of(function: Json) -> Json:
     return properties if isinstance(properties, dict) else {}
 
 
-def parse_messages(text: str) -> list[Message]:
+def parse_conversation(
+    messages_json: str, tools_json: str, variables_json: str, reserved: Collection[str]
+) -> Conversation:
+    messages, tools = _messages(messages_json), _tools(tools_json)
+    variables = _variables(variables_json)
+    documents = variables.pop("documents", None) or []
+    if not isinstance(documents, list) or not all(isinstance(each, dict) for each in documents):
+        raise bad_field("documents", documents, f"a list such as {_DOCUMENTS}")
+    request_limits.DOCUMENTS.check("documents", len(documents))
+    continues = FLAG("continue_final_message", variables.pop("continue_final_message", False))
+    opens = FLAG("add_generation_prompt", variables.pop("add_generation_prompt", not continues))
+    if continues and opens:
+        raise bad_field("add_generation_prompt", True, "false, since continue_final_message is set")
+    if continues and messages[-1].calls:
+        raise bad_field("continue_final_message", True, "false, since the last message has calls")
+    for key in variables.keys() & reserved:
+        raise InvalidRequestError(f"{_VARIABLES} cannot set {brief(key)}; leave it out", _VARIABLES)
+    return Conversation(messages, tools, variables, documents, opens, continues)
+
+
+def _messages(text: str) -> list[Message]:
     messages = _json("messages", text, _MESSAGES)
     if not isinstance(messages, list) or not messages:
         raise bad_field("messages", messages, f"a list that is not empty, such as {_MESSAGES}")
@@ -66,7 +94,7 @@ def parse_messages(text: str) -> list[Message]:
     return [_message(f"messages[{index}]", each) for index, each in enumerate(messages)]
 
 
-def parse_tools(text: str) -> list[Json]:
+def _tools(text: str) -> list[Json]:
     tools = _json("tools", text or "[]", _TOOLS)
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise bad_field("tools", tools, f"a list such as {_TOOLS}")
@@ -74,13 +102,11 @@ def parse_tools(text: str) -> list[Json]:
     return tools
 
 
-def parse_variables(text: str, reserved: Collection[str]) -> Json:
-    name, example = "chat_template_kwargs", '{"enable_thinking": false}'
-    variables = _json(name, text or "{}", example)
+def _variables(text: str) -> Json:
+    example = '{"enable_thinking": false}'
+    variables = _json(_VARIABLES, text or "{}", example)
     if not isinstance(variables, dict):
-        raise bad_field(name, variables, f"an object such as {example}")
-    for key in variables.keys() & reserved:
-        raise InvalidRequestError(f"{name} cannot set {brief(key)}; leave it out", name)
+        raise bad_field(_VARIABLES, variables, f"an object such as {example}")
     return variables
 
 
@@ -106,6 +132,9 @@ def _message(where: str, given: Any) -> Message:
         content = "\n".join(_part(f"{where}.content[{i}]", part) for i, part in enumerate(content))
     if content is not None or not calls:
         checked_text(f"{where}.content", content)
+    thoughts = [each for key in THOUGHT_KEYS if isinstance(each := others.get(key), str) and each]
+    if thoughts and role == "assistant":
+        others |= {key: thoughts[0] for key in THOUGHT_KEYS if not others.get(key)}
     call_id = _id(others.pop("tool_call_id", None))
     # OpenAI's newer name for the system, which most templates do not know.
     return Message("system" if role == "developer" else role, content, calls, call_id, others)

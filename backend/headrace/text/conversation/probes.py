@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 from headrace.text.conversation import adaptations as adapt
-from headrace.text.conversation.messages import Call, Conversation, Json, Message
+from headrace.text.conversation.messages import THOUGHT_KEYS, Call, Conversation, Json, Message
 from headrace.text.conversation.rendering import Renderer
 from headrace.text.conversation.skeleton import Skeleton
 
@@ -33,6 +33,8 @@ def _calling(*ids: str) -> list[Message]:
 
 
 _CALL, _RESULT = _calling(IDS[0])
+_THOUGHTFUL_CALL = replace(_CALL, content="Wait.", others=dict.fromkeys(THOUGHT_KEYS, "Hm."))
+_DOCUMENT = {"title": "Mills", "text": "A mill grinds."}
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,11 @@ def find_abilities(renderer: Renderer, tools: list[Json], example_call: str) -> 
     # An adaptation is needed if one of its probes fails after those above it.
     table: list[tuple[Adaptation, list[Conversation]]] = [
         (offer, [chat(_USER)]),
+        (adapt.documents_as_text, [replace(chat(_USER), documents=[_DOCUMENT])]),
         (adapt.complete_tools, [Conversation([_USER], tools and [_BARE_TOOL])]),
         (adapt.calls_as_text, [chat(_USER, _CALL, replace(_RESULT, content=""))]),
         (adapt.results_as_text, [chat(_USER, _CALL, _RESULT)]),
+        (adapt.content_in_thought, [chat(_USER, _THOUGHTFUL_CALL, _RESULT)]),
         (adapt.stray_results_as_text, [chat(_USER, _ANSWER, _RESULT)]),
         (adapt.one_call_a_turn, [chat(_USER, *_calling(*IDS))]),
         (adapt.short_ids, [chat(_USER, *_calling("call_" + "0" * 24))]),
@@ -91,6 +95,7 @@ def find_abilities(renderer: Renderer, tools: list[Json], example_call: str) -> 
             needed.append(adaptation)
     plainest: list[Adaptation] = [
         offer,
+        adapt.documents_as_text,
         adapt.calls_as_text,
         adapt.one_system_message,
         *[adapt.system_in_first_user] * (adapt.system_in_first_user in needed),

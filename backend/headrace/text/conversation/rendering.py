@@ -19,7 +19,7 @@ class Renderer:
     arguments_as_text: bool = False
     names_results: bool = False
 
-    def render(self, conversation: Conversation, opens_answer: bool = True) -> str:
+    def render(self, conversation: Conversation) -> str:
         """A template may raise anything."""
         names: dict[str | None, str] = {}
         messages = []
@@ -29,7 +29,9 @@ class Renderer:
         text = self.pretrained.apply_chat_template(
             messages,
             conversation.tools or ([] if self.lists_no_tools else None),
-            add_generation_prompt=opens_answer,
+            conversation.documents or None,
+            add_generation_prompt=conversation.opens_answer,
+            continue_final_message=conversation.continues,
             tokenize=False,
             **conversation.variables,
         )

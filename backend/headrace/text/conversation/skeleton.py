@@ -41,6 +41,7 @@ class Skeleton:
             conversation,
             messages=[self._message(f"messages[{i}]", each) for i, each in messages],
             tools=[self._tool(f"tools[{i}]", each) for i, each in enumerate(conversation.tools)],
+            documents=[self._document(each) for each in conversation.documents],
         )
 
     def missing_from(self, prompt: str) -> list[str]:
@@ -58,6 +59,11 @@ class Skeleton:
         calls = [Call(self._marker(place), {"a": self._marker(place)}, c.id) for c in message.calls]
         # Many templates leave out what was said beside a call, and their models learned it so.
         return replace(message, content=message.content and "Wait.", calls=tuple(calls))
+
+    def _document(self, document: Json) -> Json:
+        """Templates print its text, and by design not always its title."""
+        keys = ["text"] if "text" in document else document
+        return document | {key: self._marker("documents") for key in keys}
 
     def _tool(self, place: str, tool: Json) -> Json:
         function: Json = function_of(tool) | {"name": self._marker(place)}

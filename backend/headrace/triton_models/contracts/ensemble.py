@@ -27,6 +27,7 @@ def read_prompt(
     inputs: Mapping[str, Any], processor: InputProcessor, echo_prompt: bool
 ) -> PromptRequest:
     extras = ["num_cached_tokens"] if inputs.get("return_num_cached_tokens") else []
+    extras += ["reasoning_output"] * inputs.get("return_reasoning", False)
     if "num_top_log_probs" in inputs:
         extras.append("top_log_probs")
         extras += ["prompt_top_log_probs"] * inputs.get("return_prompt_log_probs", False)

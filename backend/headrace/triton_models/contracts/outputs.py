@@ -37,9 +37,15 @@ def token_arrays(opening: Opening, parts: Sequence[Delta]) -> Arrays:
 
 
 def text_arrays(
-    opening: Opening, parts: Sequence[Delta], texts: Mapping[int, str], tokenizer: Tokenizer
+    opening: Opening,
+    parts: Sequence[Delta],
+    texts: Mapping[int, str],
+    thoughts: Mapping[int, str],
+    tokenizer: Tokenizer,
 ) -> Arrays:
     arrays = {"text_output": _strings(texts[part.index] for part in parts)}
+    if "reasoning_output" in opening.extras:
+        arrays["reasoning_output"] = _strings(thoughts[part.index] for part in parts)
     if "top_log_probs" in opening.extras:
         arrays["top_log_probs"] = _strings(_described(part.rankings, tokenizer) for part in parts)
     prompt = parts[0].prompt_rankings

@@ -6,6 +6,7 @@ from typing import Any
 
 from headrace import request_limits
 from headrace.errors import about
+from headrace.triton_models.contracts.hints import HINTS, Hints
 from headrace.triton_models.contracts.tensors import (
     CANCEL_TICKETS,
     HEALTH_CHECK,
@@ -26,6 +27,7 @@ class RequestParameters:
     cancelled_tickets: list[str]
     # A health check, or a cancel: nothing is computed, and no queue refuses it.
     is_signal: bool
+    hints: Hints
 
     @classmethod
     def of(cls, request: Any) -> "RequestParameters":
@@ -34,9 +36,10 @@ class RequestParameters:
         cancelled = str(given.pop(CANCEL_TICKETS, ""))[: _MOST_TICKETS * (TICKET_LENGTH + 1)]
         tickets = [each[:TICKET_LENGTH] for each in cancelled.split()]
         is_signal = bool(given.pop(HEALTH_CHECK, False) or tickets)
+        hints = Hints.decode(given.pop(HINTS, None))
         request_limits.PARAMETERS.check("the request", len(given))
         # On /generate, Triton passes it on as it does any other key.
         timeout = given.pop("timeout", request.timeout())
         with about("timeout"):
             seconds = whole_number("timeout, in microseconds,", timeout, 0, 2**64 - 1) / 1e6
-        return cls(given, seconds or None, ticket, tickets, is_signal)
+        return cls(given, seconds or None, ticket, tickets, is_signal, hints)

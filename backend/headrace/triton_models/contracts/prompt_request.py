@@ -1,7 +1,7 @@
 """One prompt of a Triton request, whichever contract it came by."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from headrace.engine.input_processor import InputProcessor
 from headrace.engine.request import Request
@@ -9,7 +9,7 @@ from headrace.errors import about
 from headrace.sampling_params import SamplingParams
 from headrace.text.calls.choice import ToolChoice
 from headrace.text.incremental import CONTEXT_TOKENS
-from headrace.text.tokenizer import Tokenizer
+from headrace.triton_models.contracts.hints import NO_HINTS, Hints
 from headrace.triton_models.transport.relay import ContractName, Opening
 
 
@@ -26,29 +26,43 @@ class PromptRequest:
     keeps_tokens: bool = True
     contract: ContractName = "ensemble"
     tool_choice: ToolChoice | None = None
+    hints: Hints = NO_HINTS
 
     @property
     def has_grammar(self) -> bool:
-        return bool(self.tool_choice or self.params.structured_outputs)
+        has_budget = self.params.thinking_token_budget is not None
+        return bool(self.tool_choice or self.params.structured_outputs or has_budget)
+
+    @property
+    def _is_parsed(self) -> bool:
+        return bool(self.hints.wants_parts or self.tool_choice or "reasoning_output" in self.extras)
+
+    def with_hints(self, hints: Hints) -> "PromptRequest":
+        params = self.params
+        if hints.effort == "none":  # also for a template that has no switch
+            params = replace(params, thinking_token_budget=0)
+        return replace(self, params=params, hints=hints)
 
     def constrain(self, processor: InputProcessor, request: Request, opening: Opening) -> None:
-        if self.tool_choice:
-            guide = processor.constrain_calls(request, self.tool_choice)
-            opening.calls = guide.calls.syntax.encoded, guide.place.end_of_thought
-        elif self.params.structured_outputs:
-            with about(
-                "guided_decoding_guide" if self.contract == "ensemble" else "structured_outputs"
-            ):
-                processor.constrain(request, self.params.structured_outputs)
+        may_think = self._is_parsed or self.params.thinking_token_budget is not None
+        place = processor.place_of(request, self.hints.continues) if may_think else None
+        guide = "guided_decoding_guide" if self.contract == "ensemble" else "structured_outputs"
+        with about("tools" if self.tool_choice else guide):
+            syntax = processor.constrain(request, self.tool_choice, place)
+        if syntax and place:
+            opening.syntax = syntax.encoded, place
 
-    def opening(self, tokenizer: Tokenizer | None, batch_index: int | None) -> Opening:
-        echo = self.echo
+    def opening(
+        self, processor: InputProcessor, request: Request, batch_index: int | None
+    ) -> Opening:
+        echo, prompt, tokenizer = self.echo, request.prompt, processor.tokenizer
         if isinstance(echo, bool):
-            echo = tokenizer.decode(list(self.prompt)) if echo and tokenizer else ""
-        return Opening(
-            prompt_tokens=len(self.prompt),
-            first_token=self.prompt[0],
-            prompt_end=list(self.prompt[-CONTEXT_TOKENS:]),
+            skips = self.params.skip_special_tokens
+            echo = tokenizer.backend.decode(prompt.tolist(), skips) if echo and tokenizer else ""
+        opening = Opening(
+            prompt_tokens=len(prompt),
+            first_token=prompt[0],
+            prompt_end=prompt[-CONTEXT_TOKENS:].tolist(),
             echo=echo,
             stream=self.stream,
             stop=list(self.params.stop),
@@ -57,4 +71,10 @@ class PromptRequest:
             extras=self.extras,
             contract=self.contract,
             batch_index=batch_index,
+            skip_special_tokens=self.params.skip_special_tokens,
+            wants_parts=bool(self.hints.wants_parts or self.tool_choice),
         )
+        if self._is_parsed and processor.syntax.reasoning:
+            place = processor.place_of(request, self.hints.continues)
+            opening.syntax = processor.syntax.encoded, place
+        return opening

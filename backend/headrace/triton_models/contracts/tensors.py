@@ -76,6 +76,11 @@ GENERATION_INPUTS = (
         "INT32",
         "Send `top_log_probs`, with this many top logprobs; from 0 to 100.",
     ),
+    _one(
+        "return_reasoning",
+        "BOOL",
+        "A thought comes in `reasoning_output` and not in the text, and a guide binds after it.",
+    ),
     _one("return_num_cached_tokens", "BOOL", "Send `num_cached_tokens`."),
     _one(
         "guided_decoding_guide_type",
@@ -119,6 +124,7 @@ TOKEN_OUTPUTS = (
 OUTPUTS = (
     TEXT_OUTPUT,
     *TOKEN_OUTPUTS,
+    _list("reasoning_output", "STRING", "`[S]`. The thought; only with `return_reasoning`."),
     _list("top_log_probs", "STRING", "`[S]`. JSON; only with `num_top_log_probs`."),
     _list(
         "prompt_top_log_probs",

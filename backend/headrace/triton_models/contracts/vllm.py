@@ -22,9 +22,7 @@ _IDLE_VALUES = {
     "length_penalty": 1,
     "lora_name": None,
     "prompt_logprobs": None,
-    "skip_special_tokens": True,
     "spaces_between_special_tokens": True,
-    "truncate_prompt_tokens": None,
     "use_beam_search": False,
 }
 _TEXT_FIELDS = [name for name, field in FIELDS.items() if field.kind is str]

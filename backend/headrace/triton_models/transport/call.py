@@ -74,6 +74,12 @@ class TritonCall:
             self._calls.remove(self)
             send(self._sender, [], error, closes=True)
 
+    def tell(self, text: str) -> None:
+        """Ends a call that has sent nothing, with this for its text."""
+        opening = Opening(0, 0, [], text, False, [], 0, 1, [], "ensemble")
+        relay = Relay(self.key, opening, [Delta(0, finish_reason="stop")], last=True)
+        self._transmit(relay, [], closes=True)
+
     def cancel(self) -> None:
         """For any thread."""
         self.is_abandoned = True

@@ -51,9 +51,11 @@ class Opening:
     # None unless the request has several prompts.
     batch_index: int | None = None
     cached_tokens: int = 0
-    # For an answer that is read for tool calls: their syntax, and what closes a thought that the
-    # prompt has opened.
-    calls: tuple[str, str | None] | None = None
+    skip_special_tokens: bool = True
+    # Whether each text is to be an AnswerPiece.
+    wants_parts: bool = False
+    # For an answer that is read for a thought or calls: their Syntax, and the Place of its start.
+    syntax: tuple[str, tuple[str | None, bool, bool]] | None = None
 
 
 @dataclass

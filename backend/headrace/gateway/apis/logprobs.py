@@ -39,11 +39,11 @@ class ForCompletion:
             self._offset += len(next(found, ""))
         return _columns(rankings, offsets)
 
-    def of_output(self, rankings: Sequence[TokenEntries]) -> Json:
+    def of_output(self, rankings: Sequence[TokenEntries], skips_special: bool) -> Json:
         offsets = []
         for ranking in rankings:
             offsets.append(self._offset)
-            if not ranking[0].get("special"):  # which the text leaves out
+            if not (skips_special and ranking[0].get("special")):
                 self._offset += len(self._decoder.decode(bytes(ranking[0]["bytes"])))
         return _columns(rankings, offsets)
 

@@ -2,24 +2,37 @@
 
 import json
 from collections import defaultdict
-from typing import Any
+from typing import Any, ClassVar
 
 from headrace import request_limits
 from headrace.errors import about
-from headrace.gateway.bodies import CompletionBody, Json
+from headrace.gateway.apis.choices import ChoicesJob, finish_reason
+from headrace.gateway.apis.logprobs import ForCompletion
+from headrace.gateway.bodies import Count, GenerationBody, Json, TopCount
 from headrace.gateway.errors import refusal
-from headrace.gateway.job import Job, finish_reason
-from headrace.gateway.logprobs import ForCompletion
 from headrace.gateway.output_formats import output_format_of
+from headrace.triton_models.contracts.hints import HINTS, Hints
 from headrace_client import Completion
 
 
-class CompletionJob(Job):
+class CompletionBody(GenerationBody):
+    idle_values: ClassVar[Json] = GenerationBody.idle_values | {"suffix": ""}
+    hints = ("request_id", "user")
+
+    prompt: Any
+    max_tokens: Count = 16
+    best_of: int | None = None
+    echo: bool = False
+    logprobs: TopCount | None = None
+    add_special_tokens: bool = True
+
+
+class CompletionJob(ChoicesJob):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, body: CompletionBody) -> None:
-        super().__init__(body, output_format_of(body))
+        super().__init__(body, output_format_of(body), {})
         if body.best_of not in (None, 1, body.n):
             raise refusal("best_of", body.best_of, "n or left out, since nothing else is supported")
         self._n, self._echo, self._has_logprobs = body.n, body.echo, body.logprobs is not None
@@ -27,12 +40,16 @@ class CompletionJob(Job):
         if len(self._prompts) > 1:
             self._check_repeated_settings()
         are_texts = isinstance(self._prompts[0], str)
+        # A whole text is echoed from here, to the letter; all else needs Triton's tokenizer.
+        self._echoes_here = are_texts and body.truncate_prompt_tokens is None
+        self._skips_special = body.skip_special_tokens is not False
         self.inputs |= {
             "text_input" if are_texts else "input_ids": self._prompts,
             "num_top_log_probs": body.logprobs,
             "return_prompt_log_probs": body.echo and self._has_logprobs,
-            # A text is echoed from here, to the letter; ids need Triton's tokenizer.
-            "exclude_input_in_output": are_texts or not body.echo,
+            "exclude_input_in_output": self._echoes_here or not body.echo,
+            "return_num_cached_tokens": True,
+            HINTS: Hints(add_special_tokens=body.add_special_tokens).encode(),
         }
         self.field_names |= {"text_input": "prompt", "input_ids": "prompt"}
         self._logprobs: dict[int, ForCompletion] = {}
@@ -65,12 +82,12 @@ class CompletionJob(Job):
         index, prompt = piece.batch_index * self._n + piece.index, self._prompts[piece.batch_index]
         echoes = self._echo and index not in self._logprobs
         counter = self._logprobs.get(index) or self._logprobs.setdefault(index, ForCompletion())
-        text = prompt + piece.text if echoes and isinstance(prompt, str) else piece.text
+        text = prompt + piece.text if echoes and self._echoes_here else piece.text
         logprobs = None
         if self._has_logprobs:
             rankings = self._prompt_rankings[piece.batch_index]
             before = counter.of_prompt(rankings, text) if echoes else {}
-            after = counter.of_output(piece.top_logprobs)
+            after = counter.of_output(piece.top_logprobs, self._skips_special)
             logprobs = {name: before.get(name, []) + column for name, column in after.items()}
         return {
             "index": index,

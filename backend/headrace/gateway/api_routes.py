@@ -1,0 +1,123 @@
+"""The routes of OpenAI's, Anthropic's and vLLM's APIs."""
+
+import time
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from datetime import datetime, timezone
+from importlib.metadata import version
+
+from headrace.errors import brief
+from headrace.gateway.apis import tokenization
+from headrace.gateway.apis.chat import ChatBody, ChatJob
+from headrace.gateway.apis.completions import CompletionBody, CompletionJob
+from headrace.gateway.apis.messages import CountJob, MessagesJob
+from headrace.gateway.apis.messages_request import CountBody, MessagesBody
+from headrace.gateway.apis.response_store import ResponseStore
+from headrace.gateway.apis.responses import ResponsesJob
+from headrace.gateway.apis.responses_request import ResponsesBody
+from headrace.gateway.bodies import Json, json_object, parse
+from headrace.gateway.errors import ApiError
+from headrace.gateway.exchange import Exchange
+from headrace.gateway.job import Job
+from headrace.gateway.pipeline import Pipeline, Ticket
+from headrace.gateway.settings import Settings
+from headrace.gateway.uploads import Uploads
+
+MODELS, RESPONSES = "/v1/models", "/v1/responses"
+JobReader = Callable[[Json], Job]
+
+
+class ApiRoutes:
+    def __init__(self, settings: Settings, pipeline: Pipeline, uploads: Uploads) -> None:
+        self._settings, self._pipeline, self._uploads = settings, pipeline, uploads
+        self._started_at, self._version = int(time.time()), version("headrace")
+        self._store = store = ResponseStore()
+        # By the path that takes a POST.
+        self.readers: dict[str, JobReader] = {
+            "/v1/chat/completions": _chat_job,
+            "/v1/completions": _completion_job,
+            RESPONSES: lambda given: ResponsesJob(parse(ResponsesBody, given), store),
+            "/v1/messages": lambda given: MessagesJob(parse(MessagesBody, given)),
+            "/v1/messages/count_tokens": lambda given: CountJob(parse(CountBody, given)),
+            "/tokenize": tokenization.tokenize_job,
+            "/detokenize": tokenization.detokenize_job,
+            "/invocations": _either_job,
+        }
+
+    async def models(self, exchange: Exchange) -> None:
+        card = await self._card(exchange, "")
+        listing: Json = {"object": "list", "data": [card]}
+        if exchange.dialect == "anthropic":
+            listing |= {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
+        await exchange.send_json(listing)
+
+    async def model(self, exchange: Exchange) -> None:
+        name = exchange.request.path.removeprefix(MODELS + "/")
+        await exchange.send_json(await self._card(exchange, name))
+
+    async def version(self, exchange: Exchange) -> None:
+        await exchange.send_json({"version": self._version})
+
+    async def stored_response(self, exchange: Exchange) -> None:
+        name = exchange.request.path.removeprefix(RESPONSES + "/")
+        if exchange.request.method == "DELETE":
+            self._store.remove(name)
+            await exchange.send_json({"id": name, "object": "response.deleted", "deleted": True})
+        else:
+            body = self._store.response(name, "response_id")
+            await exchange.send(body, 200, {"Content-Type": "application/json"})
+
+    async def answer(self, read: JobReader, exchange: Exchange) -> None:
+        pipeline, uploads = self._pipeline, self._uploads
+        pipeline.check_room()
+        async with uploads.received(exchange.request) as raw, pipeline.admitted() as ticket:
+            job = await uploads.parsed(lambda raw: read(json_object(raw)), raw)
+            raw.clear()
+            job.model, exchange.failure_events = self._known(job.model), job.failure_events
+            with uploads.holding(job.recalled_bytes):
+                await pipeline.see_through(self._send_answers(exchange, job, ticket))
+
+    async def _send_answers(self, exchange: Exchange, job: Job, ticket: Ticket) -> None:
+        if ticket.is_abandoned:
+            return
+        async with aclosing(job.answers(self._pipeline.client, ticket)) as answers:
+            async for answer in answers:
+                ticket.note_answer()
+                with suppress(ConnectionResetError):
+                    if not ticket.is_abandoned:
+                        await (exchange.send_event if job.streams else exchange.send_json)(answer)
+        if job.streams and job.end_of_stream and not ticket.is_abandoned:
+            await exchange.send_events(job.end_of_stream)
+
+    def _known(self, name: str) -> str:
+        """Clients of Triton's own OpenAI front end name the Triton model."""
+        served = self._settings.model_name
+        if name not in ("", served, self._settings.triton_model):
+            message = f"model is {brief(name)}, but this server has {served!r}; use that name,"
+            message += " or start the server with --served-model-name"
+            raise ApiError(message, "model", 404, "model_not_found")
+        return name or served
+
+    async def _card(self, exchange: Exchange, name: str) -> Json:
+        card: Json = {"id": self._known(name), "object": "model", "created": self._started_at}
+        card |= {"owned_by": "headrace", "max_model_len": await self._pipeline.max_model_len()}
+        if exchange.dialect == "anthropic":
+            created = datetime.fromtimestamp(self._started_at, timezone.utc).isoformat()
+            card |= {"type": "model", "display_name": card["id"], "created_at": created}
+            card |= {"lifecycle": "active", "max_input_tokens": card["max_model_len"]}
+        return card
+
+
+def _chat_job(given: Json) -> Job:
+    return ChatJob(parse(ChatBody, given))
+
+
+def _completion_job(given: Json) -> Job:
+    return CompletionJob(parse(CompletionBody, given))
+
+
+def _either_job(given: Json) -> Job:
+    """SageMaker has one route for both."""
+    if not given.keys() & {"messages", "prompt"}:
+        raise ApiError("the body has neither messages nor prompt; send one of them")
+    return _chat_job(given) if "messages" in given else _completion_job(given)

@@ -1,0 +1,1 @@
+"""The APIs that clients speak, each translated to a Job and back."""
