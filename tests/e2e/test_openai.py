@@ -252,7 +252,7 @@ BAD_CHATS = [
     ({"messages": [{"role": "pirate", "content": ""}]}, "messages", "bad role"),
     ({"top_logprobs": 2}, "top_logprobs", "unless logprobs is true"),
     ({"audio": {"voice": "x"}}, "audio", "audio is not supported; leave it out"),
-    ({"store": True}, "store", "store is True"),
+    ({"modalities": ["audio"]}, "modalities", "modalities is ['audio']"),
     ({"response_format": {"type": "xml"}}, "response_format.type", "is 'xml'"),
     ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "is missing"),
     ({"response_format": BAD_SCHEMA}, "response_format.json_schema", "colour"),

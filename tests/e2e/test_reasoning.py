@@ -8,6 +8,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from headrace import LLM, SamplingParams, StructuredOutputsParams
+from headrace.scheduling.costs import StepCosts
 from tests.e2e.conftest import served
 from tests.support.agent import ANSWER, ASKING, KNOWING, LOOKING, NO_BLANKS, agent_llama
 from tests.support.tool_calls import NOW, WEATHER
@@ -148,13 +149,15 @@ def test_tritons_routes_give_the_thought_apart_only_if_asked(agent):
     assert "".join(each.text for each in pieces) == ANSWER
 
 
-def test_a_budget_gives_the_same_with_drafts_in_the_library(tmp_path):
+def test_a_budget_gives_the_same_with_drafts_in_the_library(tmp_path, monkeypatch):
+    # As on a large model; on a tiny one, drafts never pay.
+    monkeypatch.setattr(StepCosts, "seconds", lambda self, work: 10 * work.steps + work.tokens / 2)
     form = StructuredOutputsParams(choice=["no"])
     params = SamplingParams(thinking_token_budget=41, structured_outputs=form, max_tokens=60)
     llm = LLM(agent_llama(tmp_path), speculative="ngram", max_model_len=256)
     [result] = llm.generate("Hi[dwell]", params)
     assert result.text == "<think>" + "Hm, hm" * 20 + "Hm</think>\n\nno"
-    assert llm.engine.stats().draft_tokens > 0
+    assert llm.engine.stats().accepted_draft_tokens > 0
 
 
 @pytest.mark.slow

@@ -49,7 +49,12 @@ class ApiError(Exception):
         usual = "invalid_request_error" if status < 500 else "api_error"
         # Clients shorten their history when they read these words.
         message = "prompt is too long: " * (self.code == CONTEXT_LENGTH_EXCEEDED) + str(self)
-        error = {"type": _ANTHROPIC_TYPES.get(status, usual), "message": message}
+        error: dict[str, Any] = {"type": _ANTHROPIC_TYPES.get(status, usual), "message": message}
+        if self.param == "thread":  # its SDK then sends whole conversations instead
+            error["details"] = {
+                "error_code": "thread_unsupported_request",
+                "unsupported": ["thread"],
+            }
         return status, {"type": "error", "error": error}
 
     def _for_openai(self) -> tuple[int, dict[str, Any]]:

@@ -1,6 +1,8 @@
 """Other people's clients run in .venv-clients, and are kept from reaching beyond this machine."""
 
 import os
+import select
+import socket
 import subprocess
 from pathlib import Path
 
@@ -44,3 +46,33 @@ def outside(programs, tmp_path):
     path = os.pathsep.join([str(tmp_path), str(programs), os.environ["PATH"]])
     variables = _QUIET | {"PATH": path, "HF_DATASETS_CACHE": str(tmp_path / "datasets")}
     return lambda *command: run(command, tmp_path, **variables)
+
+
+@pytest.fixture
+def alone(programs, tmp_path):
+    """Like `outside`, with an empty home and no variable of ours but those given.
+
+    A program that is not Python's has a proxy on loopback for its guard, which must stay unused.
+    """
+    (home := tmp_path / "home").mkdir()
+
+    def run_alone(*command, **variables):
+        with socket.create_server(("127.0.0.1", 0)) as proxy:
+            address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+            variables |= dict.fromkeys(("ALL_PROXY", "HTTP_PROXY", "HTTPS_PROXY"), address)
+            variables |= {name: _QUIET[name] for name in ("DO_NOT_TRACK", "NO_PROXY", "PYTHONPATH")}
+            variables |= {"HOME": str(home), "PATH": f"{programs}{os.pathsep}{os.defpath}"}
+            done = subprocess.run(
+                command,
+                cwd=home,
+                env=variables,
+                input="",
+                capture_output=True,
+                text=True,
+                timeout=200,
+            )
+            assert not select.select([proxy], [], [], 0)[0], proxy.accept()[0].recv(200)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run_alone

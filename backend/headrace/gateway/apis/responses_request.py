@@ -95,7 +95,7 @@ class _Call(Lenient):
 
 
 class _Output(Lenient):
-    call_id: str
+    call_id: str | None = None
     output: Any
 
 
@@ -180,7 +180,7 @@ class ResponsesRequest:
             text = _text(output.output, f"{where}.output")
             self._messages.append({"role": "tool", "tool_call_id": output.call_id, "content": text})
         elif kind == "additional_tools":
-            self.toolbox.add(validated(_MoreTools, item, where).tools, f"{where}.tools")
+            self.toolbox.update(validated(_MoreTools, item, where).tools, f"{where}.tools")
         elif not _HOSTED.fullmatch(kind):
             raise refusal(f"{where}.type", kind, _ITEMS)
 

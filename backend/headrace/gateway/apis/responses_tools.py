@@ -73,6 +73,11 @@ class Toolbox:
                 taken.append(given)
         return taken
 
+    def update(self, tools: list[Any], where: str) -> None:
+        """These replace earlier ones of the same names."""
+        self.add(tools, where)
+        self.functions = [*{function.name: function for function in self.functions}.values()]
+
     def _add_function(self, tool: _Tool, declared: Declared, where: str) -> None:
         request_limits.TOOLS.check("tools", len(self.functions) + 1)
         name = flat_name(declared.name, declared.namespace)
