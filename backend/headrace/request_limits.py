@@ -26,6 +26,7 @@ PROMPT = Limit(8 * 2**20, "bytes", "One prompt, with its messages and tools. A t
 MESSAGES = Limit(10_000, "messages", "A chat")
 TOOLS = Limit(1024, "functions", "`tools`")
 DOCUMENTS = Limit(10_000, "documents", "`documents`")
+METADATA = Limit(16, "keys", "`metadata` of a response")
 STOP_STRINGS = Limit(128, "strings", "`stop`")
 WORDS = Limit(4096, "entries", "`bad_words`, `embedding_bias_words` or `stop_token_ids`")
 PHRASE = Limit(256, "characters", "One stop string or word, or `cache_salt`")

@@ -108,9 +108,13 @@ def test_stop_reasons_a_begun_answer_and_a_format(client):
     assert told(cut) == [LOOKING, ("weather", {}), "max_tokens"]
     begun = [user("Hi"), {"role": "assistant", "content": "It"}]
     assert told(send(client, begun)) == [" is sunny.", "end_turn"]
+    cut_off = {"role": "assistant", "content": [{"type": "thinking", "thinking": "Now"}]}
+    assert told(send(client, [user("sunny"), cut_off], **THINKING)) == [KNOWING, ANSWER, "end_turn"]
     form = {"format": {"type": "json_schema", "schema": {"const": 7}}}
     formed = send(client, "sunny", output_config=form, extra_body=NO_BLANKS, **THINKING)
     assert told(formed) == [KNOWING, "7", "end_turn"]
+    with pytest.raises(anthropic.BadRequestError, match="the last message begins the answer"):
+        send(client, begun, output_config=form)
 
 
 @pytest.mark.parametrize("choice", [{"type": "any"}, {"type": "tool", "name": "now"}])

@@ -69,7 +69,7 @@ def test_an_effort_of_none_switches_thinking_off_even_with_no_switch(agent):
     assert switched.usage.completion_tokens == 2
     # With tools, this template takes no notice of its switch.
     closed = chat(agent, "dwell", reasoning_effort="none", tools=[NOW])
-    assert (outcome(closed), closed.usage.completion_tokens) == (outcome(switched), 4)
+    assert (outcome(closed), closed.usage.completion_tokens) == (outcome(switched), 6)
     assert outcome(chat(agent, "sunny", reasoning_effort="high"))[0] == KNOWING
 
 
@@ -156,7 +156,7 @@ def test_a_budget_gives_the_same_with_drafts_in_the_library(tmp_path, monkeypatc
     params = SamplingParams(thinking_token_budget=41, structured_outputs=form, max_tokens=60)
     llm = LLM(agent_llama(tmp_path), speculative="ngram", max_model_len=256)
     [result] = llm.generate("Hi[dwell]", params)
-    assert result.text == "<think>" + "Hm, hm" * 20 + "Hm</think>\n\nno"
+    assert result.text == "<think>" + "Hm, hm" * 20 + "Hm\n</think>\n\nno"
     assert llm.engine.stats().accepted_draft_tokens > 0
 
 
@@ -168,6 +168,12 @@ def test_smollm3_thinks_within_a_budget_and_then_keeps_to_a_schema():
         thought, content, _, reason = outcome(answer)
         assert "Norway" in thought and (json.loads(content)["city"], reason) == ("Oslo", "stop")
         assert 20 <= answer.usage.completion_tokens_details.reasoning_tokens <= 24
+        for most in (0, 8):
+            brief = [{"role": "system", "content": "Be brief."}, user("2+2?")]
+            _, content, _, reason = outcome(
+                chat(triton, brief, thinking_token_budget=most, max_tokens=40)
+            )
+            assert "4" in content and "think>" not in content and reason == "stop"
         plain = chat(triton, question, reasoning_effort="none", max_tokens=12)
         assert outcome(plain)[0] is None and "Oslo" in outcome(plain)[1]
         called = chat(triton, ASKING, tools=[WEATHER], tool_choice="required", **budget)

@@ -130,6 +130,10 @@ def test_a_response_that_has_gone_is_a_404(agent):
     first = responses.create(model="", input="sunny")
     second = responses.create(model="", input="sunny", previous_response_id=first.id)
     assert responses.retrieve(first.id) == first and len(first.id) > 40
+    with pytest.raises(openai.NotFoundError, match="not supported"):
+        responses.input_items.list(first.id)
+    with pytest.raises(openai.BadRequestError, match="has no events"):
+        responses.retrieve(first.id, stream=True)
     responses.delete(first.id)
     unstored = responses.create(model="", input="sunny", store=False)
     for name in (first.id, second.id, unstored.id, "resp_0"):
@@ -149,6 +153,8 @@ PICTURE = {"role": "user", "content": [{"type": "input_image", "image_url": "dat
         ({"tools": [{"type": "function"}]}, "tools[0].name"),
         ({"input": [PICTURE]}, "input[0].content[0].type"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id"),
+        ({"input": [{"role": "user", "content": [{"type": "text"}]}]}, "input[0].content[0].text"),
+        ({"metadata": dict.fromkeys(range(17), "")}, "metadata"),
         ({"input": []}, "input"),
         ({"background": True}, "background"),
         ({"max_output_token": 5}, "max_output_token"),

@@ -62,7 +62,7 @@ class Caller:
     def follow(self, guide, text):
         """The constraint after that text, or None if it bans a part of it."""
         constraint = guide.start()
-        for token in self.tokenizer.encode(text):
+        for token in self.tokenizer.encode(text) if isinstance(text, str) else text:
             if not self.allowed(constraint)[token]:
                 return None
             constraint.accept(token)

@@ -1,6 +1,7 @@
 """Thoughts in each template's own marks: read apart, held to a budget, and taken back."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -38,6 +39,13 @@ def marks(caller):
     return start, end + new_turn + header, end + (new_turn or "\n")
 
 
+def accepts(caller, guide, text):
+    """Where marks are plain text, no token may run from one into the next."""
+    every = map(re.escape, (*caller.syntax.reasoning, *caller.syntax.framing))
+    pieces = re.split(f"({'|'.join(every)})", text)
+    return caller.accepts(guide, [t for piece in pieces for t in caller.tokenizer.encode(piece)])
+
+
 def test_a_thought_comes_apart_whoever_opens_it_and_its_tokens_are_counted(caller):
     start, to_text, _ = marks(caller)
     thought, encode = f"\n{THOUGHT}\n", caller.tokenizer.encode
@@ -56,11 +64,18 @@ def test_a_thought_that_is_cut_short_is_no_answer_and_a_later_one_is_text(caller
     assert (later.reasoning, later.reasoning_tokens) == ("", 0) and "it" in later.content
 
 
+def test_only_the_begun_answer_can_leave_a_thought_open(caller):
+    start, end = caller.syntax.reasoning
+    within = caller.syntax.place_within
+    assert within(f"What is {start}?<|bot|>It is", len("It is")) == Place(is_start=False)
+    assert within(f"Hi<|bot|>{start}\nSo", len("So")) == Place(end)
+
+
 def test_a_schema_binds_after_the_thought_or_from_the_start(caller):
     start, to_text, _ = marks(caller)
     guide, answer = caller.after_thought(caller.structure(json=SCHEMA)), '{"a": 1}'
-    assert caller.accepts(guide, answer)
-    assert caller.accepts(guide, start + THOUGHT + to_text + answer)
+    assert accepts(caller, guide, answer)
+    assert accepts(caller, guide, start + THOUGHT + to_text + answer)
     for wrong in (
         "Sure",
         start + THOUGHT,
@@ -68,9 +83,11 @@ def test_a_schema_binds_after_the_thought_or_from_the_start(caller):
         start + THOUGHT + to_text + '{"a": 2}',
         start + THOUGHT + to_text + start + to_text + answer,
     ):
-        assert not caller.accepts(guide, wrong), wrong
+        assert not accepts(caller, guide, wrong), wrong
     opened = caller.after_thought(caller.structure(json=SCHEMA), is_open=True)
-    assert caller.accepts(opened, THOUGHT + to_text + answer) and not caller.accepts(opened, answer)
+    assert accepts(caller, opened, THOUGHT + to_text + answer) and not accepts(
+        caller, opened, answer
+    )
 
 
 def test_no_token_carries_text_past_the_end_of_a_thought(caller):
@@ -97,7 +114,7 @@ def test_a_call_binds_after_the_thought(caller, is_forced):
         for a in (1, 2)
     )
     good, bad = good.replace(empty, ""), bad.replace(empty, "")
-    assert caller.accepts(guide, good) and not caller.accepts(guide, bad)
+    assert accepts(caller, guide, good) and not accepts(caller, guide, bad)
     assert caller.parts(calls.calls.syntax, Place(), good).reasoning == THOUGHT
     content, read, are_whole = caller.read(calls, good)
     assert (content, loaded(read), are_whole) == ("", [("go", {"a": 1})], True)
@@ -113,10 +130,13 @@ def test_a_budget_closes_the_thought_and_no_other_opens(caller, budget):
         allowed = caller.allowed(constraint)
         ids.append(word if allowed[word] else int(*np.flatnonzero(allowed)))
         constraint.accept(ids[-1])
-    assert said == start + " more" * budget + end
+    assert said == start + (" more" * budget or "\n") + "\n" + end
     assert caller.parts(caller.syntax, Place(), ids).reasoning_tokens == budget
     assert caller.allowed(constraint)[[word, END]].all()
-    assert caller.follow(caller.after_thought(None, True, 0, False), end + start) is None
+    *opening, last = caller.tokenizer.encode(start)
+    for token in opening:
+        constraint.accept(token)
+    assert not caller.allowed(constraint)[last]
 
 
 @pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 # Below this, dividing by the temperature is greedy decoding with a risk of overflow.
 _GREEDY_TEMPERATURE = 1e-5
 # How far back to look for a thought that a request has left open.
-_LONGEST_BEGUN_ANSWER = 2**15
+_LONGEST_BEGUN_ANSWER, _TOKENS_A_LETTER = 2**15, 4
 
 
 def checked_token_ids(where: str, token_ids: Iterable[int], vocab_size: int) -> "array[int]":
@@ -178,13 +178,12 @@ class InputProcessor:
 
         return ThoughtMarks(self._call_guides.vocabulary, self.syntax)
 
-    def place_of(self, request: Request, continues: bool = False) -> Place:
-        """Where the prompt leaves the answer. It `continues` one that the request has begun."""
-        end = request.prompt[-(_LONGEST_BEGUN_ANSWER if continues else CONTEXT_TOKENS) :].tolist()
-        text = self.text_for("reasoning").backend.decode_batch([end], skip_special_tokens=False)[0]
-        if not continues:
-            return self.syntax.place_after(text)
-        return self.syntax.place_within(text.rpartition(self._spelling.end_of_turn or "\0")[2])
+    def place_of(self, request: Request, begun: int = 0) -> Place:
+        """Where the prompt leaves the answer, of which the request has `begun` so many letters."""
+        most = min(CONTEXT_TOKENS + _TOKENS_A_LETTER * max(begun, 0), _LONGEST_BEGUN_ANSWER)
+        backend, end = self.text_for("reasoning").backend, request.prompt[-most:].tolist()
+        [text] = backend.decode_batch([end], skip_special_tokens=False)
+        return self.syntax.place_within(text, begun) if begun else self.syntax.place_after(text)
 
     def constrain(
         self, request: Request, tools: ToolChoice | None = None, place: Place | None = None

@@ -16,7 +16,7 @@ from headrace.gateway.apis.response_store import ResponseStore
 from headrace.gateway.apis.responses import ResponsesJob
 from headrace.gateway.apis.responses_request import ResponsesBody
 from headrace.gateway.bodies import Json, json_object, parse
-from headrace.gateway.errors import ApiError
+from headrace.gateway.errors import ApiError, refusal
 from headrace.gateway.exchange import Exchange
 from headrace.gateway.job import Job
 from headrace.gateway.pipeline import Pipeline, Ticket
@@ -59,7 +59,13 @@ class ApiRoutes:
         await exchange.send_json({"version": self._version})
 
     async def stored_response(self, exchange: Exchange) -> None:
-        name = exchange.request.path.removeprefix(RESPONSES + "/")
+        name = exchange.request.path.removeprefix(RESPONSES + "/").rstrip("/")
+        if "/" in name:
+            raise ApiError(
+                f"{brief(name)} is not supported; ask for the response alone", status=404
+            )
+        if exchange.request.query.get("stream") == "true":
+            raise refusal("stream", True, "false, since a stored response has no events")
         if exchange.request.method == "DELETE":
             self._store.remove(name)
             await exchange.send_json({"id": name, "object": "response.deleted", "deleted": True})
@@ -71,7 +77,8 @@ class ApiRoutes:
         pipeline, uploads = self._pipeline, self._uploads
         pipeline.check_room()
         async with uploads.received(exchange.request) as raw, pipeline.admitted() as ticket:
-            job = await uploads.parsed(lambda raw: read(json_object(raw)), raw)
+            recalls = read is self.readers[RESPONSES]  # a long history, from a short body
+            job = await uploads.parsed(lambda raw: read(json_object(raw)), raw, recalls)
             raw.clear()
             job.model, exchange.failure_events = self._known(job.model), job.failure_events
             with uploads.holding(job.recalled_bytes):

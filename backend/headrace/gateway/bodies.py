@@ -35,6 +35,7 @@ _COUNTED = {
     "documents": request_limits.DOCUMENTS,
     "tokens": request_limits.TOKENIZED,
     "stop_sequences": request_limits.STOP_STRINGS,
+    "metadata": request_limits.METADATA,
     "tools": request_limits.TOOLS,
     "stop": request_limits.STOP_STRINGS,
     "stop_token_ids": request_limits.WORDS,

@@ -67,8 +67,17 @@ class Chat:
 
     @property
     def hints(self) -> Hints:
-        continues = self.variables.get("continue_final_message") is True
-        return Hints(True, continues, self.thinks, self.effort)
+        return Hints(True, len(self.begun), self.thinks, self.effort)
+
+    @property
+    def begun(self) -> str:
+        """The start of the answer, if the request gives one."""
+        content = self.messages[-1].get("content")
+        if self.variables.get("continue_final_message") is not True:
+            return ""
+        if isinstance(content, list):  # the tokenizer's model refuses what is no text
+            content = "\n".join(str(p.get("text", "")) for p in content if isinstance(p, dict))
+        return content if isinstance(content, str) and content.strip() else ""
 
     def prompt_inputs(self) -> Json:
         offered = self.functions if self.tool_choice else []

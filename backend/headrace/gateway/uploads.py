@@ -59,9 +59,11 @@ class Uploads:
             raise OverloadedError(f"it holds {MOST_BYTES >> 20} MiB of request bodies")
         self._bytes += more
 
-    async def parsed(self, parse: Callable[[bytearray], _Result], body: bytearray) -> _Result:
+    async def parsed(
+        self, parse: Callable[[bytearray], _Result], body: bytearray, may_grow: bool = False
+    ) -> _Result:
         """A large body is parsed on another thread, so that the streams go on meanwhile."""
-        if len(body) <= _SMALL_BYTES:
+        if len(body) <= _SMALL_BYTES and not may_grow:
             return parse(body)
         return await asyncio.get_running_loop().run_in_executor(self._parser, parse, body)
 

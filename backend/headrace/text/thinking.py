@@ -33,14 +33,15 @@ class ThoughtMarks:
         self.texts = texts = vocabulary.texts | marks
         (self.start, self.end), self.framing = thought, frozenset(syntax.framing)
         self.everything, self.mask_bytes = (1 << size) - 1, -(-size // 32) * 4
-        self.newlines = _bits(t for t, text in texts.items() if text and not text.strip("\n"))
+        self._newlines = {t: text for t, text in texts.items() if text and not text.strip("\n")}
+        self.newlines = _bits(self._newlines)
         self._near = {mark: self._near_to(mark) for mark in (*thought, *self.framing)}
         self.leading, self.completing = cache(self._leading), cache(self._completing)
         self.overrunning = cache(self._overrunning)
 
-    def closing(self, held: str) -> int:
-        """The longest token that goes on with the thought's end."""
-        rest, near = self.end.removeprefix(held), self._near[self.end]
+    def first_of(self, rest: str) -> int:
+        """The longest token that starts it. It is new lines, or an end of the closing mark."""
+        near = self._newlines if rest.isspace() else self._near[self.end]
         fitting = sorted((len(text), t) for t, text in near.items() if rest.startswith(text))
         return _bits(token for _, token in fitting[-1:])
 
@@ -100,6 +101,8 @@ class ThoughtConstraint:
         self._guide, self._marks = guide, guide.marks
         self._is_thinking, self._has_answered = guide.is_open, False
         self._length = self._spent = self._newlines = 0
+        # The new lines that a forced closing mark still lacks before it.
+        self._gap = "\n"
         self._await({self._marks.start, *self._marks.framing})
 
     def mask(self) -> bytes | None:
@@ -147,7 +150,7 @@ class ThoughtConstraint:
     def _in_thought(self) -> int:
         guide, marks = self._guide, self._marks
         if self._spent >= guide.budget:
-            return marks.closing(self._held)
+            return marks.first_of(self._gap or marks.end.removeprefix(self._held))
         if not guide.answer:
             return marks.everything
         may_end = not guide.binds and self._length >= guide.answer.min_tokens
@@ -159,7 +162,7 @@ class ThoughtConstraint:
         if mark := next(filter(seen.startswith, self._awaited), None):
             self._await(self._awaited - {mark})
             if mark == marks.start:
-                self._is_thinking = True
+                self._is_thinking, self._gap = True, "\n\n"
                 self._think(seen.removeprefix(mark))
             return
         fits = self._answers_tokens() >> token_id & 1
@@ -172,8 +175,17 @@ class ThoughtConstraint:
         guide, marks, seen = self._guide, self._marks, self._held + text
         if marks.end not in seen:
             self._held = _unfinished(seen, marks.end)
+            self._note_gap(text)
             return
         self._is_thinking, self._newlines = False, _NEWLINES
         may_think_again = not guide.binds and self._spent < guide.budget
         self._await({*marks.framing, *[marks.start] * may_think_again})
         self._has_answered = bool(seen.partition(marks.end)[2].strip())
+
+    def _note_gap(self, text: str) -> None:
+        """Models have learned the mark on a line of its own, and think on past any other."""
+        if not text.strip("\n"):
+            self._gap = self._gap[len(text) :]
+        elif self._spent <= self._guide.budget:
+            is_closing = text.endswith("\n") or len(self._held) > 1
+            self._gap = "" if is_closing else "\n"

@@ -8,7 +8,7 @@ from pydantic import Field
 from headrace.gateway.apis.blocks import unpacked
 from headrace.gateway.bodies import Count, FunctionBody, Json, Lenient, SamplingBody, validated
 from headrace.gateway.conversation import Calling, Chat, tool_call
-from headrace.gateway.errors import refusal
+from headrace.gateway.errors import ApiError, refusal
 from headrace.gateway.output_formats import OutputFormat
 from headrace.text.conversation.effort import Effort
 
@@ -127,14 +127,20 @@ def chat_of(body: CountBody) -> Chat:
     for number, message in enumerate(body.messages):
         messages += _messages(message, f"messages[{number}].content")
     # A last message of the assistant's is the start of the answer.
-    last, variables = messages[-1], body.chat_template_kwargs
+    last, variables, form = messages[-1], body.chat_template_kwargs, _output_format(body)
     if last["role"] == "assistant" and "tool_calls" not in last:
-        variables = variables | {"continue_final_message": True}
+        if not last["content"].strip() and len(messages) > 1:
+            messages.pop()
+        elif form:
+            why = f"{form.field} binds an answer from its start, but the last message begins"
+            raise ApiError(f"{why} the answer; leave one of them out", form.field)
+        else:
+            variables = variables | {"continue_final_message": True}
     thinks = bool(body.thinking and body.thinking.type != "disabled")
     effort = "none" if body.thinking and not thinks else body.output_config.effort
     functions = _functions(body.tools)
     calling = _calling(body.tool_choice)
-    return Chat(messages, functions, calling, _output_format(body), variables, thinks, effort)
+    return Chat(messages, functions, calling, form, variables, thinks, effort)
 
 
 def _without_billing(text: str) -> str:

@@ -42,6 +42,8 @@ class ResponseStore:
             for each in ([*given, *response["output"]], response)
         )
         entry = _Stored(response["previous_response_id"], *texts)
+        if entry.size > request_limits.PROMPT.most:  # it would push many others out
+            return
         with self._lock:
             self._entries[response["id"]] = entry
             self._room -= entry.size

@@ -2,9 +2,9 @@
 
 import json
 import re
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from headrace import request_limits
 from headrace.errors import about
@@ -20,6 +20,7 @@ from headrace.text.conversation.effort import Effort
 # Another server's use of tools that it hosts.
 _HOSTED = re.compile(r"\w+_call(_output)?|mcp_\w+|tool_search_output")
 _ITEMS = "message, reasoning, a function's or custom tool's call or output, or item_reference"
+_Label = Annotated[str, Field(max_length=512)]
 _ITEM_ID = re.compile("[a-z]+_([0-9a-f]+)_([0-9]{1,9})")
 
 
@@ -27,6 +28,8 @@ class _Format(Lenient):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = ""
     definition: Json | None = Field(default=None, alias="schema")
+    description: str | None = None
+    strict: bool | None = None
 
 
 class _TextConfig(Lenient):
@@ -59,7 +62,7 @@ class ResponsesBody(SamplingBody):
     reasoning: _Reasoning = _Reasoning()
     truncation: Literal["auto", "disabled"] = "disabled"
     include: list[str] = Field([], fail_fast=True)
-    metadata: Json = Field({})
+    metadata: dict[_Label, _Label] = Field({})
     stream_options: Json | None = None
     chat_template_kwargs: Json = Field({})
 
@@ -75,9 +78,7 @@ class _Message(Lenient):
 
 
 class _Part(Lenient):
-    type: str
-    text: str = ""
-    refusal: str = ""
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
 class _Thought(Lenient):
@@ -210,11 +211,11 @@ def _text(content: Any, where: str) -> str:
         raise refusal(where, content, "text or a list of parts")
     texts = []
     for number, given in enumerate(content):
-        part = validated(_Part, given, f"{where}[{number}]")
-        if part.type not in ("input_text", "output_text", "text", "refusal"):
+        kind = validated(_Item, given, place := f"{where}[{number}]").type
+        if kind not in ("input_text", "output_text", "text", "refusal"):
             wanted = "input_text or output_text, since nothing else is supported"
-            raise refusal(f"{where}[{number}].type", part.type, wanted)
-        texts.append(part.text or part.refusal)
+            raise refusal(f"{place}.type", kind, wanted)
+        texts.append(validated(_Part, given, place).text)
     return "\n".join(texts)
 
 

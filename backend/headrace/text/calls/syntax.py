@@ -88,10 +88,12 @@ class Syntax:
         (start, end), said = self.reasoning, prompt_end.rstrip()
         return Place(end if said.endswith(start) else None, has_thought=said.endswith(end))
 
-    def place_within(self, turn: str) -> Place:
-        """After the start of an answer, which the request has given."""
+    def place_within(self, prompt_end: str, begun: int) -> Place:
+        """After so many characters of an answer, which the request has given."""
         start, end = self.thoughts[0]
-        is_open = self.shows_thought and turn.rfind(start) > turn.rfind(end)
+        # The template may have opened the thought just before them.
+        said = prompt_end[-(begun + len(start + "\n")) :]
+        is_open = self.shows_thought and said.rfind(start) > said.rfind(end)
         return Place(end) if is_open else Place(is_start=False)
 
     @cached_property

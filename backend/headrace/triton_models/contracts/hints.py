@@ -19,8 +19,8 @@ Query = Literal["limits", "count", "tokens", "token_strs", "text"]
 class Hints:
     # Whether the text is to come as an AnswerPiece.
     wants_parts: bool = False
-    # Whether the prompt ends within the assistant's message.
-    continues: bool = False
+    # The characters of the answer that the prompt already ends with.
+    begun: int = 0
     thinks: bool | None = None
     effort: Effort | None = None
     add_special_tokens: bool = True

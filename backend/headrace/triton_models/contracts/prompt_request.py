@@ -45,7 +45,7 @@ class PromptRequest:
 
     def constrain(self, processor: InputProcessor, request: Request, opening: Opening) -> None:
         may_think = self._is_parsed or self.params.thinking_token_budget is not None
-        place = processor.place_of(request, self.hints.continues) if may_think else None
+        place = processor.place_of(request, self.hints.begun) if may_think else None
         guide = "guided_decoding_guide" if self.contract == "ensemble" else "structured_outputs"
         with about("tools" if self.tool_choice else guide):
             syntax = processor.constrain(request, self.tool_choice, place)
@@ -75,6 +75,6 @@ class PromptRequest:
             wants_parts=bool(self.hints.wants_parts or self.tool_choice),
         )
         if self._is_parsed and processor.syntax.reasoning:
-            place = processor.place_of(request, self.hints.continues)
+            place = processor.place_of(request, self.hints.begun)
             opening.syntax = processor.syntax.encoded, place
         return opening
