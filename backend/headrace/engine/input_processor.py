@@ -22,9 +22,7 @@ from headrace.options import EngineOptions
 from headrace.sampling_params import SamplingParams, StructuredOutputsParams
 from headrace.scheduling import sequence
 from headrace.step import SamplingSpec
-from headrace.text.calls.choice import ToolChoice
 from headrace.text.calls.learning import Spelling, learn_spelling
-from headrace.text.calls.syntax import Place, Syntax
 from headrace.text.conversation.probes import TOOL, find_renderer
 from headrace.text.incremental import CONTEXT_TOKENS
 from headrace.text.tokenizer import Tokenizer
@@ -32,7 +30,9 @@ from headrace.validation import whole_number
 
 # llguidance is imported on first use, so that the engine runs without it.
 if TYPE_CHECKING:
+    from headrace.text.calls.choice import ToolChoice
     from headrace.text.calls.guides import CallGuides
+    from headrace.text.calls.syntax import Place, Syntax
     from headrace.text.constraint import GrammarGuide
     from headrace.text.grammars import Grammars
     from headrace.text.thinking import ThoughtMarks
@@ -168,8 +168,10 @@ class InputProcessor:
         return learn_spelling(find_renderer(pretrained, [TOOL]))
 
     @cached_property
-    def syntax(self) -> Syntax:
+    def syntax(self) -> "Syntax":
         """Of an answer that may call nothing."""
+        from headrace.text.calls.syntax import Syntax
+
         return Syntax.of(None, self._spelling, self.text_for("reasoning").special_tokens)
 
     @cached_property
@@ -178,7 +180,7 @@ class InputProcessor:
 
         return ThoughtMarks(self._call_guides.vocabulary, self.syntax)
 
-    def place_of(self, request: Request, begun: int = 0) -> Place:
+    def place_of(self, request: Request, begun: int = 0) -> "Place":
         """Where the prompt leaves the answer, of which the request has `begun` so many letters."""
         most = min(CONTEXT_TOKENS + _TOKENS_A_LETTER * max(begun, 0), _LONGEST_BEGUN_ANSWER)
         backend, end = self.text_for("reasoning").backend, request.prompt[-most:].tolist()
@@ -186,9 +188,11 @@ class InputProcessor:
         return self.syntax.place_within(text, begun) if begun else self.syntax.place_after(text)
 
     def constrain(
-        self, request: Request, tools: ToolChoice | None = None, place: Place | None = None
-    ) -> Syntax | None:
+        self, request: Request, tools: "ToolChoice | None" = None, place: "Place | None" = None
+    ) -> "Syntax | None":
         """With a `place`, a thought may come first. Gives the syntax of the calls, if any."""
+        from headrace.text.calls.syntax import Place
+
         params, syntax = request.params, None
         binds = not tools.starts_free if tools else params.structured_outputs is not None
         budget = params.thinking_token_budget
