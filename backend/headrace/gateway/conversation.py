@@ -106,6 +106,15 @@ class Chat:
         return bool(self.tool_choice and self.tool_choice.is_forced)
 
 
+def chat_message(role: str, texts: list[str], thoughts: list[str], calls: list[Json]) -> Json:
+    message: Json = {"role": role, "content": "\n".join(texts)}
+    if any(thoughts):
+        message["reasoning"] = "\n\n".join(filter(None, thoughts))
+    if calls:
+        message |= {"content": message["content"] or None, "tool_calls": calls}
+    return message
+
+
 def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 

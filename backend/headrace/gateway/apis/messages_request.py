@@ -7,7 +7,7 @@ from pydantic import Field
 
 from headrace.gateway.apis.blocks import unpacked
 from headrace.gateway.bodies import Count, FunctionBody, Json, Lenient, SamplingBody, validated
-from headrace.gateway.conversation import Calling, Chat, tool_call
+from headrace.gateway.conversation import Calling, Chat, chat_message, tool_call
 from headrace.gateway.errors import ApiError, refusal
 from headrace.gateway.output_formats import OutputFormat
 from headrace.text.conversation.effort import Effort
@@ -16,6 +16,7 @@ from headrace.text.conversation.effort import Effort
 _BILLING = re.compile(r"\s*x-anthropic-billing-header:.*\n*")
 # Another server's secret thoughts, and its use of tools that it hosts.
 _LEFT_OUT = re.compile("redacted_thinking|server_tool_use|mcp_tool_use|.+_tool_result")
+_SPEAKERS = {"thinking": "assistant", "tool_use": "assistant", "tool_result": "user"}
 _BLOCKS = "text, thinking, tool_use or tool_result, since nothing else is supported"
 
 
@@ -182,9 +183,7 @@ def _messages(message: _Message, where: str) -> list[Json]:
     """Each result becomes a message of its own, before what the user says beside it."""
     texts, thoughts, calls, results = [], [], [], []
     for kind, block, place in _blocks(message.content, where):
-        speaker = {"thinking": "assistant", "tool_use": "assistant", "tool_result": "user"}.get(
-            kind
-        )
+        speaker = _SPEAKERS.get(kind)
         if speaker not in (None, message.role):
             raise refusal(f"{place}.type", kind, f"in a message whose role is {speaker}")
         if kind == "thinking":
@@ -197,11 +196,7 @@ def _messages(message: _Message, where: str) -> list[Json]:
             results.append(_result(validated(_ToolResult, block, place), place))
         elif not _LEFT_OUT.fullmatch(kind):
             texts.append(_text(kind, block, place, _BLOCKS))
-    said: Json = {"role": message.role, "content": "\n".join(texts)}
-    if any(thoughts):
-        said["reasoning"] = "\n\n".join(filter(None, thoughts))
-    if calls:
-        said |= {"content": said["content"] or None, "tool_calls": calls}
+    said = chat_message(message.role, texts, thoughts, calls)
     return [*results, said] if texts or not results else results
 
 

@@ -12,7 +12,7 @@ from headrace.gateway.apis.blocks import unpacked
 from headrace.gateway.apis.response_store import ResponseStore
 from headrace.gateway.apis.responses_tools import TEXT_INPUT, Toolbox, calling_of, flat_name
 from headrace.gateway.bodies import OPENAI_HINTS, Count, Json, Lenient, SamplingBody, validated
-from headrace.gateway.conversation import Chat, tool_call
+from headrace.gateway.conversation import Chat, chat_message, tool_call
 from headrace.gateway.errors import ApiError, refusal
 from headrace.gateway.output_formats import OutputFormat
 from headrace.text.conversation.effort import Effort
@@ -194,14 +194,7 @@ class ResponsesRequest:
 
 
 def _joined(message: Json) -> Json:
-    if "calls" not in message:
-        return message
-    joined: Json = {"role": "assistant", "content": "\n".join(message["texts"])}
-    if any(message["thoughts"]):
-        joined["reasoning"] = "\n\n".join(filter(None, message["thoughts"]))
-    if message["calls"]:
-        joined |= {"content": joined["content"] or None, "tool_calls": message["calls"]}
-    return joined
+    return chat_message("assistant", **message) if "calls" in message else message
 
 
 def _text(content: Any, where: str) -> str:

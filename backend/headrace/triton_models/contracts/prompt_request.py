@@ -8,6 +8,7 @@ from headrace.engine.request import Request
 from headrace.errors import about
 from headrace.sampling_params import SamplingParams
 from headrace.text.calls.choice import ToolChoice
+from headrace.text.calls.syntax import Place
 from headrace.text.incremental import CONTEXT_TOKENS
 from headrace.triton_models.contracts.hints import NO_HINTS, Hints
 from headrace.triton_models.transport.relay import ContractName, Opening
@@ -44,8 +45,9 @@ class PromptRequest:
         return replace(self, params=params, hints=hints)
 
     def constrain(self, processor: InputProcessor, request: Request, opening: Opening) -> None:
-        may_think = self._is_parsed or self.params.thinking_token_budget is not None
-        place = processor.place_of(request, self.hints.begun) if may_think else None
+        place = Place(*opening.syntax[1]) if opening.syntax else None
+        if not place and (self._is_parsed or self.params.thinking_token_budget is not None):
+            place = processor.place_of(request, self.hints.begun)
         guide = "guided_decoding_guide" if self.contract == "ensemble" else "structured_outputs"
         with about("tools" if self.tool_choice else guide):
             syntax = processor.constrain(request, self.tool_choice, place)
