@@ -1,9 +1,9 @@
 """Runs `headrace serve` on free loopback ports, for benchmarks and end-to-end tests."""
 
 import signal
-import socket
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -13,8 +13,21 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from headrace.launch.addresses import reserved_port
+
 HEADRACE = Path(sys.executable).with_name("headrace")
 _MODULES = {"headrace.gateway.process": "gateway", "headrace.text.grammar_trial": "grammar trial"}
+
+_MOST_RESERVED = 128
+_reservations: deque[ExitStack] = deque()
+
+
+def _reserved_port() -> int:
+    """It stays reserved, or some other socket could get it while a server loads its model."""
+    if len(_reservations) == _MOST_RESERVED:
+        _reservations.popleft().close()
+    _reservations.append(ExitStack())
+    return _reservations[-1].enter_context(reserved_port())
 
 
 class Ports(NamedTuple):
@@ -25,9 +38,7 @@ class Ports(NamedTuple):
 
     @classmethod
     def free(cls) -> "Ports":
-        with ExitStack() as held:
-            sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(4)]
-            return cls(*(each.getsockname()[1] for each in sockets))
+        return cls(*(_reserved_port() for _ in cls._fields))
 
     def flags(self, services: Sequence[str] = ()) -> list[str]:
         return [f"--{name}-port={getattr(self, name)}" for name in services or self._fields]

@@ -1,3 +1,4 @@
+import socket
 import subprocess
 
 import pytest
@@ -43,3 +44,11 @@ def test_a_key_that_no_header_can_carry_is_refused_and_not_shown(key):
     with pytest.raises(InvalidOptionError, match="api_key") as caught:
         ServerOptions(api_key=key)
     assert "nter" not in str(caught.value)
+
+
+def test_a_reserved_port_goes_to_no_other_socket_but_a_server_can_take_it():
+    port = Ports.free().http
+    with socket.socket() as other, pytest.raises(OSError, match="in use"):
+        other.bind(("127.0.0.1", port))
+    with addresses.listen("127.0.0.1", port, "http") as server:
+        assert server.getsockname()[1] == port
