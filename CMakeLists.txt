@@ -14,10 +14,13 @@ find_package(Threads REQUIRED)
 set(flags -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  backend/csrc/adapters.cpp
   backend/csrc/bindings.cpp
   backend/csrc/formats/floats.cpp
+  backend/csrc/formats/grouped.cpp
   backend/csrc/formats/int12.cpp
   backend/csrc/formats/integers.cpp
+  backend/csrc/grouped_matrix.cpp
   backend/csrc/matrix.cpp
   backend/csrc/processor.cpp
   backend/csrc/program.cpp

@@ -17,7 +17,7 @@ test: .venv/.dev-ready
 	$(PYTEST) -m "not slow" $(ARGS)
 
 # The long soak sets its rate by the machine's speed, so it runs alone.
-test-full: .venv/.dev-ready .venv-clients/.ready
+test-full: .venv/.dev-ready .venv-clients/.ready .venv-tools/.ready
 	$(PYTEST) --ignore tests/soak $(ARGS)
 	$(MAKE) soak ARGS=
 
@@ -60,9 +60,11 @@ generated: .venv/.dev-ready
 	.venv-peers/bin/pip uninstall --yes openvino-telemetry torchvision
 	@touch $@
 
-# Behind its own packages it sees those of .venv, so that torch is not installed twice.
-.venv-clients/.ready: tests/e2e/other_clients/requirements.txt | .venv/.dev-ready
-	$(BIN)/python -m venv --clear .venv-clients
-	$(BIN)/python -c '$(SITE_PACKAGES)' > "$$(.venv-clients/bin/python -c '$(SITE_PACKAGES)')/base.pth"
-	.venv-clients/bin/pip install --quiet --no-warn-conflicts --requirement $<
+# Behind its own packages each sees those of .venv, so that torch is not installed twice.
+.venv-clients/.ready: tests/e2e/other_clients/requirements.txt
+.venv-tools/.ready: tests/tools/requirements.txt
+.venv-clients/.ready .venv-tools/.ready: | .venv/.dev-ready
+	$(BIN)/python -m venv --clear $(@D)
+	$(BIN)/python -c '$(SITE_PACKAGES)' > "$$($(@D)/bin/python -c '$(SITE_PACKAGES)')/base.pth"
+	$(@D)/bin/pip install --quiet --no-warn-conflicts --requirement $^
 	@touch $@

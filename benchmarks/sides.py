@@ -3,6 +3,8 @@
 import asyncio
 import json
 import time
+from collections.abc import Sequence
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -31,8 +33,9 @@ class ThroughTriton:
 
     name = "Headrace through Triton"
 
-    def __init__(self, url: str) -> None:
-        self._url = url
+    def __init__(self, url: str, adapters: Sequence[str] = ("",)) -> None:
+        """Its users share the `adapters` out among them."""
+        self._url, self._adapters = url, adapters
 
     def run(self, jobs: list[Job], concurrency: int) -> float:
         return asyncio.run(self._run(jobs, concurrency))
@@ -40,12 +43,15 @@ class ThroughTriton:
     async def _run(self, jobs: list[Job], concurrency: int) -> float:
         queue, start = iter(jobs), 0.0
 
-        async def user(client: AsyncClient) -> None:
+        async def user(client: AsyncClient, adapter: str) -> None:
             nonlocal start
             for job in queue:
                 tokens = 0
                 async for chunk in client.stream(
-                    job.text, max_tokens=job.output_tokens, ignore_eos=True
+                    job.text,
+                    max_tokens=job.output_tokens,
+                    ignore_eos=True,
+                    lora_name=adapter or None,
                 ):
                     if job.untimed_prompt and not tokens:
                         start = time.perf_counter()
@@ -56,7 +62,8 @@ class ThroughTriton:
         async with AsyncClient(self._url) as client:
             await client.connect()
             start = time.perf_counter()
-            await asyncio.gather(*(user(client) for _ in range(concurrency)))
+            adapters = islice(cycle(self._adapters), concurrency)
+            await asyncio.gather(*(user(client, adapter) for adapter in adapters))
             return time.perf_counter() - start
 
 
@@ -110,7 +117,8 @@ class InProcess:
 
     name = "Headrace in process"
 
-    def __init__(self, model: str | Path, **options: Any) -> None:
+    def __init__(self, model: str | Path, adapters: Sequence[str] = ("",), **options: Any) -> None:
+        self._adapters = cycle(adapters)
         self._input_processor, self.engine = build_engine(
             EngineOptions.resolve({"model": model, **options})
         )
@@ -120,7 +128,9 @@ class InProcess:
         while waiting or self.engine.requests:
             while waiting and len(self.engine.requests) < concurrency:
                 job = waiting.pop()
-                params = SamplingParams(max_tokens=job.output_tokens, ignore_eos=True)
+                params = SamplingParams(
+                    max_tokens=job.output_tokens, ignore_eos=True, lora_name=next(self._adapters)
+                )
                 self.engine.add(self._input_processor.prepare(job.token_ids, params))
             events = self.engine.step()
             if any(isinstance(event, Abort) for event in events):

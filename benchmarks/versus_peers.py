@@ -14,11 +14,11 @@ from typing import Any
 import transformers
 
 from benchmarks.limits import Machine, Model, Probe
-from benchmarks.peers.process import PeerProcess
+from benchmarks.peers.process import LLAMA_CPP, PeerProcess, is_the_slower_setting
 from benchmarks.quality import Judge
 from benchmarks.report import PEERS, print_report
 from benchmarks.sides import InProcess, Side, ThroughTriton, every_logit
-from benchmarks.turns import Speeds, take_turns
+from benchmarks.turns import take_turns
 from benchmarks.workloads import SHORT_WORKLOADS, WARM_UP, WORKLOADS, Workload
 from headrace.engine.export import export_model
 from headrace.models.families import read_decoder
@@ -29,11 +29,6 @@ from headrace.text.tokenizer import Tokenizer
 from scripts.server import HEADRACE, launched
 
 _QUANTIZATIONS = {"16-bit": "none", "int8": "int8", "int4": "int4"}
-_LLAMA_CPP = {
-    "llama.cpp": {"flash": True, "unified": False},
-    "llama.cpp, no flash attention": {"flash": False, "unified": False},
-    "llama.cpp, unified cache": {"flash": True, "unified": True},
-}
 
 
 def main() -> None:
@@ -85,7 +80,7 @@ def compare(
         quality = {"Headrace": (size, *judge.judge(every_logit(folder, judge.token_ids)))}
         peers = [
             PeerProcess(name, "llamacpp", original, weights, threads=threads, **settings)
-            for name, settings in _LLAMA_CPP.items()
+            for name, settings in LLAMA_CPP.items()
         ]
         if not arguments.no_openvino:
             peers.append(
@@ -108,7 +103,7 @@ def compare(
             workloads,
             tokenizer,
             arguments.rounds,
-            _is_the_slower_setting,
+            is_the_slower_setting,
             after_turn=lambda: probes.append(probe.measure()),
         )
 
@@ -118,25 +113,13 @@ def compare(
         jobs = workload.jobs(tokenizer, 0)
         least = model.least_seconds(jobs, workload.concurrency, machine)
         runs = {side: runs for (name, side), runs in speeds.items() if name == workload.name}
-        settings = [runs.pop(name, []) for name in _LLAMA_CPP]
+        settings = [runs.pop(name, []) for name in LLAMA_CPP]
         runs["llama.cpp"] = max(filter(None, settings), key=lambda each: (len(each), median(each)))
         cells[workload.name] = {
             "runs": runs,
             "limits": [workload.counted_tokens(jobs) / seconds for seconds in least],
         }
     return {"cells": cells, "quality": quality, "machine": machine._asdict()}
-
-
-def _is_the_slower_setting(speeds: Speeds, workload: Workload, side: Side) -> bool:
-    """llama.cpp runs in each of its settings until one is clearly behind."""
-    # For one sequence, a unified cache is no different.
-    names = [n for n, s in _LLAMA_CPP.items() if workload.concurrency > 1 or not s["unified"]]
-    runs = {name: speeds.get((workload.name, name), []) for name in names}
-    if side.name not in runs:
-        return side.name in _LLAMA_CPP
-    if min(map(len, runs.values())) < workload.runs_a_round:
-        return False
-    return median(runs[side.name]) < 0.9 * max(map(median, runs.values()))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 # transformers copies a model's own code here, and reads the name when it is imported.
 _MODULES = tempfile.TemporaryDirectory()
 os.environ["HF_MODULES_CACHE"] = _MODULES.name
+# And the descriptions of GGUF files go here.
+os.environ["HF_ASSETS_CACHE"] = _MODULES.name
 
 from tests.support import checkpoints  # noqa: E402
 

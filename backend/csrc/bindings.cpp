@@ -1,6 +1,7 @@
 // The Python module headrace.ops.cpu._native.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -8,6 +9,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "grouped_matrix.h"
 #include "program.h"
 
 namespace nb = nanobind;
@@ -35,6 +37,7 @@ StoredMatrix stored(const Bytes& weights, const Format& format, int inputs,
   const size_t outputs = weights.shape(0);
   require(outputs > 0 && inputs > 0, "a matrix must not be empty");
   require(outputs < (1 << 28) && inputs < (1 << 26), "the matrix is too large");
+  require(format.layout.pack, "a grouped matrix is filled in pieces");
   const StoredMatrix matrix{format, int(outputs), inputs, weights.data(),
                             scales ? scales->data() : nullptr};
   require(weights.shape(1) == matrix.row_bytes(), "the rows do not hold so many weights");
@@ -44,13 +47,68 @@ StoredMatrix stored(const Bytes& weights, const Format& format, int inputs,
   return matrix;
 }
 
-std::shared_ptr<Matrix> pack(Processor& processor, const Bytes& weights, const std::string& format,
-                             int inputs, const std::optional<Bytes>& scales,
-                             const std::optional<Dense<const float, 1>>& bias) {
-  require(!bias || bias->size() == weights.shape(0), "the bias's length is not the matrix's");
+using Bias = std::optional<Dense<const float, 1>>;
+
+const float* checked_bias(const Bias& bias, size_t outputs) {
+  require(!bias || bias->size() == outputs, "the bias's length is not the matrix's");
   require(!bias || is_aligned<float>(bias->data()), "the bias is not aligned");
+  return bias ? bias->data() : nullptr;
+}
+
+std::shared_ptr<Matrix> pack(Processor& processor, const Bytes& weights, const std::string& format,
+                             int inputs, const std::optional<Bytes>& scales, const Bias& bias) {
   return std::make_shared<Matrix>(processor, stored(weights, processor.format(format), inputs, scales),
-                                  bias ? bias->data() : nullptr);
+                                  checked_bias(bias, weights.shape(0)));
+}
+
+std::shared_ptr<GroupedMatrix> grouped(Processor& processor, const std::string& format,
+                                       const Scaling& scaling, int outputs, int inputs,
+                                       std::vector<int> order, const Bias& bias) {
+  require(outputs > 0 && outputs < (1 << 28), "a matrix's outputs are out of range");
+  return std::make_shared<GroupedMatrix>(processor, processor.format(format), scaling, outputs, inputs,
+                                         std::move(order), checked_bias(bias, outputs));
+}
+
+void fill(Processor& processor, GroupedMatrix& matrix, int first_output,
+          const std::array<std::optional<Bytes>, 5>& arrays) {
+  const Scaling scaling = matrix.scaling();
+  const size_t rows = arrays[0] ? arrays[0]->shape(0) : 0, depth = matrix.depth();
+  const size_t floats = divide_up(depth, scaling.block) * (scaling.type == Float::f32 ? 4 : 2);
+  const size_t factors = scaling.has_factors * depth / matrix.format.layout.group;
+  const auto data = [&](int index, size_t width) {
+    const auto& array = arrays[index];
+    require(width ? array && array->shape(0) == rows && array->shape(1) == width : !array,
+            "the arrays do not fit the matrix's scaling");
+    return array ? array->data() : nullptr;
+  };
+  require(rows <= size_t(matrix.outputs), "there are more rows than the matrix has");
+  matrix.fill(processor, first_output,
+              {int(rows), data(0, depth), data(1, floats), data(2, floats * (scaling.shift != Shift::none)),
+               data(3, factors), data(4, factors * (scaling.shift == Shift::minimums))});
+}
+
+std::shared_ptr<AdapterSlots> adapter_slots(int count, const std::vector<std::array<int, 2>>& shapes) {
+  require(count > 0, "there must be a slot");
+  auto slots = std::make_shared<AdapterSlots>();
+  slots->slots.resize(count);
+  for (const auto& [outputs, inputs] : shapes) {
+    require(outputs > 0 && outputs < (1 << 28) && inputs > 0, "a site's shape is out of range");
+    slots->sites.push_back({outputs, inputs});
+  }
+  return slots;
+}
+
+// The slot keeps the array rather than a copy, so that this holds no step up.
+void fill_slot(Processor& processor, AdapterSlots& slots, size_t slot, double id,
+               const std::vector<std::array<int, 4>>& table, const std::vector<float>& scales,
+               const Dense<const uint8_t, 1>& weights, bool halves) {
+  require(slot < slots.slots.size() && id != 0, "an adapter needs a slot, and an id other than 0");
+  require(is_aligned<float>(weights.data()), "the adapter's weights are not aligned");
+  const std::shared_ptr<const char> data(std::make_shared<Dense<const uint8_t, 1>>(weights),
+                                         reinterpret_cast<const char*>(weights.data()));
+  AdapterSlots::Slot other{id, std::make_shared<Adapter>(slots.sites, table, scales, data, weights.size(), halves)};
+  std::lock_guard lock(processor.in_use);
+  std::swap(slots.slots[slot], other);
 }
 
 void quantize_into(Processor& processor, const Bytes& weights, const std::string& format, int inputs,
@@ -167,7 +225,21 @@ NB_MODULE(_native, module) {
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh);
 
+  nb::enum_<Float>(module, "Float")
+      .value("float32", Float::f32)
+      .value("float16", Float::f16)
+      .value("bfloat16", Float::bf16);
+  nb::enum_<Shift>(module, "Shift")
+      .value("none", Shift::none)
+      .value("zeros", Shift::zeros)
+      .value("minimums", Shift::minimums);
+  nb::class_<Scaling>(module, "Scaling").def(nb::init<Float, int, Shift, bool>());
+
   nb::class_<Matrix>(module, "Matrix");
+  nb::class_<GroupedMatrix, Matrix>(module, "GroupedMatrix");
+  nb::class_<AdapterSlots>(module, "AdapterSlots");
+  module.def("adapter_slots", &adapter_slots, "count"_a, "shapes"_a);
+  nb::class_<AdaptedSite>(module, "AdaptedSite").def(nb::init<std::shared_ptr<AdapterSlots>, int, int>());
   nb::class_<Buffer>(module, "Buffer");
   nb::class_<Norm>(module, "Norm")
       .def(nb::init<std::vector<float>, std::vector<float>, float, bool>(), "weight"_a, "bias"_a,
@@ -192,6 +264,10 @@ NB_MODULE(_native, module) {
       .def("time_tasks", &time_tasks, "work"_a)
       .def("pack", &pack, "weights"_a, "format"_a, "inputs"_a, "scales"_a.none(), "bias"_a.none(),
            WithoutGil())
+      .def("grouped", &grouped, "format"_a, "scaling"_a, "outputs"_a, "inputs"_a, "order"_a,
+           "bias"_a.none(), WithoutGil())
+      .def("fill", &fill, "matrix"_a, "first_output"_a, "arrays"_a, WithoutGil())
+      .def("fill_slot", &fill_slot, WithoutGil())
       .def("quantize", &quantize_into, "weights"_a, "format"_a, "inputs"_a, "to"_a,
            "codes"_a.noconvert(), "scales"_a.noconvert(), WithoutGil())
       .def("sample", &sample, "logits"_a, "draws"_a, WithoutGil())
@@ -204,7 +280,8 @@ NB_MODULE(_native, module) {
       .def("buffer", &Program::buffer, "width"_a, "per_output"_a = false)
       .def("array", &array_of, "buffer"_a)
       .def("embed", &Program::embed, "tokens"_a, "positions"_a.none(), "scale"_a, "first_id"_a.none())
-      .def("linear", &Program::linear, "x"_a, "matrix"_a, "gate"_a.none() = nb::none())
+      .def("linear", &Program::linear, "x"_a, "parts"_a, "gate"_a.none() = nb::none(),
+           "adapted"_a.none() = nb::none())
       .def("add_norm", &Program::add_norm, "update"_a.none(), "residual"_a, "norm"_a)
       .def("activate", &Program::activate, "x"_a, "kind"_a, "gated"_a)
       .def("select_outputs", &Program::select_outputs, "x"_a)

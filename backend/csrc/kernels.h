@@ -20,6 +20,7 @@ constexpr int kMaxLanes = 16;      // floats in the widest vector
 constexpr int kInt8Group = 64;     // inputs that share a scale in a column of int8 weights
 constexpr int kInt4Group = 32;
 constexpr int kInt12Group = 256;
+constexpr int kRankUnit = 4;      // an adapter's ranks are padded to so many
 constexpr int kBfloat16Run = 32;  // inputs that a product in bfloat16 may take at a time
 constexpr size_t kScaleLineBytes = 2 * kPanelColumns;  // a group's bfloat16 scales in a panel
 // What stands for 0 where bytes are multiplied. x86 wants one factor unsigned, and ARM neither.
@@ -30,6 +31,16 @@ constexpr int kByteZero = 128;
 #endif
 
 enum class Activation { silu, gelu_tanh };
+enum class Float { f32, f16, bf16 };
+enum class Shift { none, zeros, minimums };
+
+// What a matrix in the layout of formats/grouped.h has beside its codes.
+struct Scaling {
+  Float type;  // of the scales, and of the zeros or minimums
+  int block;   // inputs that share those
+  Shift shift;
+  bool has_factors;
+};
 
 constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 constexpr int divide_up(int value, int unit) { return (value + unit - 1) / unit; }
@@ -46,6 +57,24 @@ struct LinearTask {
   const float* bias;
   float* y;
   size_t y_stride;
+  Scaling scaling;
+  size_t bias_stride = 0;  // only products in floats can take a bias for each row
+};
+
+// One of an adapter's two products, between the listed rows of `wide` and all those of `thin`.
+struct LowRankTask {
+  const char* weights;
+  int rank;
+  const int* rows;
+  int count;
+  int first_row;  // the one that `wide` points to
+  float* wide;
+  size_t stride;
+  float* thin;
+  size_t thin_stride;
+  // Only for the product that writes `thin`.
+  int width = 0;
+  float scale = 0;
 };
 
 // Consecutive tokens of one sequence, with all the query heads that share one KV head.
@@ -110,6 +139,7 @@ namespace layouts {
 extern const Layout float32, float16, bfloat16, bfloat16_pairs;
 extern const Layout float32_as_int12, float16_as_int12, bfloat16_as_int12;
 extern const Layout int8, uint8_pairs, uint8_quads, int4;
+extern const Layout codes2, codes3, codes4, codes5, codes6, codes8, uneven4, float8;
 }
 
 // A weight format on one instruction set.
@@ -146,6 +176,9 @@ struct Kernels {
   // Bans each token whose bit is clear. The mask is in whole words of 32 bits.
   void (*allow_only)(float* logits, int width, const char* mask);
   void (*log_softmax)(const float* logits, int width, float* out);
+  // For weights in float32, and in float16. `expand` adds to one panel of `wide`.
+  void (*shrink[2])(const LowRankTask&);
+  void (*expand[2])(const LowRankTask&);
 };
 
 }  // namespace headrace

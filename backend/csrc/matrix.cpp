@@ -21,15 +21,19 @@ void quantize(Processor& processor, const StoredMatrix& floats, const Format& fo
   });
 }
 
-Matrix::Matrix(Processor& processor, const StoredMatrix& stored, const float* bias)
-    : format(stored.format),
-      outputs(stored.outputs),
-      inputs(stored.inputs),
-      panel_bytes_(format.layout.panel_bytes(inputs)) {
+Matrix::Matrix(Processor& processor, const Format& format, int outputs, int inputs, size_t panel_bytes,
+               const float* bias)
+    : format(format), outputs(outputs), inputs(inputs), panel_bytes_(panel_bytes) {
   bias_.resize(panels() * kPanelColumns);
   if (bias) std::copy_n(bias, outputs, bias_.begin());
   std::lock_guard lock(processor.in_use);
   data_ = processor.allocate(panels() * panel_bytes_);
+}
+
+Matrix::Matrix(Processor& processor, const StoredMatrix& stored, const float* bias)
+    : Matrix(processor, stored.format, stored.outputs, stored.inputs,
+             stored.format.layout.panel_bytes(stored.inputs), bias) {
+  std::lock_guard lock(processor.in_use);
   processor.pool.run(panels(), [&](int index, int) {
     const int first = index * kPanelColumns, columns = std::min(kPanelColumns, outputs - first);
     StoredRow rows[kPanelColumns];

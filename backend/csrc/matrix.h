@@ -32,7 +32,11 @@ class Matrix {
  public:
   // `bias` may be null.
   Matrix(Processor& processor, const StoredMatrix& stored, const float* bias);
+  virtual ~Matrix() = default;
 
+  // If there is one, the product takes the inputs in this order, and a zero for each -1.
+  const std::vector<int>& order() const { return order_; }
+  int depth() const { return order_.empty() ? inputs : int(order_.size()); }
   int panels() const { return divide_up(outputs, kPanelColumns); }
 
   char* panel(int index) const { return data_.get() + index * panel_bytes_; }
@@ -40,14 +44,22 @@ class Matrix {
   // Computes one panel's 32 columns into `y`, and meanwhile fetches the `next` panel.
   void multiply(int index, const char* next, const float* x, size_t x_stride, int rows, float* y,
                 size_t y_stride) const {
-    format.multiply({x, x_stride, rows, inputs, panel(index), panel_bytes_, next,
-                     bias_.data() + index * kPanelColumns, y, y_stride});
+    format.multiply({x, x_stride, rows, depth(), panel(index), panel_bytes_, next,
+                     bias_.data() + index * kPanelColumns, y, y_stride, scaling_});
   }
 
-  void add_output_to(int output, float* row) const;
+  virtual void add_output_to(int output, float* row) const;
 
   const Format& format;
   const int outputs, inputs;
+
+ protected:
+  // Its panels are all zeros.
+  Matrix(Processor& processor, const Format& format, int outputs, int inputs, size_t panel_bytes,
+         const float* bias);
+
+  Scaling scaling_{};
+  std::vector<int> order_;
 
  private:
   const size_t panel_bytes_;

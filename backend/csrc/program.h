@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "adapters.h"
 #include "batch.h"
 #include "kv_cache.h"
 #include "matrix.h"
@@ -48,6 +49,12 @@ struct Norm {
 
 using Matrices = std::vector<std::shared_ptr<Matrix>>;
 
+// Where a product finds its adapters' updates, and the column that has each row's adapter.
+struct AdaptedSite {
+  std::shared_ptr<AdapterSlots> slots;
+  int site, column;
+};
+
 class Program {
  public:
   Program(std::shared_ptr<Processor> processor, int max_tokens, int max_outputs);
@@ -62,8 +69,10 @@ class Program {
   Buffer select_outputs(const Buffer& x);
   // Calls the batch's `pause` with `number` and the buffer's rows, and then goes on.
   void pause(const Buffer& x, int number);
-  // This is in program_linear.cpp. With a `gate`, it gives the product's gated activation.
-  Buffer linear(const Buffer& x, std::shared_ptr<Matrix> matrix, std::optional<Activation> gate);
+  // This is in program_linear.cpp. The outputs of the parts lie side by side. With a `gate`, it
+  // gives their gated activation.
+  Buffer linear(const Buffer& x, const Matrices& parts, std::optional<Activation> gate,
+                const AdaptedSite* adapted);
   // These are in program_heads.cpp and program_attention.cpp.
   void norm_heads(const Buffer& qkv, const Norm& queries, const Norm& keys, const KvCache& cache);
   Buffer rotation(std::vector<double> frequencies, double amplitude, std::optional<int> stretch);
@@ -103,8 +112,12 @@ class Program {
   Buffer claim(int width, bool per_output, int copies);
   Buffer prepared(const Buffer& x, const Format& format);
   // Matrix i takes the rows from bounds[i] to bounds[i + 1]; or with no bounds, one takes all.
-  Buffer multiply(const Buffer& x, const Matrices& matrices, std::shared_ptr<std::vector<int>> bounds,
-                  std::optional<Activation> gate);
+  using Bounds = std::shared_ptr<std::vector<int>>;
+  Buffer ordered(const Buffer& x, const Matrices& matrices, Bounds bounds);
+  Buffer multiply(const Buffer& x, const Matrices& matrices, Bounds bounds,
+                  std::optional<Activation> gate, const AdaptedSite* adapted = nullptr);
+  Buffer joined(const Buffer& x, const Matrices& parts, const AdaptedSite* adapted);
+  std::shared_ptr<Adaptation> shrunk(const Buffer& x, const AdaptedSite* adapted);
   int query_heads(const Buffer& qkv, const KvCache& cache);
   Buffer own_rotation(const Buffer* rotation, const KvCache& cache) const;
 

@@ -35,7 +35,7 @@ void choose(const float* logits, int experts, int top_k, bool renormalizes, Choi
 bool are_alike(const Matrices& matrices) {
   return std::all_of(matrices.begin(), matrices.end(), [&](const auto& each) {
     return each && &each->format == &matrices[0]->format && each->inputs == matrices[0]->inputs &&
-           each->outputs == matrices[0]->outputs;
+           each->outputs == matrices[0]->outputs && each->order().size() == matrices[0]->order().size();
   });
 }
 

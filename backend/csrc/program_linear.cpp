@@ -25,6 +25,7 @@ struct Product {
   // With this, a task takes a panel of the gate and one of the up projection, and writes only their
   // activation. So the two never leave the thread's own cache.
   std::optional<Activation> gate;
+  std::shared_ptr<Adaptation> adaptation;
   std::vector<Band> bands = {};
 
   int panels() const { return divide_up(out.width, kPanelColumns); }
@@ -54,10 +55,15 @@ struct Product {
     const size_t floats = matrix->format.input_floats, stride = floats ? all_rows * floats : in.stride;
     const float* x = floats ? in.data + first * floats : in.row(first);
     float* y = out.row(first) + index * kPanelColumns;
-    if (!gate) return matrix->multiply(index, next, x, stride, rows, y, out.stride);
+    const auto panel = [&, band = bands[task / panels()]](int number, const char* then, float* to,
+                                                          size_t to_stride) {
+      band.matrix->multiply(number, then, x, stride, band.rows, to, to_stride);
+      if (adaptation) adaptation->expand(number, band.first, band.rows, to, to_stride);
+    };
+    if (!gate) return panel(index, next, y, out.stride);
     float* up = scratch + rows * kPanelColumns;
-    matrix->multiply(index, matrix->panel(panels() + index), x, stride, rows, scratch, kPanelColumns);
-    matrix->multiply(panels() + index, next, x, stride, rows, up, kPanelColumns);
+    panel(index, matrix->panel(panels() + index), scratch, kPanelColumns);
+    panel(panels() + index, next, up, kPanelColumns);
     for (int at = 0; at < rows * kPanelColumns; at += kPanelColumns, y += out.stride) {
       processor.kernels.activate(*gate, scratch + at, up + at, y, kPanelColumns);
     }
@@ -100,22 +106,82 @@ Buffer Program::prepared(const Buffer& x, const Format& format) {
   return result;
 }
 
-Buffer Program::multiply(const Buffer& rows_of_floats, const Matrices& matrices,
-                         std::shared_ptr<std::vector<int>> bounds, std::optional<Activation> gate) {
-  const int outputs = matrices[0]->outputs;
-  if (gate && outputs % (2 * kPanelColumns)) {
-    return activate(multiply(rows_of_floats, matrices, bounds, {}), *gate, true);
-  }
-  const Buffer x = prepared(rows_of_floats, matrices[0]->format);
-  const Buffer result = claim(gate ? outputs / 2 : outputs, x.per_output, x.copies);
-  ops_.push_back(Product{*processor_, matrices, bounds, own(x), result.view(), gate});
+Buffer Program::ordered(const Buffer& x, const Matrices& matrices, Bounds bounds) {
+  if (matrices[0]->order().empty()) return x;
+  const Buffer result = claim(matrices[0]->depth(), x.per_output, x.copies);
+  record_rowwise(result, [=, in = own(x), out = result.view()](const Batch&, int row) {
+    const size_t after = bounds ? std::upper_bound(bounds->begin(), bounds->end(), row) - bounds->begin() : 1;
+    const float* from = in.row(row);
+    float* to = out.row(row);
+    for (const int input : matrices[after - 1]->order()) *to++ = input < 0 ? 0 : from[input];
+  });
   return result;
 }
 
-Buffer Program::linear(const Buffer& x, std::shared_ptr<Matrix> matrix,
-                       std::optional<Activation> gate) {
-  require(x.width == matrix->inputs, "the input's width is not the matrix's");
-  return multiply(x, {matrix}, nullptr, gate);
+std::shared_ptr<Adaptation> Program::shrunk(const Buffer& x, const AdaptedSite* adapted) {
+  if (!adapted) return nullptr;
+  columns_needed_ = std::max(columns_needed_, adapted->column + 1);
+  auto adaptation = std::make_shared<Adaptation>(*processor_, adapted->slots, adapted->site, adapted->column);
+  ops_.push_back([adaptation, in = own(x)](const Batch& batch) {
+    adaptation->shrink(batch, in.per_output, in.data, in.stride);
+  });
+  return adaptation;
+}
+
+Buffer Program::multiply(const Buffer& rows_of_floats, const Matrices& matrices, Bounds bounds,
+                         std::optional<Activation> gate, const AdaptedSite* adapted) {
+  const int outputs = matrices[0]->outputs;
+  if (gate && outputs % (2 * kPanelColumns)) {
+    return activate(multiply(rows_of_floats, matrices, bounds, {}, adapted), *gate, true);
+  }
+  const Buffer x = prepared(ordered(rows_of_floats, matrices, bounds), matrices[0]->format);
+  const Buffer result = claim(gate ? outputs / 2 : outputs, x.per_output, x.copies);
+  const auto adaptation = shrunk(rows_of_floats, adapted);
+  ops_.push_back(Product{*processor_, matrices, bounds, own(x), result.view(), gate, adaptation});
+  return result;
+}
+
+Buffer Program::joined(const Buffer& x, const Matrices& parts, const AdaptedSite* adapted) {
+  std::vector<Buffer> claimed, products;
+  int width = 0;
+  for (const auto& part : parts) {
+    claimed.push_back(multiply(x, {part}, nullptr, {}));
+    products.push_back(claimed.back().view());
+    width += part->outputs;
+  }
+  const Buffer result = claim(width, x.per_output, x.copies), out = result.view();
+  record_rowwise(result, [=](const Batch&, int row) {
+    float* to = out.row(row);
+    for (const Buffer& each : products) to = std::copy_n(each.row(row), each.width, to);
+  });
+  if (const auto adaptation = shrunk(x, adapted)) {
+    ops_.push_back([=](const Batch& batch) {
+      if (adaptation->is_idle()) return;
+      processor_->pool.run(divide_up(width, kPanelColumns), [&](int panel, int) {
+        adaptation->expand(panel, 0, out.rows(batch), out.data + panel * kPanelColumns, out.stride);
+      });
+    });
+  }
+  return result;
+}
+
+Buffer Program::linear(const Buffer& x, const Matrices& parts, std::optional<Activation> gate,
+                       const AdaptedSite* adapted) {
+  int64_t outputs = 0;
+  for (const auto& part : parts) {
+    require(part && x.width == part->inputs, "the input's width is not the matrix's");
+    outputs += part->outputs;
+  }
+  require(outputs > 0 && outputs < (1 << 28), "a product's outputs are out of range");
+  if (adapted) {
+    const auto& sites = adapted->slots->sites;
+    require(size_t(adapted->site) < sites.size() && size_t(adapted->column) < 1024 &&
+                sites[adapted->site].inputs == x.width && sites[adapted->site].outputs == outputs,
+            "the adapters' site is not this matrix");
+  }
+  if (parts.size() == 1) return multiply(x, parts, nullptr, gate, adapted);
+  const Buffer product = joined(x, parts, adapted);
+  return gate ? activate(product, *gate, true) : product;
 }
 
 }  // namespace headrace

@@ -11,6 +11,7 @@ from headrace.errors import (
     InvalidRequestError,
     ModelError,
 )
+from headrace.lora_modules import LoRARequest
 from headrace.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ __all__ = [
     "HeadraceError",
     "InvalidOptionError",
     "InvalidRequestError",
+    "LoRARequest",
     "Logprob",
     "ModelError",
     "RaggedEngine",

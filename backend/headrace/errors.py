@@ -10,6 +10,7 @@ SHUTTING_DOWN = "the server is shutting down"
 # Codes, by which a program tells one refusal from another.
 OVERLOADED = "overloaded"
 CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+MODEL_NOT_FOUND = "model_not_found"
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 80
@@ -110,3 +111,11 @@ def about_the_draft_model(name: str) -> Iterator[None]:
         yield
     except (InvalidOptionError, ModelError) as error:
         raise type(error)(f"speculative is {name!r}, which cannot draft: {error}") from error
+
+
+@contextmanager
+def about_the_adapter(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"the adapter {brief(name)} cannot be used: {error}") from error

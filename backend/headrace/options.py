@@ -5,19 +5,27 @@ and the table in the docs all come from these fields. A `Rule` in an annotation 
 one for its type, and a text there says what None stands for.
 """
 
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel
 
 from headrace.errors import InvalidOptionError, InvalidRequestError, brief, did_you_mean
+from headrace.lora_modules import checked_modules
 from headrace.validation import FLAG, SHARE, Rule, one_of, whole
 
 _TEXT = Rule(str, "text that is not empty", min_length=1)
-_USUAL_RULES = {int: whole(1, 2**30 - 1), float: SHARE, bool: FLAG, str: _TEXT}
+_USUAL_RULES: dict[type, Callable[[str, Any, bool], Any]] = {
+    int: whole(1, 2**30 - 1),
+    float: SHARE,
+    bool: FLAG,
+    str: _TEXT,
+    dict: checked_modules,
+}
 _FROM_0, _PORT, _FEW = whole(0, 2**30 - 1), whole(1, 65535), whole(1, 1024)
 _Self = TypeVar("_Self", bound="Options")
 
@@ -25,7 +33,7 @@ _Self = TypeVar("_Self", bound="Options")
 class Option(NamedTuple):
     name: str
     kind: type
-    rule: Rule
+    rule: Callable[[str, Any, bool], Any]
     default: Any
     shown_default: str
     help: str
@@ -35,7 +43,7 @@ class Option(NamedTuple):
     def of(cls, name: str, field: Any) -> "Option":
         kinds = get_args(field.annotation) or (field.annotation,)
         choices = kinds if get_origin(field.annotation) is Literal else ()
-        kind = str if choices else kinds[0]
+        kind = str if choices else get_origin(kinds[0]) or kinds[0]
         given: dict[type, Any] = {type(each): each for each in field.metadata}
         rule = given.get(Rule, one_of(*choices) if choices else _USUAL_RULES[kind])
         shown = given.get(str, str(field.default).lower() if kind is bool else str(field.default))
@@ -83,7 +91,8 @@ class Options(BaseModel, frozen=True, use_attribute_docstrings=True):
         return cls.resolve(given)
 
     def to_parameters(self) -> dict[str, str]:
-        return {name: str(value) for name, value in self if value is not None}
+        given = ((name, value) for name, value in self if value is not None)
+        return {name: json.dumps(v) if isinstance(v, dict) else str(v) for name, v in given}
 
     def changed(self: _Self, **changes: Any) -> _Self:
         return type(self)(**dict(self) | changes)
@@ -104,7 +113,7 @@ class SourceOptions(Options, frozen=True):
     """Which model, with which tokenizer. An export holds the outcome of these."""
 
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    """A Hugging Face hub id, or a folder."""
+    """A Hugging Face hub id, a folder, a GGUF file, or owner/repo:Q4_K_M for one on the hub."""
     revision: Annotated[str | None, "main"] = None
     """The branch, tag or commit of a model on the hub."""
     tokenizer: Annotated[str | None, "the model's"] = None
@@ -170,6 +179,18 @@ class EngineOptions(SourceOptions, frozen=True):
     speculative: Annotated[str | None, "off"] = None
     """Speculative decoding, which does not change the output. Give ngram to look drafts up in the
     prompt, or a smaller model with the same vocabulary."""
+    lora_modules: Annotated[dict[str, str] | None, "none"] = None
+    """A LoRA adapter as NAME=PATH, with a PEFT folder or a hub id. Repeat it for more."""
+    runtime_lora_dir: Annotated[str | None, "none"] = None
+    """Lets clients load adapters from within this folder, and unload any."""
+    enable_lora: bool = False
+    """Take adapters that a Python caller brings. The two options above imply it."""
+    max_loras: Annotated[int, _FEW] = 8
+    """Most adapters in memory at once. A request for another waits for its turn."""
+    max_lora_rank: Annotated[
+        int | None, "any on a CPU; see the docs for a GPU", whole(1, 2**16)
+    ] = None
+    """Highest rank of an adapter."""
     target_itl_ms: Annotated[int | None, "none"] = None
     """Target inter-token latency. Prefill is slowed so that running requests keep it."""
     max_queued_requests: Annotated[int, _FROM_0] = 1024
@@ -199,12 +220,19 @@ class EngineOptions(SourceOptions, frozen=True):
     def ranks_a_host(self) -> int:
         return self.tensor_parallel_size // self.nnodes
 
+    @property
+    def takes_adapters(self) -> bool:
+        return bool(self.lora_modules or self.runtime_lora_dir or self.enable_lora)
+
     def of_draft_model(self) -> "EngineOptions | None":
         if self.speculative is None or self.speculative == "ngram":
             return None
         unset = dict.fromkeys(("revision", "tokenizer", "chat_template", "speculative"))
         alone = {"tensor_parallel_size": 1, "nnodes": 1}  # it is small, so rank 0 runs all of it
-        return self.changed(model=self.speculative, context_overflow="error", **unset, **alone)
+        plain = {"lora_modules": None, "runtime_lora_dir": None, "enable_lora": False}
+        return self.changed(
+            model=self.speculative, context_overflow="error", **unset, **alone, **plain
+        )
 
 
 class RaggedOptions(EngineOptions, frozen=True):
@@ -212,6 +240,11 @@ class RaggedOptions(EngineOptions, frozen=True):
     """Most sequences that a RaggedEngine holds at once."""
     ntk_length: Annotated[int | None, "the model's trained length"] = None
     """For a model with dynamic NTK, the length that fixes every sequence's rotation."""
+
+    def _check_together(self) -> None:
+        super()._check_together()
+        if self.takes_adapters:
+            raise InvalidOptionError("a RaggedEngine takes no LoRA adapters; use LLM for those")
 
 
 class ServerOptions(Options, frozen=True):

@@ -110,7 +110,7 @@ def _serve(
     store = distributed.TCPStore(lifeline.peer_ip, invitation["store_port"], timeout=CONNECT)
     group = Group(store, rank, size, lifeline.own_ip, backend.device.torch_device, lambda _: None)
     _log.info("Serving as rank %d of %d: %s", rank, size, backend.description)
-    follow(group, ShardedModel(tuned, shard), backend, neighbours)
+    follow(group, ShardedModel(tuned), backend, neighbours)
 
 
 def _leave(failure: str | None) -> NoReturn:

@@ -29,7 +29,7 @@ DOCUMENTS = Limit(10_000, "documents", "`documents`")
 METADATA = Limit(16, "keys", "`metadata` of a response")
 STOP_STRINGS = Limit(128, "strings", "`stop`")
 WORDS = Limit(4096, "entries", "`bad_words`, `embedding_bias_words` or `stop_token_ids`")
-PHRASE = Limit(256, "characters", "One stop string or word, or `cache_salt`")
+PHRASE = Limit(256, "characters", "One stop string or word, `cache_salt` or `lora_name`")
 BIASES = Limit(32_768, "entries", "`logit_bias`")
 DEFINITION = Limit(2**20, "bytes", "A schema, pattern, grammar or list of choices")
 NESTING = Limit(100, "levels", "A schema, in JSON objects and lists within each other")
@@ -43,6 +43,7 @@ PROMPT_LOGPROBS = Limit(2**18, "log probabilities", "Returned for one prompt, to
 OUTPUT_LOGPROBS = Limit(2**20, "log probabilities", "Returned for all of a prompt's `n` answers")
 OUTPUT_TOKENS = Limit(2**22, "tokens", "All of a prompt's `n` answers")
 TOKENIZED = Limit(2**20, "tokens", "Returned by `/tokenize`, or sent to `/detokenize`")
+ADAPTERS = Limit(4096, "adapters", "Registered with one server")
 
 
 def check_setting(name: str, size: int, prompts: int) -> None:

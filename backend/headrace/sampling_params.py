@@ -33,6 +33,10 @@ def _phrase(name: str, value: Any) -> str:
     return str(value)
 
 
+def _phrase_or_none(name: str, value: Any) -> str:
+    return "" if value is None else _phrase(name, value)
+
+
 def phrases(name: str, value: Any, limit: request_limits.Limit) -> tuple[str, ...]:
     items = [value] if isinstance(value, str) else value or ()
     if not isinstance(items, Sequence):
@@ -220,6 +224,9 @@ class SamplingParams:
     )
     structured_outputs: StructuredOutputsParams | None = _field(
         None, _structure, "A JSON schema, regex, choice or grammar that the text must fit."
+    )
+    lora_name: str = _field(
+        "", _phrase_or_none, "The LoRA adapter to use; empty is the base model."
     )
     priority: int = _field(0, whole(-(2**31)), "The lowest leaves the queue first.")
     cache_salt: str = _field(

@@ -53,6 +53,8 @@ class Columns(NamedTuple):
 
     # For dynamic NTK: how much its slowest rotation is slowed.
     stretch: float = 1.0
+    # The id of its LoRA adapter, or 0.
+    adapter: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)

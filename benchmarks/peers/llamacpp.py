@@ -9,15 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import gguf
 import llama_cpp as llama
 import numpy as np
-from safetensors.torch import load_file
 
+from benchmarks.peers.gguf_writing import write_halves
 from benchmarks.peers.worker import Job, built
 
 _TYPES = {"int8": llama.LLAMA_FTYPE_MOSTLY_Q8_0, "int4": llama.LLAMA_FTYPE_MOSTLY_Q4_0}
-_ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE}
 _STEP_TOKENS = 512
 
 
@@ -36,7 +34,12 @@ class Peer:
         has_avx2 = "avx2" in Path("/proc/cpuinfo").read_text() and platform.machine() == "x86_64"
         if has_avx2 and b"AVX2 = 1" not in llama.llama_print_system_info():
             raise RuntimeError("this llama.cpp was not built for this processor")
-        file = built(cache / "16-bit.gguf", partial(_convert, folder))
+        is_file = weights.endswith(".gguf")
+        file = (
+            Path(weights)
+            if is_file
+            else built(cache / "16-bit.gguf", partial(write_halves, folder))
+        )
         if weights in _TYPES:
             file = built(cache / f"{weights}.gguf", partial(_quantize, file, _TYPES[weights]))
         self._model = llama.llama_model_load_from_file(
@@ -111,48 +114,6 @@ class Peer:
             self._contexts[key] = llama.llama_init_from_model(self._model, settings)
         llama.llama_memory_clear(llama.llama_get_memory(self._contexts[key]), False)
         return self._contexts[key]
-
-
-def _convert(folder: Path, file: Path) -> None:
-    """A Llama or a Granite mixture with plain RoPE, in float16 and with no tokenizer."""
-    config = json.loads((folder / "config.json").read_text())
-    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
-    architecture = _ARCHITECTURES[config["model_type"]]
-    writer = gguf.GGUFWriter(file, config["model_type"], use_temp_file=True)
-    if architecture == gguf.MODEL_ARCH.GRANITE_MOE:
-        writer.add_expert_count(config["num_local_experts"])
-        writer.add_expert_used_count(config["num_experts_per_tok"])
-        writer.add_attention_scale(config["attention_multiplier"])
-        writer.add_embedding_scale(config["embedding_multiplier"])
-        writer.add_residual_scale(config["residual_multiplier"])
-        writer.add_logit_scale(config["logits_scaling"])
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(kv_heads)
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_tokenizer_model("no_vocab")
-    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
-    for shard in sorted(folder.glob("model*.safetensors")):
-        for name, tensor in load_file(shard).items():
-            if count := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
-                # llama.cpp rotates neighbours, where transformers rotates the halves of a head.
-                tensor = tensor.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
-            tensor = tensor.half() if tensor.ndim > 1 and "router" not in name else tensor.float()
-            if "input_linear" not in name:
-                writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor.numpy())
-                continue
-            for kind, half in zip(("gate", "up"), tensor.chunk(2, 1), strict=True):
-                stacked = f"blk.{name.split('.')[2]}.ffn_{kind}_exps.weight"
-                writer.add_tensor(stacked, half.contiguous().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 def _quantize(source: Path, kind: int, file: Path) -> None:

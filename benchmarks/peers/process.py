@@ -4,16 +4,24 @@ import json
 import subprocess
 import tempfile
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.workloads import Job
+from benchmarks.sides import Side
+from benchmarks.turns import Speeds
+from benchmarks.workloads import Job, Workload
 
 _ROOT = Path(__file__).resolve().parents[2]
 _ENVIRONMENT = _ROOT / ".venv-peers"
+LLAMA_CPP = {
+    "llama.cpp": {"flash": True, "unified": False},
+    "llama.cpp, no flash attention": {"flash": False, "unified": False},
+    "llama.cpp, unified cache": {"flash": True, "unified": True},
+}
 
 
 class PeerProcess:
@@ -59,3 +67,15 @@ class PeerProcess:
         if not (line := self._process.stdout.readline()):
             raise RuntimeError(f"{self.name} failed; see {self._log}")
         return json.loads(line)
+
+
+def is_the_slower_setting(speeds: Speeds, workload: Workload, side: Side) -> bool:
+    """llama.cpp runs in each of its settings until one is clearly behind."""
+    # For one sequence, a unified cache is no different.
+    names = [n for n, s in LLAMA_CPP.items() if workload.concurrency > 1 or not s["unified"]]
+    runs = {name: speeds.get((workload.name, name), []) for name in names}
+    if side.name not in runs:
+        return side.name in LLAMA_CPP
+    if min(map(len, runs.values())) < workload.runs_a_round:
+        return False
+    return median(runs[side.name]) < 0.9 * max(map(median, runs.values()))

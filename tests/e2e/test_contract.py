@@ -174,7 +174,7 @@ BAD_FIELDS = [
     ({"text_input": None, "messages": DEEP_MESSAGES}, "nested less deeply"),
     ({"num_return_sequences": 0}, "num_return_sequences is 0"),
     ({"return_context_logits": True}, "return_context_logits is True; it must be false"),
-    ({"lora_task_id": 1}, "'lora_task_id' is not supported"),
+    ({"lora_task_id": 1}, "lora_task_id is '1', but there is no such adapter"),
     ({"beam_width": 2}, "beam_width is 2"),
     ({"max_token": 5}, "no input 'max_token'; did you mean max_tokens?"),
     ({"stop": "x"}, "did you mean stop_words?"),

@@ -14,7 +14,10 @@ from headrace.options import SourceOptions
 from headrace.store.source import Source
 from scripts.server import HEADRACE, Ports, launched
 from tests.support.hub import TOKEN, commit_of
+from tests.support.lora import random_adapter
+from tests.support.quantized import GGUFS
 from tests.support.triton import Triton
+from tests.support.widened import widened
 
 
 def headrace(hub, *arguments, **variables):
@@ -47,6 +50,30 @@ def test_a_revision_of_a_gated_model_serves_with_another_tokenizer_and_template(
     assert answer["text_output"] == " one two three four five six"
     assert "The download needs" in "".join(server.output)
     assert "model.safetensors" in hub.fetched and not hub.fetched & unneeded
+
+
+def test_a_gguf_file_and_an_adapter_serve_from_the_hub_and_then_offline(hub, tmp_path):
+    (files := tmp_path / "files").mkdir()
+    for kind, name in (("Q4_K_M", "mixed"), ("Q8_0", "qwen2")):
+        shutil.copy(GGUFS[name], files / f"model-{kind}.gguf")
+    adapter = random_adapter(widened(GGUFS["mixed"]), tmp_path / "adapter", size=0.3)
+    hub.models = {"owner/files": {"main": files}, "owner/adapter": {"main": adapter}}
+    assert "NAME:Q4_K_M" in headrace(hub, "serve", "owner/files")
+    assert "it has model-Q4_K_M.gguf, model-Q8_0.gguf" in headrace(hub, "serve", "owner/files:Q2_K")
+    assert "is a LoRA adapter" in headrace(hub, "serve", "owner/adapter")
+
+    model, chat = "owner/files:Q4_K_M", [{"role": "user", "content": "race"}]
+    command = [HEADRACE, "serve", model, "--lora-modules=mine=owner/adapter"]
+    with launched(command, env=hub.variables) as server:
+        triton, asked = Triton(server.ports), {"messages": chat, "max_tokens": 8, "temperature": 0}
+        assert triton.prompt_of(messages=chat) == "<s><user> race<end><assistant>"
+        answers = [triton.complete(model=name, **asked)[2] for name in (model, "mine")]
+        assert [each["usage"]["completion_tokens"] for each in answers] == [8, 8]
+        assert answers[0]["choices"] != answers[1]["choices"]
+    assert {name for name in hub.fetched if name.endswith(".gguf")} == {"model-Q4_K_M.gguf"}
+    for name in (model, "owner/files/model-Q4_K_M.gguf"):
+        written = ["repository", name, tmp_path / name[-4:], command[-1]]
+        assert headrace(hub, *written, HF_HUB_OFFLINE="1") is None
 
 
 @pytest.mark.slow

@@ -112,7 +112,7 @@ def test_structured_output(smollm, name):
         ('{"top_k": "1.5"}', "top_k is 1.5"),
         ('{"temperature": "NaN"}', "temperature is nan"),
         ('{"logit_bias": {"x": 1}}', "an id in logit_bias is 'x'"),
-        ('{"lora_name": "mine"}', "lora_name is 'mine'; it must be null or left out"),
+        ('{"lora_name": "mine"}', "lora_name is 'mine', but there is no such adapter"),
         ('{"best_of": 3, "n": 2}', "best_of is 3; it must be 2 or left out"),
         ('{"guided_decoding": {"structural_tag": "x"}}', "has the key 'structural_tag'"),
     ],

@@ -16,6 +16,7 @@ from scripts.server import Ports
 from tests.support.checkpoints import edit_tensors, tiny_gemma3, tiny_llama
 from tests.support.cuda import assert_same_answers, cpu_llm, cuda_llm
 from tests.support.engines import random_prompt, stats
+from tests.support.lora import random_adapter
 from tests.support.ranks import followers
 
 PROMPTS = [random_prompt(length) for length in (5, 40, 70)]
@@ -42,6 +43,19 @@ def test_ranks_give_one_ranks_tokens_the_same_bits_in_any_batch_and_end_with_the
     del llm
     gc.collect()
     assert not follower.is_running()
+
+
+def test_adapters_reach_every_rank_as_they_take_turns(tiny, tmp_path):
+    adapters = {n: random_adapter(tiny, tmp_path / n, ord(n), r=ord(n) - 90) for n in "abc"}
+    options = {"dtype": "float32", "lora_modules": adapters, "max_loras": 2}
+    llm, prompts = LLM(tiny, tensor_parallel_size=2, **options), [*PROMPTS, PROMPTS[1]]
+    params = [SamplingParams(max_tokens=5, logprobs=1, lora_name=name) for name in (*"abc", "")]
+    together = llm.generate(prompts, params)
+    assert_same_answers(together, LLM(tiny, **options).generate(prompts, params))
+    assert together == [llm.generate([p], each)[0] for p, each in zip(prompts, params, strict=True)]
+    assert stats(llm).lora_loads > 3
+    del llm
+    gc.collect()
 
 
 def test_every_rank_rounds_as_rank_0_does(tmp_path):

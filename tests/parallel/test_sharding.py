@@ -19,9 +19,10 @@ from headrace.parallel.sharded import ShardedModel
 from headrace.step import Retention
 from headrace.store.source import Source
 from headrace.weights.sharding import Shard
-from tests.support import checkpoints
+from tests.support import checkpoints, quantized
 from tests.support.checkpoints import SMOLLM, oracle, tiny_llama, tiny_model
 from tests.support.engines import random_prompt
+from tests.support.quantized import CHECKPOINTS, GGUFS
 from tests.support.reference import ReferenceBackend
 
 PROMPT = random_prompt(40)
@@ -45,17 +46,18 @@ class ThreadGroup:
         return self.from_all(own)[: len(self.slots) * (self.rank == 0)]
 
 
-def sharded_logits(folder, size, backend=lambda: CpuBackend(1), quantization="none"):
-    decoder, files = read_decoder(folder, size), Source.named(folder).weights()
+def sharded_logits(folder, size, backend=lambda: CpuBackend(1), quantization="none", ids=PROMPT):
+    source = Source.named(folder)
+    decoder, files = read_decoder(source.folder, size), source.weights()
     windows, slots = [each.window for each in decoder.shape.caches], [None] * size
     barrier = threading.Barrier(size, timeout=60)
     tables = np.tile(np.arange(3, dtype=np.int32), (len(windows), 1, 1))
-    batch = Batch(PROMPT, [Span(0, 0, 40, tuple(map(Retention, windows)))], tables, [*range(40)])
+    batch = Batch(ids, [Span(0, 0, 40, tuple(map(Retention, windows)))], tables, [*range(40)])
     forwards = []
     for rank in range(size):
         own, pools = backend(), [Pool(layer, 3) for layer in range(len(windows))]
         shard = Shard(rank, size)
-        model = ShardedModel(TunedModel.load(decoder, files, quantization, own, 40, shard), shard)
+        model = ShardedModel(TunedModel.load(decoder, files, quantization, own, 40, shard))
         forwards.append(model.compile(ThreadGroup(rank, slots, barrier), own, pools, 40, 40))
     with ThreadPoolExecutor(size) as pool:
         return next(pool.map(lambda forward: forward(batch).clone(), forwards))
@@ -88,6 +90,12 @@ def test_internlm2s_interleaved_heads(tmp_path):
     llama = tiny_llama(tmp_path / "llama", head_dim=12, attention_bias=True)
     folder = checkpoints.as_internlm2(llama, tmp_path / "internlm2", bias=True)
     assert max(gap(sharded_logits(folder, size), llama) for size in (2, 6)) < 1e-3
+
+
+@pytest.mark.parametrize("model", [*CHECKPOINTS.values(), *GGUFS.values()], ids=lambda p: p.stem)
+def test_a_published_quantized_checkpoint_is_cut_anywhere(model):
+    whole, cut = (sharded_logits(model, size, ids=quantized.PROMPT) for size in (1, 2))
+    assert quantized.error_of(cut, whole) < 1e-5
 
 
 def exported(folder, quantization):
@@ -130,7 +138,7 @@ def test_each_of_three_ranks_holds_a_third_of_the_weights_and_of_the_cache():
     for rank in range(3):
         scales = Scales()
         model = TunedModel.load(decoder, source.weights(), "none", scales, 40, Shard(rank, 3))
-        ShardedModel(model, Shard(rank, 3)).compile(None, scales, [Pool(0, 1)], 1, 1)
+        ShardedModel(model).compile(None, scales, [Pool(0, 1)], 1, 1)
         assert scales.held / whole == pytest.approx(1 / 3, abs=0.002) and scales.kv_heads == 1
 
 

@@ -11,13 +11,14 @@ import pytest
 _PACKAGES = {
     "docker-compose": "docker-compose=5.5.1",
     "helm": "kubernetes-helm=4.2.0",
+    "llama-quantize": "llama.cpp=9222=cpu*",
     "prometheus": "prometheus=2.34.0",
 }
 
 
 def program(name):
     """Without micromamba, the one on PATH will do."""
-    home = Path(sys.prefix) / "programs" / _PACKAGES[name].replace("=", "-")
+    home = Path(sys.prefix) / "programs" / "-".join(_PACKAGES[name].split("=")[:2])
     path = home / "bin" / name
     if not path.exists() and shutil.which("micromamba"):
         shutil.rmtree(home, ignore_errors=True)

@@ -27,6 +27,8 @@ struct Layout {
   void (*widen)(const uint8_t* weights, int inputs, float* row);
   // For integers: a stored row from a code for each weight.
   void (*store)(const int8_t* codes, size_t count, uint8_t* weights);
+  // For the codes of grouped.h, which have none of the functions above: what one stands for.
+  float (*level)(int code);
 };
 
 namespace {

@@ -1,4 +1,5 @@
 // Compiled once for each instruction set that has integer kernels, which HEADRACE_ISA names.
+#include "grouped_integers.h"
 #include "integer_attention.h"
 #include "integer_linear.h"
 
@@ -16,6 +17,13 @@ const Format kIntegers[] = {
     integer_format<Int8Pairs, true>("int8_rotated", layouts::uint8_pairs),
 #endif
     integer_format<Int4>("int4", layouts::int4),
+    grouped_format<EvenCodes<2, 16>>("codes2", layouts::codes2),
+    grouped_format<EvenCodes<3, 16>>("codes3", layouts::codes3),
+    grouped_format<EvenCodes<4, 32>>("codes4", layouts::codes4),
+    grouped_format<EvenCodes<5, 32>>("codes5", layouts::codes5),
+    grouped_format<EvenCodes<6, 16>>("codes6", layouts::codes6),
+    grouped_format<EvenCodes<8, 32>, ForWholeBytes>("codes8", layouts::codes8),
+    grouped_format<UnevenCodes, ForWholeBytes>("uneven4", layouts::uneven4),
 };
 const CacheFormat kCaches[] = {cache_format<IntegerCodes<int16_t>>("int16"),
                                cache_format<IntegerCodes<int8_t>>("int8")};

@@ -6,8 +6,6 @@
 namespace headrace {
 namespace {
 
-enum class Float { f32, f16, bf16 };
-
 template <Float Type>
 struct FloatTiles {
   // AVX-512 has registers for 12, but so many streams of long rows outrun the cache.
@@ -33,10 +31,11 @@ struct FloatTiles {
     const int column = slice * kLanes;
     HEADRACE_UNROLL
     for (int r = 0; r < Rows; ++r) {
+      const float* bias = task.bias + (row + r) * task.bias_stride + column;
       HEADRACE_UNROLL
       for (int s = 0; s < Slices; ++s) {
-        sums[r][s][0] = load(task.bias + column + s * kLanes);
-        sums[r][s][1] = load(task.bias + column + s * kLanes + kHalfPanel);
+        sums[r][s][0] = load(bias + s * kLanes);
+        sums[r][s][1] = load(bias + s * kLanes + kHalfPanel);
       }
     }
     const size_t stride = task.x_stride;

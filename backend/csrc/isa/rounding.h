@@ -44,13 +44,16 @@ HEADRACE_INLINE void store_narrowed(Code* to, Ints whole) {
   std::memcpy(to, &codes, sizeof codes);
 }
 
+HEADRACE_INLINE Ints codes_of(Vec x, float levels) {
+  return (Ints)(clamped(x, -levels, levels) + kRounder) - (Ints)splat(kRounder);
+}
+
 // Writes a whole number of vectors, and gives the codes' sum.
 template <class Code>
 HEADRACE_INLINE int write_codes(const float* x, int count, float inverse, float levels, Code* to) {
   Ints sums{};
   for (int i = 0; i < count; i += kLanes) {
-    const Vec shifted = clamped(load(x + i) * inverse, -levels, levels) + kRounder;
-    const Ints whole = (Ints)shifted - (Ints)splat(kRounder);
+    const Ints whole = codes_of(load(x + i) * inverse, levels);
     store_narrowed(to + i, whole);
     sums += whole;
   }

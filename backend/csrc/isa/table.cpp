@@ -1,6 +1,8 @@
 // Compiled once for each instruction set, which HEADRACE_ISA names.
 #include "float_attention.h"
+#include "grouped_floats.h"
 #include "linear.h"
+#include "low_rank.h"
 #include "rowwise.h"
 #include "sampling.h"
 
@@ -10,9 +12,24 @@ const Format kFloats[] = {
     {"float32", layouts::float32, multiply_panel<FloatTiles<Float::f32>>},
     {"float16", layouts::float16, multiply_panel<FloatTiles<Float::f16>>},
     {"bfloat16", layouts::bfloat16, multiply_panel<FloatTiles<Float::bf16>>},
+    {"codes2_in_floats", layouts::codes2, multiply_grouped_floats<EvenCodes<2, 16>>},
+    {"codes3_in_floats", layouts::codes3, multiply_grouped_floats<EvenCodes<3, 16>>},
+    {"codes4_in_floats", layouts::codes4, multiply_grouped_floats<EvenCodes<4, 32>>},
+    {"codes5_in_floats", layouts::codes5, multiply_grouped_floats<EvenCodes<5, 32>>},
+    {"codes6_in_floats", layouts::codes6, multiply_grouped_floats<EvenCodes<6, 16>>},
+    {"codes8_in_floats", layouts::codes8, multiply_grouped_floats<EvenCodes<8, 32>>},
+    {"uneven4_in_floats", layouts::uneven4, multiply_grouped_floats<UnevenCodes>},
+    {"float8_in_floats", layouts::float8, multiply_grouped_floats<Float8Codes>},
 };
 const CacheFormat kCache = cache_format<FloatCodes>("float32");
-extern const Kernels HEADRACE_ISA{
-    {kFloats, 3, &kCache, 1}, rotate, add_norm, activate, sample, allow_only, log_softmax};
+extern const Kernels HEADRACE_ISA{{kFloats, sizeof kFloats / sizeof(Format), &kCache, 1},
+                                  rotate,
+                                  add_norm,
+                                  activate,
+                                  sample,
+                                  allow_only,
+                                  log_softmax,
+                                  {shrink<float>, shrink<uint16_t>},
+                                  {expand<float>, expand<uint16_t>}};
 
 }  // namespace headrace::isa

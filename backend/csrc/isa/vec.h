@@ -102,13 +102,36 @@ HEADRACE_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// GCC would widen these in several steps, or lane by lane.
+HEADRACE_INLINE Bits widened_halves(const void* from) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Bits)_mm256_cvtepu16_epi32(load<__m128i>(from));
+#else
+  return __builtin_convertvector(load<Halves>(from), Bits);
+#endif
+}
+
+HEADRACE_INLINE Vec floats_of_bytes(const void* from) {
+#if defined(__AVX512F__)
+  const Ints whole = (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from));
+#elif defined(__AVX2__)
+  const Ints whole = (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  const Ints whole = __builtin_convertvector(load<Bytes>(from), Ints);
+#endif
+  return __builtin_convertvector(whole, Vec);
+}
+
 HEADRACE_INLINE Vec load_f16(const void* from) {
 #if defined(__AVX512F__)
   return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(load<__m128i>(from));
 #else
-  const Bits half = __builtin_convertvector(load<Halves>(from), Bits);
+  const Bits half = widened_halves(from);
   const Bits magnitude = half & 0x7fff;
   const Bits normal = (magnitude << 13) + (112u << 23);
   const Bits subnormal = (Bits)(__builtin_convertvector((Ints)magnitude, Vec) * 0x1p-24f);

@@ -18,6 +18,7 @@ def chat(
     temperature: talking.Temperature = None,
     top_p: talking.TopP = None,
     seed: talking.Seed = None,
+    lora_name: talking.LoraName = None,
 ) -> None:
     """Chat with a running server. Ctrl-C stops an answer, /clear starts anew, Ctrl-D leaves."""
     interactive = sys.stdin.isatty()
@@ -31,6 +32,7 @@ def chat(
         "temperature": temperature,
         "top_p": top_p,
         "seed": seed,
+        "lora_name": lora_name,
         "exclude_input_in_output": True,
     }
     with Client(url, triton_model, api_key) as client:

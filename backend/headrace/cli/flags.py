@@ -28,8 +28,11 @@ def _parameter(option: Option) -> inspect.Parameter:
         info = typer.Argument(**details)
     elif option.kind is bool and option.default:
         info = typer.Option(f"--{flag}/--no-{flag}", **details)
+    elif option.kind is dict:
+        info = typer.Option(f"--{flag}", metavar="NAME=PATH", **details)
     else:
         info = typer.Option(f"--{flag}", metavar="|".join(option.choices) or None, **details)
-    annotation = Annotated[option.kind | None, info]  # type: ignore[name-defined]
+    taken: Any = list[str] if option.kind is dict else option.kind
+    annotation = Annotated[taken | None, info]
     kind = inspect.Parameter.KEYWORD_ONLY
     return inspect.Parameter(option.name, kind, default=None, annotation=annotation)

@@ -17,6 +17,7 @@ def generate(
     temperature: talking.Temperature = None,
     top_p: talking.TopP = None,
     seed: talking.Seed = None,
+    lora_name: talking.LoraName = None,
     stop: Annotated[list[str] | None, typer.Option(help="A stop string; may be repeated.")] = None,
 ) -> None:
     """Continue a prompt on a running server, printing the text as it comes."""
@@ -29,6 +30,7 @@ def generate(
             temperature=temperature,
             top_p=top_p,
             seed=seed,
+            lora_name=lora_name,
             stop_words=stop,
             exclude_input_in_output=True,
         )

@@ -32,9 +32,10 @@ def repository(
             f"{folder} already has {', '.join(taken)}; give another --name, or remove those first"
         )
     keep_torch_out()
-    from headrace.launch.preflight import checked_sources  # late, as it is slow to import
+    from headrace.launch.preflight import checked_adapters, checked_sources  # slow to import
 
     checked_sources(options)
+    checked_adapters(options)
     # Defaults are left out, so that variables where Triton runs can still change them.
     usual = {each.name: str(each.default) for each in options.declared() if each.name != "model"}
     parameters = {
@@ -55,14 +56,18 @@ def repository(
 
 def _with_absolute_paths(options: EngineOptions) -> EngineOptions:
     """Triton will not run in this folder."""
-    paths: dict[str, Any] = {}
     draft = ["speculative"] if options.of_draft_model() else []
-    for option in ("model", "tokenizer", "chat_template", *draft):
-        # Not pathlib, which raises on a template that is too long to be a file's name.
-        path = os.path.expanduser(getattr(options, option) or "")  # noqa: PTH111
-        if os.path.exists(path):  # noqa: PTH110
-            paths[option] = str(Path(path).absolute())
-    return options.changed(**paths)
+    named = ("model", "tokenizer", "chat_template", "runtime_lora_dir", *draft)
+    paths = {name: _absolute(given) for name in named if (given := getattr(options, name))}
+    modules = {name: _absolute(place) for name, place in (options.lora_modules or {}).items()}
+    return options.changed(**paths, lora_modules=modules)
+
+
+def _absolute(given: str) -> str:
+    # Not pathlib, which raises on a template that is too long to be a file's name.
+    path = os.path.expanduser(given)  # noqa: PTH111
+    exists = os.path.exists(path) or os.path.isdir(path.rpartition(":")[0])  # noqa: PTH110, PTH112
+    return str(Path(path).absolute()) if exists else given
 
 
 give_flags(repository, [option for option in EngineOptions.declared() if option.name != "model"])

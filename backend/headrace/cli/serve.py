@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.cli import running
 from headrace.cli.flags import give_flags
-from headrace.errors import LaunchError
+from headrace.errors import InvalidOptionError, LaunchError
 from headrace.gateway.settings import OwnTriton, Settings
 from headrace.launch.addresses import DEFAULT_OPENAI_PORT, from_here, listen
 from headrace.launch.gateway_process import GatewayProcess
@@ -23,6 +23,10 @@ def serve(**given: Any) -> None:
     """Start Triton with a model, behind a gateway that adds the OpenAI API; serve until Ctrl-C."""
     engine = EngineOptions.resolve({o.name: given[o.name] for o in EngineOptions.declared()})
     options = ServerOptions.resolve({o.name: given[o.name] for o in ServerOptions.declared()})
+    for name in {options.served_model_name or engine.model, ENSEMBLE} & set(
+        engine.lora_modules or ()
+    ):
+        raise InvalidOptionError(f"lora_modules has {name!r}, the base model's name; use another")
     running.warn_if_exposed(options)
     keep_torch_out()
     # Imported late, so that the other commands start quickly.

@@ -13,6 +13,7 @@ TritonModel = Annotated[str, typer.Option(help="The ensemble's name in Triton.")
 ApiKey = Annotated[
     str | None, typer.Option(envvar="HEADRACE_API_KEY", help="The server's key, if it has one.")
 ]
+LoraName = Annotated[str | None, typer.Option(help="One of the server's LoRA adapters.")]
 MaxTokens = Annotated[int | None, typer.Option(help="Most tokens to generate.")]
 Temperature = Annotated[float | None, typer.Option(help="0 is greedy; above 0 samples.")]
 TopP = Annotated[float | None, typer.Option(help="Sample from this much probability.")]

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from headrace.engine.adapters.gate import AdapterGate
 from headrace.engine.request import Abort, Choice, Event, Request, Token
 from headrace.engine.speculation.speculator import Speculator
 from headrace.engine.stats import Latencies, Stats
@@ -51,6 +52,7 @@ class Engine:
         speculator: Speculator | None = None,
         runs_ahead: bool = False,
         vitals: Vitals | None = None,
+        gate: AdapterGate | None = None,
     ) -> None:
         """Running ahead, it launches a step before it reads the last, so a device never waits.
 
@@ -63,6 +65,7 @@ class Engine:
         self.speculator = speculator
         self.scheduler = scheduler
         self.runner = runner
+        self.gate = gate
         self.runs_ahead = runs_ahead
         self._unread: _Step | None = None
         self.requests: dict[str, Request] = {}
@@ -77,9 +80,11 @@ class Engine:
     def add(self, request: Request) -> None:
         self.requests[request.key] = request
         self._prompt_tokens += len(request.prompt)
-        for choice in request.unfinished:
-            self._choices[choice.sequence] = choice
-            self.scheduler.add(choice.sequence)
+        self._choices |= {choice.sequence: choice for choice in request.unfinished}
+        if self.gate and request.adapter:
+            self.gate.enter(request, request.adapter)
+        else:
+            self._schedule(request)
 
     def abort(self, abort: Abort) -> list[Event]:
         """Ends a request now, unless it has already ended."""
@@ -90,8 +95,21 @@ class Engine:
         return [abort]
 
     def step(self) -> list[Event]:
+        self.latencies, gate = Latencies(), self.gate
+        if not (gate and gate.waiting):
+            return self._step()
+        admitted, aborts = gate.advance(is_idle=len(gate.waiting) == len(self.requests))
+        for request in admitted:
+            self._schedule(request)
+        events = [event for abort in aborts for event in self.abort(abort)]
+        return events + (self._step() if len(gate.waiting) < len(self.requests) else [])
+
+    def _schedule(self, request: Request) -> None:
+        for choice in request.unfinished:
+            self.scheduler.add(choice.sequence)
+
+    def _step(self) -> list[Event]:
         plan = self.scheduler.schedule()
-        self.latencies = Latencies()
         running = len(self.scheduler.running)
         self.occupancy = running, running < len(self._choices)
         for arrival in plan.arrivals:
@@ -114,6 +132,7 @@ class Engine:
             preemptions=scheduler.preemptions,
             draft_tokens=self.speculator.drafted if self.speculator else 0,
             accepted_draft_tokens=self.speculator.accepted if self.speculator else 0,
+            lora_loads=self.gate.loads if self.gate else 0,
         )
 
     def _requests_running(self) -> int:
@@ -243,3 +262,5 @@ class Engine:
         choice.request.unfinished.remove(choice)
         if not choice.request.unfinished:
             del self.requests[choice.request.key]
+            if self.gate:
+                self.gate.leave(choice.request)

@@ -24,6 +24,7 @@ from headrace.text.loading import has_tokenizer
 from headrace.text.tokenizer import Tokenizer
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.files import WeightFiles
+from headrace.weights.formats import read_method
 from headrace.weights.loading import WeightReader
 from headrace.weights.sharding import Shard
 
@@ -39,6 +40,10 @@ def export_model(source: Source, target: Path, calibrate: bool = False) -> None:
         raise InvalidOptionError(
             f"quantization is {quantization!r}, but --calibrate fits int4 weights;"
             " pass --quantization int4"
+        )
+    if source.gguf:
+        raise ExportError(
+            f"cannot export {source.gguf[0]}: a GGUF file opens with no network already; serve it"
         )
     try:
         _check_replaceable(target)
@@ -109,9 +114,10 @@ def _small_files(source: Source) -> list[Path]:
 def _write_weights(source: Source, weights: list[Path], folder: Path, calibrate: bool) -> None:
     """In parts, so that no more than one is in memory."""
     try:
-        parts, indexed = _fused(source, weights, calibrate), False
+        fused = _fused(source, weights, calibrate)
     except NotTunedError:
-        parts, indexed = _as_they_are(WeightFiles(weights)), True
+        fused = None
+    parts, indexed = fused or _as_they_are(WeightFiles(weights)), fused is None
     homes: dict[str, str] = {}
     for number, tensors in enumerate(parts):
         file = folder / f"{manifest.WEIGHTS_PREFIX}{number:04}.safetensors"
@@ -124,7 +130,10 @@ def _write_weights(source: Source, weights: list[Path], folder: Path, calibrate:
         (folder / manifest.WEIGHTS_INDEX).write_text(index, encoding="utf-8")
 
 
-def _fused(source: Source, weights: list[Path], calibrate: bool) -> Iterator[dict[str, Tensor]]:
+def _fused(
+    source: Source, weights: list[Path], calibrate: bool
+) -> Iterator[dict[str, Tensor]] | None:
+    """None for a checkpoint that another program has quantized."""
     # Late, since a GPU needs no compiled extension for anything else.
     from headrace.ops.cpu.backend import CpuBackend
 
@@ -132,7 +141,7 @@ def _fused(source: Source, weights: list[Path], calibrate: bool) -> Iterator[dic
     checkpoint = Checkpoint(weights, decoder.weight_map)
     reader = WeightReader(checkpoint, source.options.quantization, backend, Shard())
     if not calibrate:
-        return reader.exported()
+        return None if read_method(source.folder) else reader.exported()
     if checkpoint.is_quantized:
         raise InvalidOptionError(
             f"model is {source.options.model!r}, which is quantized already; --calibrate needs"

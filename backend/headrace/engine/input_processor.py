@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from headrace import request_limits
+from headrace.engine.adapters.registry import AdapterRegistry
 from headrace.engine.defaults import GenerationDefaults
 from headrace.engine.limits import Limits
 from headrace.engine.request import Choice, Request, text_stream
@@ -93,6 +94,7 @@ class InputProcessor:
     defaults: GenerationDefaults
     tokenizer: Tokenizer | None
     options: EngineOptions
+    adapters: AdapterRegistry
 
     @property
     def vocab_size(self) -> int:
@@ -127,8 +129,9 @@ class InputProcessor:
         private_salt = secrets.token_bytes(16) if params.n > 1 else None
         salt = params.cache_salt.encode() if self.options.enable_prefix_caching else private_salt
 
-        columns = self.shape.columns_for(len(prompt))
-        request = Request(token_ids, params)
+        adapter = self.adapters.named(params.lora_name) if params.lora_name else None
+        columns = self.shape.columns_for(len(prompt))._replace(adapter=adapter.id if adapter else 0)
+        request = Request(token_ids, params, adapter=adapter)
         for index in range(params.n):
             text = text_stream(self.text_for("stop"), request) if params.stop else None
             tokens = sequence.Sequence(token_ids, replace(spec, index=index), salt, rolls, columns)

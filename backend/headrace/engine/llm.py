@@ -4,19 +4,22 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Number
-from typing import Any
+from typing import Any, TypeVar
 
 from headrace.engine.request import Abort, Request, Token, text_stream
 from headrace.engine.results import CompletionOutput, Logprob, RequestOutput
 from headrace.engine.startup.engine import build_engine
 from headrace.errors import EngineError, InvalidRequestError, bad_field
+from headrace.lora_modules import LoRARequest, checked_name
 from headrace.options import EngineOptions
 from headrace.sampling_params import SamplingParams
 from headrace.step import Sample
 from headrace.validation import checked_text
 
 PromptType = str | Sequence[int]
+_Each = TypeVar("_Each")
 
 
 class LLM:
@@ -26,26 +29,36 @@ class LLM:
         resolved = EngineOptions.resolve({"model": model, **options})
         self.input_processor, self.engine = build_engine(resolved)
         self._lock = threading.Lock()
+        self._lora_sources: dict[str, object] = {}
 
     def generate(
         self,
         prompts: PromptType | Sequence[PromptType],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
     ) -> list[RequestOutput]:
         """Runs the prompts as one in-flight batch, and returns a result for each, in order.
 
-        A prompt is text or a list of token ids. `sampling_params` is one for all, or one each.
-        A bad prompt raises InvalidRequestError before any work is done.
+        A prompt is text or a list of token ids. `sampling_params` and `lora_request` are each one
+        for all, or one each. A bad prompt raises InvalidRequestError before any work is done.
         """
         batch = _as_batch(prompts)
-        all_params = _one_each(sampling_params, len(batch))
-        requests = []
-        for number, (prompt, params) in enumerate(zip(batch, all_params, strict=True)):
-            try:
-                requests.append(self.input_processor.prepare(self._token_ids(prompt), params))
-            except InvalidRequestError as error:
-                raise error.within(f"prompts[{number}]") from None
+        all_params = _one_each("sampling_params", SamplingParams, sampling_params, len(batch))
+        adapters = _one_each("lora_request", LoRARequest, lora_request, len(batch))
+        requests, ready = [], None
         with self._lock:
+            for number, (prompt, params, adapter) in enumerate(
+                zip(batch, all_params, adapters, strict=True)
+            ):
+                try:
+                    params = params or SamplingParams()
+                    if adapter:
+                        if adapter is not ready:
+                            self._register(ready := adapter)
+                        params = replace(params, lora_name=adapter.lora_name)
+                    requests.append(self.input_processor.prepare(self._token_ids(prompt), params))
+                except InvalidRequestError as error:
+                    raise error.within(f"prompts[{number}]") from None
             tokens = self._run(requests)
         return [
             RequestOutput(
@@ -58,6 +71,15 @@ class LLM:
             )
             for prompt, request in zip(batch, requests, strict=True)
         ]
+
+    def _register(self, asked: LoRARequest) -> None:
+        name, source = (
+            checked_name("lora_name", asked.lora_name),
+            (asked.lora_int_id, asked.lora_path),
+        )
+        if asked.lora_path and (asked.load_inplace or self._lora_sources.get(name) != source):
+            self.input_processor.adapters.add(name, os.fspath(asked.lora_path))
+            self._lora_sources[name] = source
 
     def _token_ids(self, prompt: Any) -> Sequence[int]:
         if isinstance(prompt, str):
@@ -124,11 +146,12 @@ def _as_batch(prompts: Any) -> list[Any]:
     return [prompts] if prompts and isinstance(prompts[0], Number) else list(prompts)
 
 
-def _one_each(params: Any, count: int) -> list[SamplingParams]:
-    if isinstance(params, SamplingParams | None):
-        return [params or SamplingParams()] * count
-    fits = isinstance(params, Sequence) and len(params) == count
-    if not fits or not all(isinstance(each, SamplingParams) for each in params):
-        wanted = f"a SamplingParams, or a list of {count}: one for each prompt"
-        raise bad_field("sampling_params", params, wanted)
-    return list(params)
+def _one_each(name: str, kind: type[_Each], given: Any, count: int) -> list[_Each | None]:
+    if given is None or isinstance(given, kind):
+        return [given] * count
+    fits = isinstance(given, Sequence) and len(given) == count
+    if not fits or not all(each is None or isinstance(each, kind) for each in given):
+        raise bad_field(
+            name, given, f"a {kind.__name__}, or a list of {count}: one for each prompt"
+        )
+    return list(given)

@@ -7,6 +7,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
+from headrace.engine.adapters.registry import Adapter
 from headrace.execution.logits_processors import Guide
 from headrace.sampling_params import SamplingParams
 from headrace.scheduling.sequence import Sequence
@@ -40,6 +41,7 @@ class Request:
     # Prompt tokens that sequence 0 found in the cache. Known by its first token.
     cached_tokens: int = 0
     guide: Guide | None = None
+    adapter: Adapter | None = None
     # Seconds from its arrival.
     timeout: float = math.inf
 

@@ -33,6 +33,7 @@ class Stats:
     preemptions: int = _counter("Times a sequence gave its blocks back early.")
     draft_tokens: int = _counter("Draft tokens that were checked.")
     accepted_draft_tokens: int = _counter("Draft tokens that were right.")
+    lora_loads: int = _counter("Times an adapter was read into memory.")
 
 
 @dataclass

@@ -4,10 +4,12 @@ import time
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 from datetime import datetime, timezone
+from functools import partial
 from importlib.metadata import version
 
-from headrace.errors import brief
-from headrace.gateway.apis import tokenization
+from headrace import request_limits
+from headrace.errors import MODEL_NOT_FOUND, brief
+from headrace.gateway.apis import adapters, tokenization
 from headrace.gateway.apis.chat import ChatBody, ChatJob
 from headrace.gateway.apis.completions import CompletionBody, CompletionJob
 from headrace.gateway.apis.messages import CountJob, MessagesJob
@@ -19,7 +21,7 @@ from headrace.gateway.bodies import Json, json_object, parse
 from headrace.gateway.errors import ApiError, refusal
 from headrace.gateway.exchange import Exchange
 from headrace.gateway.job import Job
-from headrace.gateway.pipeline import Pipeline, Ticket
+from headrace.gateway.pipeline import Pipeline, Served, Ticket
 from headrace.gateway.settings import Settings
 from headrace.gateway.uploads import Uploads
 
@@ -31,6 +33,8 @@ class ApiRoutes:
     def __init__(self, settings: Settings, pipeline: Pipeline, uploads: Uploads) -> None:
         self._settings, self._pipeline, self._uploads = settings, pipeline, uploads
         self._started_at, self._version = int(time.time()), version("headrace")
+        # Clients of Triton's own OpenAI front end name the Triton model.
+        self._base_names = "", settings.model_name, settings.triton_model
         self._store = store = ResponseStore()
         # By the path that takes a POST.
         self.readers: dict[str, JobReader] = {
@@ -41,19 +45,27 @@ class ApiRoutes:
             "/v1/messages/count_tokens": lambda given: CountJob(parse(CountBody, given)),
             "/tokenize": tokenization.tokenize_job,
             "/detokenize": tokenization.detokenize_job,
+            "/v1/load_lora_adapter": partial(adapters.load_job, self._base_names),
+            "/v1/unload_lora_adapter": adapters.unload_job,
             "/invocations": _either_job,
         }
 
     async def models(self, exchange: Exchange) -> None:
-        card = await self._card(exchange, "")
-        listing: Json = {"object": "list", "data": [card]}
+        served = await self._pipeline.served()
+        cards = [self._card(exchange, name, served) for name in ("", *(served.adapters or ()))]
+        listing: Json = {"object": "list", "data": cards}
         if exchange.dialect == "anthropic":
-            listing |= {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
+            listing |= {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
         await exchange.send_json(listing)
 
     async def model(self, exchange: Exchange) -> None:
-        name = exchange.request.path.removeprefix(MODELS + "/")
-        await exchange.send_json(await self._card(exchange, name))
+        name, served = (
+            exchange.request.path.removeprefix(MODELS + "/"),
+            await self._pipeline.served(),
+        )
+        if name not in (*self._base_names, *(served.adapters or ())):
+            raise self._unknown(name)
+        await exchange.send_json(self._card(exchange, name, served))
 
     async def version(self, exchange: Exchange) -> None:
         await exchange.send_json({"version": self._version})
@@ -80,7 +92,8 @@ class ApiRoutes:
             recalls = read is self.readers[RESPONSES]  # a long history, from a short body
             job = await uploads.parsed(lambda raw: read(json_object(raw)), raw, recalls)
             raw.clear()
-            job.model, exchange.failure_events = self._known(job.model), job.failure_events
+            await self._choose_model(job)
+            exchange.failure_events = job.failure_events
             with uploads.holding(job.recalled_bytes):
                 await pipeline.see_through(self._send_answers(exchange, job, ticket))
 
@@ -92,22 +105,34 @@ class ApiRoutes:
                 ticket.note_answer()
                 with suppress(ConnectionResetError):
                     if not ticket.is_abandoned:
-                        await (exchange.send_event if job.streams else exchange.send_json)(answer)
+                        await (exchange.send_event if job.streams else exchange.send_whole)(answer)
         if job.streams and job.end_of_stream and not ticket.is_abandoned:
             await exchange.send_events(job.end_of_stream)
 
-    def _known(self, name: str) -> str:
-        """Clients of Triton's own OpenAI front end name the Triton model."""
-        served = self._settings.model_name
-        if name not in ("", served, self._settings.triton_model):
-            message = f"model is {brief(name)}, but this server has {served!r}; use that name,"
-            message += " or start the server with --served-model-name"
-            raise ApiError(message, "model", 404, "model_not_found")
-        return name or served
+    async def _choose_model(self, job: Job) -> None:
+        """Any other name than the base model's is an adapter's, which the engine looks up."""
+        if job.model in self._base_names:
+            job.model = job.inputs.get("lora_name") or job.model or self._settings.model_name
+            return
+        if len(job.model) > request_limits.PHRASE.most or not await self._pipeline.takes_adapters():
+            raise self._unknown(job.model)
+        if (other := job.inputs.get("lora_name")) not in (None, job.model):
+            raise refusal("lora_name", other, "left out, since model names an adapter")
+        job.inputs["lora_name"], job.field_names = (
+            job.model,
+            job.field_names | {"lora_name": "model"},
+        )
 
-    async def _card(self, exchange: Exchange, name: str) -> Json:
-        card: Json = {"id": self._known(name), "object": "model", "created": self._started_at}
-        card |= {"owned_by": "headrace", "max_model_len": await self._pipeline.max_model_len()}
+    def _unknown(self, name: str) -> ApiError:
+        message = f"model is {brief(name)}, but this server has {self._settings.model_name!r};"
+        message += " use that name, or start the server with --served-model-name"
+        return ApiError(message, "model", 404, MODEL_NOT_FOUND)
+
+    def _card(self, exchange: Exchange, name: str, served: Served) -> Json:
+        base = self._settings.model_name
+        card: Json = {"id": name or base, "object": "model", "created": self._started_at}
+        card |= {"owned_by": "headrace", "max_model_len": served.max_model_len}
+        card |= {} if name in self._base_names else {"parent": base}
         if exchange.dialect == "anthropic":
             created = datetime.fromtimestamp(self._started_at, timezone.utc).isoformat()
             card |= {"type": "model", "display_name": card["id"], "created_at": created}

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from headrace.errors import (
     CONTEXT_LENGTH_EXCEEDED,
+    MODEL_NOT_FOUND,
     OVERLOADED,
     InvalidRequestError,
     OverloadedError,
@@ -81,7 +82,7 @@ def from_triton(error: ClientError, field_names: Mapping[str, str]) -> ApiError:
     message, param = str(error), field_names.get(error.field or "")
     if error.field and param:
         message = re.sub(rf"\b{error.field}\b", param, message, count=1)
-    return ApiError(message, param, code=error.code)
+    return ApiError(message, param, 404 if error.code == MODEL_NOT_FOUND else 400, error.code)
 
 
 def as_api_error(error: Exception) -> ApiError:

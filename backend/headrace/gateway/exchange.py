@@ -40,6 +40,16 @@ class Exchange:
         body = _ENCODER.encode(content).encode()
         await self.send(body, status, {"Content-Type": "application/json", **headers})
 
+    async def send_whole(self, content: Any) -> None:
+        if isinstance(content, str):
+            headers = {
+                "Content-Type": "text/plain; charset=utf-8",
+                "X-Content-Type-Options": "nosniff",
+            }
+            await self.send(content.encode(), 200, headers)
+        else:
+            await self.send_json(content)
+
     async def send_events(self, raw: bytes) -> None:
         if self.response is None:
             self.response = web.StreamResponse(headers=_STREAM_HEADERS)

@@ -34,7 +34,7 @@ class Job(ABC):
         )
 
     @abstractmethod
-    def whole(self, results: list[Completion]) -> Json: ...
+    def whole(self, results: list[Completion]) -> Json | str: ...
 
     def events(self, piece: Completion) -> Iterable[Json]:
         """Those that tell a sequence's next piece."""
@@ -47,7 +47,9 @@ class Job(ABC):
         """For a stream that has begun. `body` is the error in the API's form."""
         return [body]
 
-    async def answers(self, client: AsyncClient, ticket: Ticket) -> AsyncGenerator[Json, None]:
+    async def answers(
+        self, client: AsyncClient, ticket: Ticket
+    ) -> AsyncGenerator[Json | str, None]:
         """The events of a stream, or else the one answer."""
         async with aclosing(self._pieces(client, ticket)) as pieces:
             if not self.streams:

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from headrace.errors import OVERLOADED, SHUTTING_DOWN
 from headrace.gateway.errors import ApiError
@@ -36,6 +36,12 @@ class Ticket:
         self._unanswered.discard(self)
 
 
+class Served(NamedTuple):
+    max_model_len: int | None = None
+    # Their names. None if the engine takes no adapters.
+    adapters: list[str] | None = None
+
+
 class Pipeline:
     def __init__(self, settings: Settings) -> None:
         self.client = AsyncClient(settings.triton_url, settings.triton_model, settings.api_key)
@@ -50,7 +56,7 @@ class Pipeline:
         self._cancelling = self._in_background(self._send_cancels())
         self._was_ready = False
         self._probe = self._in_background(self._ask_health())
-        self._max_model_len: int | None = None
+        self._served = Served()
         self._asking_limits: asyncio.Task[None] | None = None
 
     def check_room(self) -> None:
@@ -105,13 +111,17 @@ class Pipeline:
                 break
         return self._was_ready and not self.is_draining
 
-    async def max_model_len(self) -> int | None:
+    async def served(self) -> Served:
         """The last that the engine has told, if it does not answer soon."""
         if not self._asking_limits or self._asking_limits.done():
             self._asking_limits = self._in_background(self._ask_limits())
-        patience = _PROBE_PATIENCE_SECONDS if self._max_model_len else _FIRST_PATIENCE_SECONDS
+        is_settled = self._served.max_model_len and self._served.adapters is None
+        patience = _PROBE_PATIENCE_SECONDS if is_settled else _FIRST_PATIENCE_SECONDS
         await asyncio.wait([self._asking_limits], timeout=patience)
-        return self._max_model_len
+        return self._served
+
+    async def takes_adapters(self) -> bool:
+        return self._served.adapters is not None or (await self.served()).adapters is not None
 
     def _in_background(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         task = asyncio.ensure_future(work)
@@ -137,7 +147,7 @@ class Pipeline:
         signal: dict[str, Any] = {HEALTH_CHECK: "1", HINTS: Hints(query="limits").encode()}
         with suppress(ClientError):
             told = await self.client.generate(input_ids=[0], **signal)
-            self._max_model_len = json.loads(told.text)["max_model_len"]
+            self._served = Served(*map(json.loads(told.text).get, Served._fields))
 
     async def _send_cancels(self) -> None:
         while tickets := self._abandoned[:_TICKETS_A_MESSAGE]:

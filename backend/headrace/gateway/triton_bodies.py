@@ -12,6 +12,7 @@ from typing import Any
 from headrace import request_limits
 from headrace.errors import InvalidRequestError, about, bad_field, brief, field_of
 from headrace.triton_models.contracts import tensors
+from headrace.triton_models.contracts.lora import SENT_WEIGHTS, refuse_weights
 from headrace.validation import json_depth
 
 _RANGES = {f"INT{bits}": range(-(2 ** (bits - 1)), 2 ** (bits - 1)) for bits in (8, 16, 32, 64)}
@@ -32,6 +33,7 @@ def checked_generate(types: Mapping[str, str], ticket: str, raw: bytearray) -> b
     body = level = _object(_read(raw))
     while level:
         _drop_steering(level)
+        refuse_weights([name for name in SENT_WEIGHTS if level.get(name) is not None])
         for name, value in list(level.items()):
             if value is None:
                 del level[name]
@@ -75,6 +77,7 @@ def _check_tensor(where: str, tensor: Any, binary_bytes: int) -> int:
     name, shape, options = tensor.get("name"), tensor.get("shape"), tensor.get("parameters")
     name = name if isinstance(name, str) and re.fullmatch(r"\w{1,64}", name) else where
     options = options if isinstance(options, dict) else {}
+    refuse_weights([name])
     with about(field_of(name) or name):
         is_shape = isinstance(shape, list) and len(shape) <= 8
         if not is_shape or not all(type(n) is int and 0 <= n < 2**31 for n in shape or ()):

@@ -3,20 +3,29 @@
 import subprocess
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
-from headrace.errors import ModelError, NotTunedError, about_the_draft_model
-from headrace.models.families import check_not_quantizing, read_decoder
+from headrace.errors import ModelError, NotTunedError, about_the_adapter, about_the_draft_model
+from headrace.models.families import check_fallback, read_decoder
 from headrace.options import EngineOptions
+from headrace.store import hub
 from headrace.store.source import Source
 from headrace.text.tokenizer import Tokenizer
+from headrace.weights.formats import already_quantized, read_method
+from headrace.weights.lora.config import read_config
 
 
 def fetch_checked(options: EngineOptions, show: Callable[[str], None]) -> EngineOptions:
     """The same options with folders for names, so that Triton's processes need no network."""
     sources = checked_sources(options)
-    folders = {"model": sources[0].folder, "tokenizer": sources[0].tokenizer_folder}
+    folders: dict[str, object] = {"lora_modules": checked_adapters(options)}
+    folders |= {"model": sources[0].location, "tokenizer": sources[0].tokenizer_folder}
+    if options.runtime_lora_dir:
+        folders["runtime_lora_dir"] = hub.existing_folder(
+            "runtime_lora_dir", options.runtime_lora_dir
+        )
     if options.of_draft_model():
-        folders["speculative"] = sources[1].folder
+        folders["speculative"] = sources[1].location
     for each in sources:
         show(f"Fetching {each.options.model}")
         each.weights()
@@ -37,12 +46,24 @@ def checked_sources(options: EngineOptions) -> list[Source]:
     return sources
 
 
+def checked_adapters(options: EngineOptions) -> dict[str, Path]:
+    """Their folders. The engine checks their weights, before it loads the model's."""
+    folders = {}
+    for name, place in (options.lora_modules or {}).items():
+        with about_the_adapter(name):
+            folders[name] = hub.fetch_adapter(place)
+            read_config(folders[name])
+    return folders
+
+
 def _check(source: Source, ranks: int = 1) -> None:
     try:
         read_decoder(source.folder, ranks)
     except NotTunedError as reason:
-        check_not_quantizing(source.options.quantization, reason)
+        check_fallback(source, reason)
         _survey(source)
+    if source.options.quantization != "none" and read_method(source.folder):
+        raise already_quantized(source.options.quantization)
 
 
 def _survey(source: Source) -> None:

@@ -2,22 +2,25 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 from headrace.cache_spec import Pool
 from headrace.errors import NotTunedError
+from headrace.models.adapters import RankAdapters
 from headrace.models.decoder import Decoder
-from headrace.models.families import check_not_quantizing, read_decoder
+from headrace.models.families import check_fallback, read_decoder
 from headrace.models.shape import ModelShape
+from headrace.ops.adapters import Capacity
 from headrace.ops.backend import Backend, Forward
 from headrace.ops.interface import Packed
 from headrace.store.source import Source
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.loading import WeightReader
 from headrace.weights.sharding import Shard
+from headrace.weights.spec import WeightMap
 
 _log = logging.getLogger(__name__)
 
@@ -34,6 +37,7 @@ class TunedModel:
     decoder: Decoder
     weights: list[dict[str, Packed]]
     max_model_len: int
+    shard: Shard = field(default_factory=Shard)
 
     @classmethod
     def load(
@@ -51,7 +55,10 @@ class TunedModel:
                     "LongRoPE uses its long factors, as --max-model-len is over %d", rope.short[0]
                 )
         reader = WeightReader(Checkpoint(files, decoder.weight_map), quantization, backend, shard)
-        return cls(decoder, reader.packed(), max_model_len)
+        return cls(decoder, reader.packed(), max_model_len, shard)
+
+    def take_adapters(self, backend: Backend, capacity: Capacity) -> RankAdapters:
+        return RankAdapters(self.decoder.weight_map, self.weights, backend, self.shard, capacity)
 
     def compile(
         self, backend: Backend, pools: Sequence[Pool], max_tokens: int, max_outputs: int
@@ -73,6 +80,8 @@ class ModelLoader:
     path: str
     # It takes max_model_len too.
     load: Callable[[Backend, int], Model]
+    # Only the tuned decoder has one.
+    weight_map: WeightMap | None = None
 
 
 def find_loader(source: Source) -> ModelLoader:
@@ -85,7 +94,7 @@ def find_loader(source: Source) -> ModelLoader:
         from headrace.models.fallback.model import load_fallback
         from headrace.models.fallback.survey import survey
 
-        check_not_quantizing(quantization, reason)
+        check_fallback(source, reason)
         shape = survey(folder, trusted)
         path = f"transformers' modules over paged attention, since {reason}"
         return ModelLoader(
@@ -95,4 +104,4 @@ def find_loader(source: Source) -> ModelLoader:
     def load(backend: Backend, length: int) -> Model:
         return TunedModel.load(decoder, files(), quantization, backend, length, Shard())
 
-    return ModelLoader(decoder.shape, "the tuned decoder", load)
+    return ModelLoader(decoder.shape, "the tuned decoder", load, decoder.weight_map)

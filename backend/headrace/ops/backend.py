@@ -1,20 +1,23 @@
 """What a back end provides. Each keeps weights, activations and the KV cache in its own form."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from headrace.cache_spec import CacheSpec, Pool
+from headrace.ops.adapters import AdapterSlots, Capacity, PackedAdapter, Site, Update
 from headrace.ops.batch import Batch, EagerBatch
 from headrace.ops.device import Device
+from headrace.ops.grouped import Grouped
 from headrace.ops.interface import KvCache, Ops, Packed, Rows
 from headrace.ops.quantized import Format, Quantized, no_quantization
 from headrace.ops.sampling import SamplingOps
 
 # From a batch to the rows of its outputs.
 Forward = Callable[[Batch], Tensor]
+Weight = Tensor | Quantized | Grouped
 
 
 class Backend(SamplingOps):
@@ -26,17 +29,21 @@ class Backend(SamplingOps):
     queues_work = False
 
     @abstractmethod
-    def pack_matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Packed:
+    def pack_matrix(self, weight: Weight, bias: Tensor | None = None) -> Packed:
         """Takes a weight of shape [outputs, inputs]: float32, float16, bfloat16 or quantized.
 
         Each row of inputs is rounded by itself, in the weights' groups.
         """
 
+    @abstractmethod
+    def pack_parts(self, parts: Sequence[Tensor | Grouped], bias: Tensor | None) -> Packed:
+        """One matrix for `linear`, whose outputs are those of weights of several kinds in turn."""
+
     def pack_exactly(self, weight: Tensor, bias: Tensor | None = None) -> Packed:
         """For a matrix whose errors would do much harm, such as a router."""
         return self.pack_matrix(weight, bias)
 
-    def pack_experts(self, weights: Iterable[Tensor | Quantized]) -> Packed:
+    def pack_experts(self, weights: Iterable[Weight]) -> Packed:
         return [self.pack_matrix(weight) for weight in weights]
 
     def quantize(self, weight: Tensor, to: Format) -> Quantized:
@@ -45,6 +52,13 @@ class Backend(SamplingOps):
     @abstractmethod
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Packed:
         """LayerNorm if centered, else RMSNorm."""
+
+    @abstractmethod
+    def adapter_slots(self, sites: Sequence[Site], capacity: Capacity) -> AdapterSlots: ...
+
+    @abstractmethod
+    def pack_adapter(self, sites: Sequence[Site], updates: Sequence[Update]) -> PackedAdapter:
+        """Any thread may call it, also during a step."""
 
     @abstractmethod
     def block_bytes(self, spec: CacheSpec) -> int: ...

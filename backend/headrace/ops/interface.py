@@ -37,7 +37,8 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def linear(self, x: Rows, matrix: Packed) -> Rows: ...
+    def linear(self, x: Rows, matrix: Packed) -> Rows:
+        """If the matrix is `Adapted`, each row also gets its own adapter's update."""
 
     @abstractmethod
     def add_norm(self, update: Rows | None, residual: Rows, norm: Packed) -> Rows:

@@ -20,6 +20,9 @@ class Command(IntEnum):
     # If the back end measures a warm-up, the commands up to its end are that.
     MEASURE = 2
     END_WARM_UP = 3
+    # Make room for adapters; and put one into a slot, which is for one rank alone.
+    SLOTS = 4
+    ADAPTER = 5
 
 
 def send_step(group: Group, batch: Batch) -> None:

@@ -2,7 +2,10 @@
 
 from functools import partial
 
+import numpy as np
+
 from headrace.cache_spec import Pool
+from headrace.ops.adapters import Capacity, PackedAdapter
 from headrace.ops.backend import Backend, Forward
 from headrace.parallel.commands import Command, StepReader, least_room
 from headrace.parallel.group import Group
@@ -21,6 +24,12 @@ def follow(group: Group, model: ShardedModel, backend: Backend, ranks_a_host: in
             reader = StepReader(group, backend.device.torch_device)
         elif command == Command.STEP and forward:
             forward(reader.batch(arrays))
+        elif command == Command.SLOTS:
+            adapters = model.model.take_adapters(backend, Capacity(*numbers))
+        elif command == Command.ADAPTER:
+            rank, slot, adapter_id = numbers
+            if rank == group.rank:
+                adapters.fill(slot, adapter_id, PackedAdapter(arrays[1], arrays[2].view(np.uint8)))
         elif command == Command.MEASURE:
             warm_up = partial(follow, group, model, backend, ranks_a_host)
             own = backend.device.cache_room(warm_up if numbers[0] else None)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -13,15 +14,18 @@ from headrace.cache_spec import Pool
 from headrace.errors import EngineError, InvalidOptionError, ModelError, first_line
 from headrace.models.decoder import Decoder
 from headrace.models.loader import TunedModel
+from headrace.ops.adapters import Capacity
 from headrace.ops.backend import Backend, Forward
 from headrace.ops.batch import Batch
 from headrace.ops.device import CacheRoom
 from headrace.options import EngineOptions
+from headrace.parallel.adapters import SharedAdapters
 from headrace.parallel.commands import Command, least_room, send_step
 from headrace.parallel.followers import Followers, listen
 from headrace.parallel.group import CONNECT, Group, distributed
 from headrace.parallel.sharded import ShardedModel, fingerprint
 from headrace.store.source import Source
+from headrace.weights.lora.reading import Sites
 from headrace.weights.sharding import Shard
 
 _log = logging.getLogger(__name__)
@@ -64,7 +68,7 @@ class Leader:
                 followers.ip, port, None, True, CONNECT, False, master_listen_fd=listener.detach()
             )
             shared = {name: getattr(options, name) for name in _SHARED} | {
-                "model": str(source.folder.absolute()),
+                "model": str(source.location),
                 "device": "cuda" if backend.queues_work else "cpu",
                 "dtype": str(backend.dtype).removeprefix("torch.")
                 if backend.queues_work
@@ -74,7 +78,7 @@ class Leader:
             invitation = {"size": shard.ranks, "store_port": port, "options": shared}
             followers.gather(invitation, first_gpu=device.index or 0)
             model = TunedModel.load(decoder, files, options.quantization, backend, length, shard)
-            self._shard, own = ShardedModel(model, shard), fingerprint(decoder, files)
+            self._shard, own = ShardedModel(model), fingerprint(decoder, files)
             for rank, report in enumerate(followers.reports(), 1):
                 if report["fingerprint"] != own:
                     raise ModelError(
@@ -104,6 +108,17 @@ class Leader:
                 return forward(batch)
 
         return logits
+
+    def take_adapters(self, backend: Backend, capacity: Capacity) -> SharedAdapters:
+        model = self._shard.model
+        self._send([[Command.SLOTS, *capacity]])
+        declared, ranks = model.decoder.weight_map, model.shard.ranks
+        sites = [Sites(declared, Shard(rank, ranks)) for rank in range(ranks)]
+        return SharedAdapters(model.take_adapters(backend, capacity), sites, self._send)
+
+    def _send(self, arrays: Sequence[npt.ArrayLike]) -> None:
+        with self._together():
+            self._group.send(arrays)
 
     def cache_room(self, warm_up: Callable[[], object] | None = None) -> CacheRoom:
         def warm_up_together() -> object:

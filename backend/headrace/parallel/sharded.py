@@ -16,9 +16,8 @@ from headrace.ops.backend import Backend, Forward
 from headrace.ops.batch import Batch
 from headrace.ops.interface import Ops, Packed, Rows
 from headrace.parallel.group import Group
-from headrace.weights.files import WeightFiles
-from headrace.weights.sharding import Shard
 from headrace.weights.spec import Cut, matrix_of
+from headrace.weights.tensors import NamedTensors
 
 
 class _Partial(NamedTuple):
@@ -52,27 +51,30 @@ class _ShardedOps:
 
 
 class ShardedModel:
-    def __init__(self, model: TunedModel, shard: Shard) -> None:
-        self._model, self._shard = model, shard
-        self._weights = [dict(part) for part in model.weights]
-        for declared, packed in zip(model.decoder.weight_map.parts, self._weights, strict=True):
+    def __init__(self, model: TunedModel) -> None:
+        self.model = model
+
+    def _marked_weights(self) -> list[dict[str, Packed]]:
+        weights = [dict(part) for part in self.model.weights]
+        for declared, packed in zip(self.model.decoder.weight_map.parts, weights, strict=True):
             for name, weight in declared.items():
                 if (matrix := matrix_of(weight)) and matrix.input_cut:
                     packed[name] = _Partial(packed[name])
+        return weights
 
     def compile(
         self, group: Group, backend: Backend, pools: Sequence[Pool], max_tokens: int, max_rows: int
     ) -> Forward:
         """Every rank must call the function with the same batch. Rank 0 gets the logits."""
-        model, shape, (rank, ranks) = self._model, self._model.decoder.shape, self._shard
+        model, shape, (rank, ranks) = self.model, self.model.decoder.shape, self.model.shard
         specs = [spec.on_one_of(ranks) for spec in shape.caches]
         caches = list(map(backend.kv_cache, specs, pools))
         words = [Cut(shape.vocab_size).share(each, ranks) for each in range(ranks)]
-        widths = list(map(len, words))
+        widths, weights = list(map(len, words)), self._marked_weights()
 
         def record(ops: Ops) -> Rows:
             sharded = cast(Ops, _ShardedOps(ops, words[rank].start, group))
-            return model.decoder.forward(sharded, self._weights, caches, model.max_model_len)
+            return model.decoder.forward(sharded, weights, caches, model.max_model_len)
 
         forward = backend.compile(record, max_tokens, max_rows)
 
@@ -91,7 +93,7 @@ class ShardedModel:
 
 def fingerprint(decoder: Decoder, files: Sequence[Path]) -> str:
     """Of the start of every tensor, since a merged adapter changes only some."""
-    digest, stored = hashlib.sha256(repr(decoder).encode()), WeightFiles(files)
+    digest, stored = hashlib.sha256(repr(decoder).encode()), NamedTensors(files, {}).files
     for name in sorted(stored.homes):
         digest.update(repr(stored.tensor(name).flatten()[:256].tolist()).encode())
     return digest.hexdigest()

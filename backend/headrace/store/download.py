@@ -3,7 +3,7 @@
 import errno
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
@@ -15,6 +15,7 @@ from huggingface_hub import (
     errors,
     hf_hub_download,
     list_repo_files,
+    snapshot_download,
     try_to_load_from_cache,
 )
 from huggingface_hub.utils.tqdm import tqdm
@@ -57,7 +58,7 @@ def small_files(
     return found[0].parent if found else None
 
 
-def large_files(model: str, commit: str, names: Sequence[str]) -> None:
+def large_files(model: str, commit: str | None, names: Sequence[str]) -> None:
     """Those of them that the model has, if there is room."""
     with _explained(model, commit), ThreadPoolExecutor(8) as pool:
         plans = pool.map(lambda name: _file(model, commit, name, dry_run=True), names)
@@ -65,6 +66,29 @@ def large_files(model: str, commit: str, names: Sequence[str]) -> None:
             size = sum(each.file_size or 0 for each in needed)
             disk.check_space(Path(constants.HF_HUB_CACHE), size, "The download")
             list(pool.map(lambda each: _file(model, commit, each.filename), needed))
+
+
+def chosen_files(
+    model: str, revision: str | None, choose: Callable[[list[str]], list[str]]
+) -> list[Path]:
+    """Those that `choose` names of all that the model has; or with no hub, that the cache has."""
+    with _explained(model, revision):
+        try:
+            listed, offline = list_repo_files(model, revision=revision), False
+        except Exception as error:
+            try:
+                cached = Path(snapshot_download(model, revision=revision, local_files_only=True))
+            except errors.LocalEntryNotFoundError:
+                raise error from None
+            listed, offline = [str(file.relative_to(cached)) for file in cached.rglob("*")], True
+    names = choose(listed)
+    if missing := [name for name in names if name not in listed]:
+        place = f"the cache of {model!r}" if offline else repr(model)
+        raise ModelError(f"{place} has no file {brief(missing[0])}; check the name")
+    if not offline:
+        large_files(model, revision, names)
+    with _explained(model, revision):
+        return [_file(model, revision, name, local_files_only=offline) for name in names]
 
 
 def _file(model: str, revision: str | None, name: str, **options: Any) -> Any:

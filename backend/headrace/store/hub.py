@@ -1,11 +1,12 @@
 """Finds a model's files in a folder or on the Hugging Face hub, fetching only what is needed."""
 
 import json
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from headrace.errors import ModelError, brief, first_line
+from headrace.errors import InvalidOptionError, ModelError, brief, first_line
 from headrace.store import download, manifest
 
 # In order of preference. Each may be one file, or shards and an index.
@@ -26,21 +27,48 @@ TOKENIZER_FILES = (
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 CONFIG_FILES = ("config.json", "generation_config.json")
 CODE_FILES = "*.py"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def fetch_description(model: str, revision: str | None = None, code: bool = False) -> Path:
     """The model's folder, with its configuration and tokenizer but perhaps no weights yet."""
     folder = _folder(model, revision, code, ["config.json"])
+    folder = folder or download.small_files(model, revision, [ADAPTER_CONFIG], [ADAPTER_CONFIG])
     if folder and manifest.is_export(folder):
         # Its own code is checked with the rest, though it runs only if it is trusted.
         if not code and any(name.endswith(".py") for name in manifest.read_manifest(folder)):
             _folder(model, revision, True, ["config.json"])
         manifest.checked_files(folder, weights=False)
+    if folder and (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
+        _refuse_adapter(model, folder)
     if not folder or not (folder / "config.json").is_file():
         raise ModelError(
-            f"{brief(model)} has no config.json; give a model in the Hugging Face format"
+            f"{brief(model)} has no config.json; give a model in the Hugging Face format, a GGUF"
+            " file, or NAME:Q4_K_M for one such file of a repository"
         )
     return folder
+
+
+def fetch_adapter(name: str) -> Path:
+    """The folder of a PEFT adapter, with its weights."""
+    if _is_folder(name):
+        return Path(name).expanduser().resolve()
+    if not (folder := download.small_files(name, None, [ADAPTER_CONFIG], last=[ADAPTER_CONFIG])):
+        raise ModelError(f"{brief(name)} has no {ADAPTER_CONFIG}; give a LoRA adapter from PEFT")
+    for file in ADAPTER_WEIGHTS:
+        if not any((folder / each).is_file() for each in ADAPTER_WEIGHTS):
+            download.large_files(name, folder.name, [file])
+    return folder
+
+
+def _refuse_adapter(model: str, folder: Path) -> NoReturn:
+    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "BASE_MODEL"
+    command = shlex.join(["headrace", "serve", str(base), "--lora-modules", f"NAME={model}"])
+    raise ModelError(
+        f"{brief(model)} is a LoRA adapter, and not a whole model; serve it on the model that it"
+        f" was trained on: {command}"
+    )
 
 
 def fetch_tokenizer(name: str, code: bool = False) -> Path:
@@ -74,6 +102,8 @@ def fetch_weights(model: str, folder: Path, verify: bool = False) -> list[Path]:
             if missing := absent(*shards):
                 raise ModelError(f"{brief(model)} has no {missing[0]}, which {index.name} lists")
             return [folder / shard for shard in shards]
+    if (folder / ADAPTER_CONFIG).is_file():  # some trainers save the base's configuration with it
+        _refuse_adapter(model, folder)
     raise ModelError(f"{brief(model)} has no weights: neither {' nor '.join(_WEIGHTS)}")
 
 
@@ -89,6 +119,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.is_file() else {}
+
+
+def existing_folder(option: str, name: str) -> Path:
+    if not _is_folder(name):
+        raise InvalidOptionError(f"{option} is {brief(name)}; it must be a folder")
+    return Path(name).expanduser().resolve()
 
 
 def _is_folder(name: str) -> bool:

@@ -1,6 +1,7 @@
 """Where a model's parts are, once the options that name them have been followed."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import jinja2
 from headrace.errors import InvalidOptionError, brief, first_line
 from headrace.options import SourceOptions
 from headrace.store import hub
+from headrace.store.gguf.finding import gguf_files
+from headrace.store.gguf.folder import described
 
 # transformers adds these to Jinja.
 _OWN_TAGS = re.compile(r"{%-?\s*(end)?generation\s*-?%}")
@@ -21,22 +24,32 @@ class Source:
     tokenizer_folder: Path
     # Replaces the tokenizer's own.
     chat_template: str | None
+    # If the model is in GGUF, its parts. The folder then holds only what was read from those.
+    gguf: Sequence[Path] = ()
 
     @classmethod
     def fetch(cls, options: SourceOptions) -> "Source":
-        """Gets all but the weights."""
+        """Gets all but the weights, unless they are in one file with the rest."""
         template = _template(options.chat_template) if options.chat_template else None
         code = options.trust_remote_code
-        folder = hub.fetch_description(options.model, options.revision, code)
+        if gguf := gguf_files(options.model, options.revision):
+            folder = described(gguf, with_tokenizer=not options.tokenizer)
+        else:
+            folder = hub.fetch_description(options.model, options.revision, code)
         tokenizer = hub.fetch_tokenizer(options.tokenizer, code) if options.tokenizer else folder
-        return cls(options, folder, tokenizer, template)
+        return cls(options, folder, tokenizer, template, gguf)
 
     @classmethod
     def named(cls, model: str | Path) -> "Source":
         return cls.fetch(SourceOptions(model=str(model)))
 
+    @property
+    def location(self) -> Path:
+        """What names this model with no network."""
+        return self.gguf[0] if self.gguf else self.folder.absolute()
+
     def weights(self, verify: bool = False) -> list[Path]:
-        return hub.fetch_weights(self.options.model, self.folder, verify)
+        return list(self.gguf) or hub.fetch_weights(self.options.model, self.folder, verify)
 
 
 def _template(given: str) -> str:

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-from tokenizers import AddedToken, decoders, models, normalizers, processors
+from tokenizers import processors
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+from headrace.store.vocabulary import CONTROL, from_pieces
+
 _PROBE = "The mill's  wheel turns\n12 times a minute: 水車 🌊"
 
 
@@ -31,31 +31,10 @@ def internlm2_tokenizer(file: Path, config: dict[str, Any]) -> Any:
     renamed = {
         int(id): each["content"] for id, each in config.get("added_tokens_decoder", {}).items()
     }
-    vocabulary = {renamed.get(id, each.piece): id for id, each in enumerate(model.pieces)}
-    kinds = {id: _CONTROL if id in renamed else each.type for id, each in enumerate(model.pieces)}
-    words = {piece: id for piece, id in vocabulary.items() if kinds[id] == _NORMAL}
-    merges = [
-        (word[:cut], word[cut:])
-        for word in sorted(words, key=lambda word: -model.pieces[words[word]].score)
-        for cut in range(1, len(word))
-        if word[:cut] in words and word[cut:] in words
-    ]
-    backend = tokenizers.Tokenizer(
-        models.BPE(vocabulary, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True)
-    )
-    spaced = model.normalizer_spec.add_dummy_prefix
-    backend.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁")] * spaced + [normalizers.Replace(" ", "▁")]
-    )
-    backend.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        + [decoders.Strip(" ", 1)] * spaced
-    )
-    backend.add_special_tokens(
-        [p for p, id in vocabulary.items() if kinds[id] in (_UNKNOWN, _CONTROL)]
-    )
-    whole = [piece for piece, id in vocabulary.items() if kinds[id] == _USER_DEFINED]
-    backend.add_tokens([AddedToken(piece, normalized=not spaced) for piece in whole])
+    pieces = [renamed.get(id, each.piece) for id, each in enumerate(model.pieces)]
+    kinds = [CONTROL if id in renamed else each.type for id, each in enumerate(model.pieces)]
+    scores, spaced = [each.score for each in model.pieces], model.normalizer_spec.add_dummy_prefix
+    backend = from_pieces(pieces, kinds, scores, spaced)
     pretrained = PreTrainedTokenizerFast(
         tokenizer_object=backend,
         bos_token="<s>",
@@ -64,6 +43,6 @@ def internlm2_tokenizer(file: Path, config: dict[str, Any]) -> Any:
     )
     if config.get("add_bos_token", True):
         pretrained.backend_tokenizer.post_processor = processors.TemplateProcessing(
-            "<s> $A", special_tokens=[("<s>", vocabulary["<s>"])]
+            "<s> $A", special_tokens=[("<s>", pieces.index("<s>"))]
         )
     return pretrained

@@ -15,6 +15,7 @@ from headrace.system.load_board import BoardWriter, board_path
 from headrace.triton_models.contracts.parameters import RequestParameters
 from headrace.triton_models.contracts.tensors import CANCEL_KEY, ENGINE_INPUTS, RECEIPT, Phase
 from headrace.triton_models.metrics import Metrics
+from headrace.triton_models.multi_lora import with_listed_adapters
 from headrace.triton_models.queries import answer_query
 from headrace.triton_models.request_handler import RequestHandler
 from headrace.triton_models.startup import loading
@@ -31,10 +32,10 @@ class EngineModel:
         answer_launcher(args["model_name"], self._status)
         allocator.stop_being_thrifty()
         with loading(args) as parameters:
-            options = EngineOptions.from_parameters(parameters)
+            options = with_listed_adapters(EngineOptions.from_parameters(parameters), args)
             input_processor, engine = self.build_engine(*_placed(options, args))
             input_processor.warm_up()
-        self._is_draining, self._limits = False, answer_query("limits", (), input_processor)
+        self._is_draining, self._processor = False, input_processor
         board, version = board_path(args["model_name"]), args["model_version"]
         self._calls, self._board = OpenCalls(), BoardWriter(board)
         labels = {"model": args["model_name"], "version": version}
@@ -92,7 +93,7 @@ class EngineModel:
             self._board.post(arrivals=self._board.load.arrivals + 1)
         self._calls.cancel(parameters.cancelled_tickets, remember=True)
         if parameters.is_signal and parameters.hints.query == "limits":
-            call.tell(self._limits)
+            call.tell(answer_query("limits", (), self._processor))
         elif (reason := self._why_closed()) or parameters.is_signal:
             call.close(("UNAVAILABLE", reason) if reason else None)
         else:

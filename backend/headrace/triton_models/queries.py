@@ -15,7 +15,10 @@ def answer_query(query: Query, prompt: Sequence[int], processor: InputProcessor)
         "count": len(prompt),
         "max_model_len": processor.limits.sequence_tokens,
     }
-    if query in ("limits", "count"):
+    if query == "limits":
+        adapters = processor.adapters
+        return json.dumps(answer | {"adapters": adapters.listing() if adapters.capacity else None})
+    if query == "count":
         return json.dumps(answer)
     backend = processor.text_for("tokenizing").backend
     request_limits.TOKENIZED.check("the prompt", len(prompt), "send it in parts")

@@ -15,8 +15,10 @@ from headrace.engine.input_processor import InputProcessor
 from headrace.engine.loop import EngineLoop
 from headrace.engine.request import Abort, Request
 from headrace.errors import InvalidRequestError, bad_field
+from headrace.lora_modules import checked_name
 from headrace.options import EngineOptions
 from headrace.triton_models.contracts.ensemble import read_prompt
+from headrace.triton_models.contracts.hints import AdapterChange
 from headrace.triton_models.contracts.llmapi import is_llmapi, read_llmapi_prompt, split_parameters
 from headrace.triton_models.contracts.parameter_names import check_parameters
 from headrace.triton_models.contracts.parameters import RequestParameters
@@ -59,6 +61,7 @@ class RequestHandler:
         self._readers = Lanes([_LARGE_BYTES], 1, "large requests wait to be read")
         # A grammar can take seconds to compile, so nothing else waits for these threads.
         self._compilers = Lanes([_QUICK_BYTES, _LARGE_BYTES], 2, "grammars wait to be compiled")
+        self._adapter_readers = Lanes([], 1, "adapters wait to be loaded")
 
     def receive(self, call: TritonCall, rows: list[Row], parameters: RequestParameters) -> None:
         size = sum(text_size(row, row.keys() - PROMPT_NAMES) for row in rows)
@@ -70,26 +73,31 @@ class RequestHandler:
     def close(self) -> None:
         self._readers.close()
         self._compilers.close()
+        self._adapter_readers.close()
 
     def _run(self, is_slow: bool, incoming: Incoming, work: Callable[[Incoming], None]) -> None:
-        def guarded() -> None:
-            if incoming.call.is_abandoned:
-                self._loop.admission.leave(incoming.places)
-                incoming.call.close(("CANCELLED", "the request was cancelled"))
-                return
-            with self._refusing(incoming):
-                work(incoming)
-
         if is_slow:
-            self._readers.submit(incoming.size + 1, guarded)
+            self._readers.submit(incoming.size + 1, partial(self._guarded, incoming, work))
         else:
-            guarded()
+            self._guarded(incoming, work)
+
+    def _guarded(self, incoming: Incoming, work: Callable[[Incoming], None]) -> None:
+        if incoming.call.is_abandoned:
+            self._loop.admission.leave(incoming.places)
+            incoming.call.close(("CANCELLED", "the request was cancelled"))
+            return
+        with self._refusing(incoming):
+            work(incoming)
 
     def _read(self, incoming: Incoming) -> None:
         hints, prompts = (
             incoming.parameters.hints,
             self._prompts(incoming.rows, incoming.parameters.given),
         )
+        if change := hints.adapter_change:
+            work = partial(self._guarded, incoming, partial(self._change_adapter, change))
+            self._adapter_readers.submit(_LARGE_BYTES, work)
+            return
         if hints.query:
             self._run(len(prompts[0].prompt) > _QUICK_BYTES, incoming, self._answer_query)
             return
@@ -103,7 +111,18 @@ class RequestHandler:
 
     def _answer_query(self, incoming: Incoming) -> None:
         query, prompt = incoming.parameters.hints.query, incoming.rows[0][INPUT_IDS.name]
+        if name := incoming.rows[0].get("lora_name"):
+            self._processor.adapters.named(name)
         incoming.call.tell(answer_query(query or "count", prompt, self._processor))
+        self._loop.admission.leave(incoming.places)
+
+    def _change_adapter(self, change: AdapterChange, incoming: Incoming) -> None:
+        adapters, name = self._processor.adapters, checked_name("lora_name", change.name)
+        if change.path is None:
+            adapters.unload(name)
+        else:
+            adapters.load(name, change.path, change.replaces)
+        incoming.call.tell("{}")
         self._loop.admission.leave(incoming.places)
 
     def _prompts(self, rows: list[Row], parameters: dict[str, Any]) -> list[PromptRequest]:

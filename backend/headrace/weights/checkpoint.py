@@ -4,37 +4,56 @@ import logging
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from headrace.errors import InvalidOptionError, ModelError, brief
+from headrace.ops.grouped import Grouped, stacked
 from headrace.ops.quantized import FORMATS, Quantized
 from headrace.store import manifest
-from headrace.weights.files import WeightFiles
+from headrace.weights.formats import read_method
+from headrace.weights.formats.method import FLOATS, Method, Module
+from headrace.weights.gguf import GgufFiles
 from headrace.weights.sharding import Slice
-from headrace.weights.spec import ExpertMatrices, Matrix, Norm, Weight, WeightMap
+from headrace.weights.slicing import inputs_of, outputs_of, rows_by_module
+from headrace.weights.spec import ExpertMatrices, Matrix, Norm, Weight, WeightMap, matrix_of
+from headrace.weights.tensors import NamedTensors
 
 _log = logging.getLogger(__name__)
-_WEIGHT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+# In a quantized checkpoint, the modules of one matrix may differ in kind. They then stay apart.
+Stored = Tensor | Quantized | Grouped | list[Tensor | Grouped]
+
+
+def _some(names: Collection[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(map(brief, sorted(names)[:3])) + more
 
 
 def report_tensors(missing: Collection[str], unexpected: Collection[str]) -> None:
-    def some(names: Collection[str]) -> str:
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        return ", ".join(map(brief, sorted(names)[:3])) + more
-
     if missing:
         raise ModelError(
-            f"the checkpoint lacks {some(missing)}, which config.json calls for;"
+            f"the checkpoint lacks {_some(missing)}, which config.json calls for;"
             " use the configuration and weights of one model"
         )
     if unexpected:
         _log.warning(
             "Warning: the checkpoint has %s, which config.json does not call for; ignored",
-            some(unexpected),
+            _some(unexpected),
+        )
+
+
+def _report_gguf(file: Path, missing: Collection[str], unexpected: Collection[str]) -> None:
+    """Its metadata names no variant of a family, so only a further tensor would show one."""
+    if missing:
+        raise ModelError(f"{file} lacks {_some(missing)}, which its metadata calls for")
+    if unexpected:
+        raise ModelError(
+            f"{file} has {_some(unexpected)}, which Headrace would leave out of the model;"
+            " give it in the Hugging Face format"
         )
 
 
@@ -55,15 +74,20 @@ class Checkpoint:
     """Files are mapped, so only the slice that is asked for is read."""
 
     def __init__(self, files: Sequence[Path], weights: WeightMap) -> None:
-        self._files, self._is_export = WeightFiles(files), manifest.is_fused(files[0])
-        # From our name for a tensor to the stored one.
-        self._stored = {name: name for name in self._files.homes}
-        for pattern, ours in weights.renames.items():
-            for name, stored in list(self._stored.items()):
-                self._stored.setdefault(re.sub(pattern, ours, name, count=1), stored)
+        self._tensors, self._is_export = (
+            NamedTensors(files, weights.renames),
+            manifest.is_fused(files[0]),
+        )
+        self._stored, stored_files = self._tensors.stored, self._tensors.files
         self.parts = [dict(part) for part in weights.parts]
         for number, part in enumerate(self.parts if self._is_export else ()):
             part |= {n: _in_an_export(export_prefix(number) + n, each) for n, each in part.items()}
+        self._method: Method | None
+        if isinstance(stored_files, GgufFiles):
+            self.parts = [stored_files.declared(*each) for each in enumerate(self.parts)]
+            self._method, report = stored_files, partial(_report_gguf, files[0])
+        else:
+            self._method, report = read_method(files[0].parent), partial(report_tensors)
 
         known = {self._stored.get(name) for name in self._all_names()}
         # The weights that are another one, and so are not among the parts.
@@ -71,47 +95,77 @@ class Checkpoint:
         for name, weight in list(self.parts[0].items()):
             if isinstance(weight, Matrix) and weight.tied_to:
                 self._settle_tie(name, weight, weight.tied_to)
-        report_tensors(
-            missing=[name for name in self._all_names() if name not in self._stored],
-            unexpected=[
-                n for n in self._files.homes.keys() - known if not re.search(weights.unused, n)
-            ],
+        unused = "|".join([weights.unused, *([self._method.unused] if self._method else [])])
+        report(
+            [name for name in self._all_names() if name not in self._stored],
+            [name for name in stored_files.homes.keys() - known if not re.search(unused, name)],
         )
+
+    @cached_property
+    def is_published_quantized(self) -> bool:
+        """Whether another program has quantized any of its weights."""
+        matrices = (matrix_of(weight) for part in self.parts for weight in part.values())
+        modules = (m for each in matrices if each for m in self._modules(_numbered(each, 0)))
+        return any(map(self._kinds, modules))
 
     @property
     def is_quantized(self) -> bool:
-        return any(map(self._scales_of, self._stored))
+        return self.is_published_quantized or any(map(self._scales_of, self._stored))
 
     def norm(self, norm: Norm) -> tuple[Tensor, Tensor | None]:
         weight, *bias = (self._floats(name, norm.width) for name in self._names(norm))
         return weight, bias[0] if bias else None
 
-    def matrix(self, matrix: Matrix, wanted: Slice) -> tuple[Tensor | Quantized, Tensor | None]:
+    def matrix(self, matrix: Matrix, wanted: Slice) -> tuple[Stored, Tensor | None]:
         """Stacked, as [outputs, inputs]; and its bias."""
-        bias, modules = None, matrix.modules.items()
+        bias, modules = None, self._modules(matrix)
         if wanted.has_bias:
-            biases = [self._floats(f"{module}.bias", size) for module, size in modules]
-            bias = _sliced(matrix, biases, wanted)
-        if self._scales_of(first := self._names(matrix)[0]):
+            biases = [self._floats(f"{each.name}.bias", each.outputs) for each in modules]
+            bias = outputs_of(matrix, wanted, biases)
+        if self._scales_of(first := f"{modules[0].name}.weight"):
             return self._quantized(matrix, first, wanted), bias
-        weights = [
-            self._floats(f"{module}.weight", matrix.inputs, outputs).T
-            if matrix.transposed
-            else self._floats(f"{module}.weight", outputs, matrix.inputs)
-            for module, outputs in modules
-        ]
-        return _sliced(
-            matrix, [each[:, _as_slice(wanted.inputs)] for each in weights], wanted
-        ), bias
+        if any(map(self._kinds, modules)):
+            return self._published(matrix, wanted), bias
+        return outputs_of(matrix, wanted, [self._plain(matrix, m, wanted) for m in modules]), bias
 
-    def expert(self, experts: ExpertMatrices, number: int, wanted: Slice) -> Tensor | Quantized:
+    def expert(self, experts: ExpertMatrices, number: int, wanted: Slice) -> Stored:
         each, name = experts.each, experts.stacked
         if not self._is_stacked(experts):
             return self.matrix(_numbered(each, number), wanted)[0]
         if self._scales_of(name):
             return self._quantized(each, name, wanted, number)
         weight = self._floats(name, experts.count, each.outputs, each.inputs)[number]
-        return _sliced(each, [weight[:, _as_slice(wanted.inputs)]], wanted)
+        return outputs_of(each, wanted, [inputs_of(wanted, weight)])
+
+    def _plain(self, matrix: Matrix, module: Module, wanted: Slice) -> Tensor:
+        name, shape = f"{module.name}.weight", (module.outputs, module.inputs)
+        weight = (
+            self._floats(name, *shape[::-1]).T if matrix.transposed else self._floats(name, *shape)
+        )
+        return inputs_of(wanted, weight)
+
+    def _published(self, matrix: Matrix, wanted: Slice) -> Stored:
+        assert self._method
+        runs: list[list[Any]] = []
+        for module, rows in zip(self._modules(matrix), rows_by_module(matrix, wanted), strict=True):
+            if not self._kinds(module):
+                runs.append([self._plain(matrix, module, wanted)[rows]])
+                continue
+            weight = replace(self._method.read(module), inputs=wanted.inputs).with_rows(
+                rows.numpy()
+            )
+            if runs and weight.is_like(runs[-1][0]):
+                runs[-1].append(weight)
+            else:
+                runs.append([weight])
+        parts = [stacked(run) if run[1:] else run[0] for run in runs]
+        return parts if parts[1:] else parts[0]
+
+    def _modules(self, matrix: Matrix) -> list[Module]:
+        return [Module(self._tensors, *each, matrix.inputs) for each in matrix.modules.items()]
+
+    def _kinds(self, module: Module) -> list[str]:
+        return self._method.kinds(module) if self._method else []
 
     def _all_names(self) -> list[str]:
         names = [
@@ -123,8 +177,11 @@ class Checkpoint:
         if isinstance(weight, Norm):
             return [f"{weight.module}.{kind}" for kind in ("weight", "bias")[: 1 + weight.centered]]
         if isinstance(weight, Matrix):
-            kinds = ("weight", "bias")[: 1 + weight.bias]
-            return [f"{module}.{kind}" for module in weight.modules for kind in kinds]
+            return [
+                f"{module.name}.{kind}"
+                for module in self._modules(weight)
+                for kind in (*(self._kinds(module) or ["weight"]), *["bias"] * weight.bias)
+            ]
         if self._is_stacked(weight):
             return [weight.stacked]
         return [
@@ -142,31 +199,22 @@ class Checkpoint:
         """Either name may hold the shared weights. Two that differ stay apart, as transformers'."""
         other = self.parts[0][other_name]
         assert isinstance(other, Matrix)
-        if own := self._stored.get(self._names(matrix)[0]):
-            stored = self._stored.setdefault(self._names(other)[0], own)
-            if not self._files.tensor(stored).equal(self._files.tensor(own)):
+        if (own := self._names(matrix)[0]) in self._stored:
+            if any(self._kinds(*self._modules(each)) for each in (matrix, other)):
+                return
+            self._stored.setdefault(others := self._names(other)[0], self._stored[own])
+            if not self._tensors[others].equal(self._tensors[own]):
                 return
         self.parts[0][other_name] = replace(other, least_bits=matrix.least_bits)
         self.ties[name] = other_name
         del self.parts[0][name]
 
     def _floats(self, name: str, *shape: int) -> Tensor:
-        stored = self._stored[name]
-        tensor = self._files.tensor(stored)
-        if tensor.shape != shape:
-            raise ModelError(
-                f"the tensor {stored} has shape {list(tensor.shape)},"
-                f" but config.json calls for {list(shape)}"
-            )
-        if tensor.dtype not in _WEIGHT_TYPES:
-            raise ModelError(
-                f"the tensor {stored} is {tensor.dtype}; use float32, float16 or bfloat16 weights"
-            )
-        return tensor
+        return self._tensors.tensor(name, FLOATS, [shape])
 
     def _quantized(self, matrix: Matrix, name: str, wanted: Slice, *expert: int) -> Quantized:
         module, inputs = name.removesuffix(".weight"), wanted.inputs
-        codes, scales = (self._files.tensor(f"{module}.{n}")[expert] for n in ("weight", "scales"))
+        codes, scales = (self._tensors[f"{module}.{n}"][expert] for n in ("weight", "scales"))
         found = (codes.dtype, scales.dtype, (codes.shape, scales.shape))
         for each in FORMATS.values():
             if found == (each.dtype, torch.bfloat16, each.shapes(matrix.outputs, matrix.inputs)):
@@ -182,7 +230,7 @@ class Checkpoint:
             )
         first, last = (each.shapes(1, end) for end in (inputs.start, inputs.stop))
         codes, scales = (
-            _sliced(matrix, [tensor[:, start:stop]], wanted).contiguous()
+            outputs_of(matrix, wanted, [tensor[:, start:stop]]).contiguous()
             for tensor, (_, start), (_, stop) in zip((codes, scales), first, last, strict=True)
         )
         return Quantized(each, codes, scales, len(inputs))
@@ -190,23 +238,3 @@ class Checkpoint:
 
 def _numbered(matrix: Matrix, expert: int) -> Matrix:
     return replace(matrix, modules={m.format(expert): size for m, size in matrix.modules.items()})
-
-
-def _as_slice(indices: range) -> slice:
-    return slice(indices.start, indices.stop)
-
-
-def _sliced(matrix: Matrix, tensors: list[Tensor], wanted: Slice) -> Tensor:
-    """The wanted outputs among those of the tensors, with nothing else copied."""
-    if groups := matrix.interleaved:
-        sizes = [cut.size // groups for cut in matrix.output_cuts]
-        sections = tensors[0].unflatten(0, (groups, -1)).split(sizes, 1)
-        tensors = [share for section in sections for share in section]
-    starts = list(accumulate(map(len, tensors), initial=0))
-    pieces = [
-        tensor[max(outputs.start - start, 0) : outputs.stop - start]
-        for outputs in wanted.outputs
-        for tensor, start in zip(tensors, starts, strict=False)
-        if start < outputs.stop and outputs.start < start + len(tensor)
-    ]
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)

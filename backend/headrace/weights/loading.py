@@ -8,12 +8,14 @@ from itertools import repeat
 import torch
 from torch import Tensor
 
-from headrace.errors import InvalidOptionError
+from headrace.errors import InvalidOptionError, ModelError
 from headrace.ops.backend import Backend
+from headrace.ops.grouped import Grouped
 from headrace.ops.interface import Packed
 from headrace.ops.quantized import INT4, QUANTIZATIONS, Quantized
-from headrace.weights.checkpoint import Checkpoint, export_prefix
+from headrace.weights.checkpoint import Checkpoint, Stored, export_prefix
 from headrace.weights.fitting import fitted
+from headrace.weights.formats import already_quantized
 from headrace.weights.sharding import Shard
 from headrace.weights.spec import ExpertMatrices, Matrix, Norm, Weight
 
@@ -35,7 +37,11 @@ class WeightReader:
         # There a small error sends a token to another expert. The experts themselves, which are
         # most of the weights, cause the least of that, so a back end may round only those.
         weights = (each for part in checkpoint.parts for each in part.values())
-        self._has_experts = any(isinstance(each, ExpertMatrices) for each in weights)
+        has_experts = any(isinstance(each, ExpertMatrices) for each in weights)
+        # And what a quantized checkpoint has left in floats stays so.
+        self._keeps_floats = has_experts or checkpoint.is_published_quantized
+        if self._format and checkpoint.is_published_quantized:
+            raise already_quantized(quantization)
 
     def packed(self) -> list[dict[str, Packed]]:
         """The largest go first, while there is the most room for the file's copy beside ours."""
@@ -67,10 +73,12 @@ class WeightReader:
 
     def _pack(self, weight: Weight) -> Packed:
         if isinstance(weight, ExpertMatrices):
-            return self._backend.pack_experts(self._experts(weight))
+            return self._backend.pack_experts(_alike(weight, self._experts(weight)))
         if isinstance(weight, Matrix):
             matrix, bias = self._matrix(weight)
-            if (weight.least_bits == 16 or self._has_experts) and isinstance(matrix, Tensor):
+            if isinstance(matrix, list):
+                return self._backend.pack_parts(matrix, bias)
+            if (weight.least_bits == 16 or self._keeps_floats) and isinstance(matrix, Tensor):
                 return self._backend.pack_exactly(matrix, bias)
             return self._backend.pack_matrix(matrix, bias)
         stored, bias = self._checkpoint.norm(weight)
@@ -88,9 +96,7 @@ class WeightReader:
         )
         return {**_as_stored(read[0]), "bias": read[1]}
 
-    def _experts(
-        self, experts: ExpertMatrices, sample: _Sample | None = None
-    ) -> Iterator[Tensor | Quantized]:
+    def _experts(self, experts: ExpertMatrices, sample: _Sample | None = None) -> Iterator[Stored]:
         wanted = self._shard.slice_of(experts.each)
         for number in range(experts.count):
             weight = self._checkpoint.expert(experts, number, wanted)
@@ -98,14 +104,12 @@ class WeightReader:
 
     def _matrix(
         self, matrix: Matrix, sample: _Sample | None = None
-    ) -> tuple[Tensor | Quantized, Tensor | None]:
+    ) -> tuple[Stored, Tensor | None]:
         weight, bias = self._checkpoint.matrix(matrix, self._shard.slice_of(matrix))
         return self._quantized(matrix, weight, sample(0) if sample else None), bias
 
-    def _quantized(
-        self, matrix: Matrix, weight: Tensor | Quantized, inputs: Tensor | None
-    ) -> Tensor | Quantized:
-        if self._format is None:
+    def _quantized(self, matrix: Matrix, weight: Stored, inputs: Tensor | None) -> Stored:
+        if self._format is None or isinstance(weight, Grouped | list):
             return weight
         bits = max(matrix.least_bits, self._format.bits)
         wanted = next((each for each in QUANTIZATIONS.values() if each.bits == bits), None)
@@ -122,11 +126,27 @@ class WeightReader:
         return weight
 
 
+def _alike(
+    experts: ExpertMatrices, weights: Iterable[Stored]
+) -> Iterator[Tensor | Quantized | Grouped]:
+    kinds = set()
+    for number, weight in enumerate(weights):
+        kinds.add(weight.scheme if isinstance(weight, Grouped) else None)
+        if isinstance(weight, list) or len(kinds) > 1:
+            module = next(iter(experts.each.modules)).format(number)
+            raise ModelError(
+                f"{module} is quantized otherwise than the matrices beside it; use a checkpoint"
+                " in which a layer's experts are all quantized alike"
+            )
+        yield weight
+
+
 def _times(bias: Tensor | None, scale: float) -> Tensor | None:
     return None if bias is None else bias.float() * scale
 
 
-def _as_stored(weight: Tensor | Quantized) -> dict[str, Tensor]:
+def _as_stored(weight: Stored) -> dict[str, Tensor]:
     if isinstance(weight, Quantized):
         return {"weight": weight.codes, "scales": weight.scales}
+    assert isinstance(weight, Tensor)  # a quantized checkpoint is exported as it is
     return {"weight": weight}

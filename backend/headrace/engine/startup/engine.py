@@ -4,6 +4,8 @@ import logging
 import math
 from functools import partial
 
+from headrace.engine.adapters.gate import AdapterGate
+from headrace.engine.adapters.registry import AdapterRegistry
 from headrace.engine.core import Engine, Vitals
 from headrace.engine.defaults import GenerationDefaults, read_defaults
 from headrace.engine.input_processor import InputProcessor
@@ -52,10 +54,13 @@ def build_engine_on(
 ) -> tuple[InputProcessor, Engine]:
     if options.speculative and not all(each.can_rewind for each in loader.shape.caches):
         raise InvalidOptionError("speculative needs a cache that can drop drafts; leave it out")
+    adapters = AdapterRegistry(options, loader.weight_map, backend.queues_work)
     # The draft model goes first, since the other's cache takes the memory that is left.
     draft = _draft_model(options, loader, backend, tokenizer)
-    parts = load_model(options, loader, backend)
-    processor = InputProcessor(parts.shape, parts.limits, defaults, tokenizer, options)
+    parts = load_model(options, loader, backend, adapters=adapters.capacity)
+    processor = InputProcessor(parts.shape, parts.limits, defaults, tokenizer, options, adapters)
+    host, capacity = parts.adapters, adapters.capacity
+    gate = AdapterGate(host, capacity.slots) if host and capacity else None
     costs, target = StepCosts(parts.kv.layout), options.target_itl_ms
     budget = partial(ItlBudget, costs, target / 1000) if target else StepBudget
     scheduler = Scheduler(parts.kv, parts.max_num_seqs, budget)
@@ -63,12 +68,14 @@ def build_engine_on(
     stall_seconds = options.stall_timeout or (30 if backend.queues_work else 7)
     vitals = Vitals(parts.failure, parts.runner.progress, stall_seconds, not backend.queues_work)
     if not (target or options.speculative):
-        return processor, Engine(scheduler, parts.runner, None, None, backend.queues_work, vitals)
+        return processor, Engine(
+            scheduler, parts.runner, None, None, backend.queues_work, vitals, gate
+        )
     # Decodes wait while a draft model catches up on a prompt, so that gets a part of their target.
     seconds = target / 4000 if target else math.inf
     drafter = ModelDrafter(draft, parts.shape, costs, seconds) if draft else NgramDrafter()
     speculator = Speculator(drafter, scheduler, costs) if options.speculative else None
-    return processor, Engine(scheduler, parts.runner, costs, speculator, vitals=vitals)
+    return processor, Engine(scheduler, parts.runner, costs, speculator, vitals=vitals, gate=gate)
 
 
 def _draft_model(

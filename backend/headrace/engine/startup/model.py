@@ -15,9 +15,11 @@ from headrace.engine.startup.sizing import checked_length, plan_cache
 from headrace.engine.startup.warm_up import warm_up
 from headrace.errors import InvalidOptionError, ModelError
 from headrace.execution.runner import ModelRunner
+from headrace.models.adapters import AdapterHost
 from headrace.models.families import read_decoder
-from headrace.models.loader import ModelLoader, find_loader
+from headrace.models.loader import ModelLoader, TunedModel, find_loader
 from headrace.models.shape import ModelShape
+from headrace.ops.adapters import Capacity
 from headrace.ops.backend import Backend
 from headrace.options import EngineOptions
 from headrace.parallel.leader import Leader
@@ -39,6 +41,7 @@ class LoadedModel:
     runner: ModelRunner
     max_num_seqs: int
     ranks: Leader | None
+    adapters: AdapterHost | None
 
     def failure(self) -> str | None:
         """Why it can run no more steps, if so."""
@@ -53,7 +56,7 @@ def loader_for(source: Source, options: EngineOptions) -> ModelLoader:
     decoder = read_decoder(source.folder, size)
     shape = replace(decoder.shape, caches=tuple(c.on_one_of(size) for c in decoder.shape.caches))
     load = partial(Leader, decoder, source, options)
-    return ModelLoader(shape, f"the tuned decoder, over {size} ranks", load)
+    return ModelLoader(shape, f"the tuned decoder, over {size} ranks", load, decoder.weight_map)
 
 
 @contextmanager
@@ -69,7 +72,11 @@ def _fitting_the_gpu() -> Iterator[None]:
 
 @_fitting_the_gpu()
 def load_model(
-    options: EngineOptions, loader: ModelLoader, backend: Backend, rows: int | None = None
+    options: EngineOptions,
+    loader: ModelLoader,
+    backend: Backend,
+    rows: int | None = None,
+    adapters: Capacity | None = None,
 ) -> LoadedModel:
     """`rows` is how many sequences may hold blocks at once, if not as many as run at once."""
     shape, rolls = loader.shape, options.context_overflow == "roll"
@@ -79,6 +86,9 @@ def load_model(
     _log.info("The model runs on %s", loader.path)
     model = loader.load(backend, length)
     ranks = model if isinstance(model, Leader) else None
+    host: AdapterHost | None = None
+    if adapters and isinstance(model, TunedModel | Leader):
+        host = model.take_adapters(backend, adapters)
     cache_room = ranks.cache_room if ranks else backend.device.cache_room
 
     seqs = options.max_num_seqs or (256 if backend.queues_work else 128)
@@ -113,4 +123,4 @@ def load_model(
         " and ".join(str(count * BLOCK_TOKENS) for count in blocks),
         sum(map(mul, (blocks[group] for group in layer_groups), sizes)) / 1e9,
     )
-    return LoadedModel(shape, backend, limits, KvManager(layout), runner, seqs, ranks)
+    return LoadedModel(shape, backend, limits, KvManager(layout), runner, seqs, ranks, host)

@@ -7,6 +7,8 @@ from headrace.errors import InvalidOptionError, ModelError, NotTunedError, brief
 from headrace.models.configuration import load_config, understanding
 from headrace.models.decoder import Decoder
 from headrace.store.hub import read_json
+from headrace.store.source import Source
+from headrace.weights.formats import read_method
 from headrace.weights.sharding import check_ranks
 
 # By `model_type`, the file and its function. A file whose configuration transformers does not know
@@ -33,9 +35,15 @@ FAMILIES = {
 
 def read_decoder(folder: Path, ranks: int = 1) -> Decoder:
     """Reads config.json alone. Raises NotTunedError if the model is not one for the decoder."""
+    method = read_method(folder)
     try:
         decoder = _described(folder)
     except NotTunedError as reason:
+        if method:
+            raise ModelError(
+                "the model has a quantization_config, which needs the tuned decoder, and it does"
+                f" not run on that since {reason}; use its unquantized checkpoint"
+            ) from None
         if ranks > 1:
             raise needs_tuned("tensor_parallel_size", ranks, reason) from None
         raise
@@ -43,9 +51,21 @@ def read_decoder(folder: Path, ranks: int = 1) -> Decoder:
     return decoder
 
 
-def check_not_quantizing(quantization: str, reason: NotTunedError) -> None:
-    if quantization != "none":
-        raise needs_tuned("quantization", quantization, reason)
+def check_fallback(source: Source, reason: NotTunedError) -> None:
+    """Refuses what only the tuned decoder can do."""
+    if source.gguf:
+        raise ModelError(
+            f"{source.gguf[0]} needs the tuned decoder, and does not run on that since {reason};"
+            " give the model in the Hugging Face format"
+        )
+    for option, unset in (
+        ("quantization", "none"),
+        ("lora_modules", None),
+        ("enable_lora", False),
+        ("runtime_lora_dir", None),
+    ):
+        if (value := getattr(source.options, option, unset)) != unset:
+            raise needs_tuned(option, value, reason)
 
 
 def needs_tuned(option: str, value: object, reason: NotTunedError) -> InvalidOptionError:
@@ -57,12 +77,6 @@ def needs_tuned(option: str, value: object, reason: NotTunedError) -> InvalidOpt
 
 def _described(folder: Path) -> Decoder:
     raw = read_json(folder / "config.json")
-    if quantization := raw.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise ModelError(
-            f"the model has a quantization_config ({brief(method)}), and Headrace does not read"
-            " such weights; use its unquantized checkpoint"
-        )
     model_type = raw.get("model_type")
     if not isinstance(model_type, str):
         raise ModelError(f"the model_type in {folder / 'config.json'} is {brief(model_type)}")

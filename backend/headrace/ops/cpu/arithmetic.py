@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from headrace.ops.grouped import FLOAT8, Codes
+
 Weights = Literal["float32", "int12", "bfloat16"]
 
 
@@ -41,6 +43,8 @@ class Arithmetic(NamedTuple):
     weights: Weights
     cache: str
     rounds_float32: bool
+    # Whether nothing is rounded, not even the inputs of published quantized weights.
+    is_exact: bool
 
     @classmethod
     def chosen(cls, isa: str, dtype: str, kv_cache_dtype: str, has_bfloat16: bool) -> "Arithmetic":
@@ -54,7 +58,9 @@ class Arithmetic(NamedTuple):
         if kv_cache_dtype == "auto":
             caches = {"auto": INSTRUCTION_SETS[isa].cache, "float32": "float32"}
             kv_cache_dtype = caches.get(dtype, "int16")
-        return cls(weights, kv_cache_dtype, rounds_float32=dtype != "auto")
+        return cls(
+            weights, kv_cache_dtype, rounds_float32=dtype != "auto", is_exact=dtype == "float32"
+        )
 
     def format_of(self, stored: torch.dtype) -> str:
         """The native format that multiplies weights of this type."""
@@ -62,6 +68,10 @@ class Arithmetic(NamedTuple):
         if self.weights == "float32" or (stored == torch.float32 and not self.rounds_float32):
             return name
         return "bfloat16_pairs" if self.weights == name else f"{name}_as_int12"
+
+    def format_of_codes(self, codes: Codes) -> str:
+        """FP8's levels span too much for 16-bit integers."""
+        return codes.name + "_in_floats" * (self.is_exact or codes is FLOAT8)
 
     def __str__(self) -> str:
         return (

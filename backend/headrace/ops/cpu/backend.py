@@ -1,6 +1,6 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from importlib import import_module
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,22 +10,24 @@ from torch import Tensor
 
 from headrace.cache_spec import CacheSpec, Pool
 from headrace.errors import InvalidOptionError
-from headrace.ops.backend import Backend, Forward
+from headrace.ops.adapters import Adapted, AdapterSlots, Capacity, PackedAdapter, Site, Update
+from headrace.ops.backend import Backend, Forward, Weight
 from headrace.ops.batch import Batch, EagerBatch
+from headrace.ops.cpu import adapters
 from headrace.ops.cpu.arithmetic import Arithmetic
+from headrace.ops.cpu.grouped import orders_of, pack_grouped
+from headrace.ops.cpu.native import native
 from headrace.ops.device import HostDevice
+from headrace.ops.grouped import Grouped
 from headrace.ops.interface import Activation, KvCache, Ops, Packed, Routing, Rows
 from headrace.ops.quantized import Format, Quantized
 from headrace.ops.sampling import Edits, TopLogprobs
-from headrace.step import BLOCK_TOKENS, Columns
-
-_native: Any = import_module("headrace.ops.cpu._native")
-assert _native.BLOCK_TOKENS == BLOCK_TOKENS
+from headrace.step import Columns
 
 
 def instruction_sets() -> list[str]:
     """Those that this machine can run, fastest first."""
-    return list(_native.instruction_sets())
+    return list(native.instruction_sets())
 
 
 def _raw(matrix: Tensor) -> Any:
@@ -57,16 +59,20 @@ class RecordingOps(Ops):
         return self._program.embed(tokens, positions, scale, first_id)
 
     def linear(self, x: Rows, matrix: Packed) -> Rows:
-        return self._program.linear(x, matrix)
+        return self._product(x, matrix, None)
 
     def gated_linear(self, x: Rows, matrix: Packed, kind: Activation) -> Rows:
-        return self._program.linear(x, matrix, _native.Activation[kind])
+        return self._product(x, matrix, native.Activation[kind])
+
+    def _product(self, x: Rows, matrix: Packed, gate: Any) -> Rows:
+        parts, site = matrix if isinstance(matrix, Adapted) else (matrix, None)
+        return self._program.linear(x, parts if isinstance(parts, list) else [parts], gate, site)
 
     def add_norm(self, update: Rows | None, residual: Rows, norm: Packed) -> Rows:
         return self._program.add_norm(update, residual, norm)
 
     def activate(self, x: Rows, kind: Activation, gated: bool) -> Rows:
-        return self._program.activate(x, _native.Activation[kind], gated)
+        return self._program.activate(x, native.Activation[kind], gated)
 
     def norm_heads(self, qkv: Rows, queries: Packed, keys: Packed, cache: KvCache) -> None:
         self._program.norm_heads(qkv, queries, keys, cache)
@@ -86,7 +92,7 @@ class RecordingOps(Ops):
     def mix_experts(
         self, x: Rows, logits: Rows, up: Packed, down: Packed, routing: Routing, kind: Activation
     ) -> Rows:
-        return self._program.mix_experts(x, logits, up, down, *routing, _native.Activation[kind])
+        return self._program.mix_experts(x, logits, up, down, *routing, native.Activation[kind])
 
     def add_gated(self, total: Rows, x: Rows, gate: Rows | None) -> None:
         self._program.add_gated(total, x, gate)
@@ -124,7 +130,7 @@ class CpuBackend(Backend):
                 f"cpu_isa is {instruction_set!r}, which this processor lacks;"
                 f" use one of auto, {', '.join(available)}"
             )
-        self._processor = _native.Processor(instruction_set, threads)
+        self._processor = native.Processor(instruction_set, threads)
         self.threads, self.instruction_set = threads, instruction_set
         has_bfloat16 = self._processor.has_format("bfloat16_pairs")
         self.arithmetic = Arithmetic.chosen(instruction_set, dtype, kv_cache_dtype, has_bfloat16)
@@ -139,12 +145,45 @@ class CpuBackend(Backend):
         """Runs `work` with all kernels on this thread. Gives the seconds of each op's tasks."""
         return list(self._processor.time_tasks(work))
 
-    def pack_matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Packed:
+    def pack_matrix(self, weight: Weight, bias: Tensor | None = None) -> Packed:
+        if isinstance(weight, Grouped):
+            return self._pack_grouped([weight], bias)[0]
         if isinstance(weight, Tensor):
             kind = self.arithmetic.format_of(weight.dtype)
             return self._processor.pack(_raw(weight), kind, weight.shape[1], None, _floats(bias))
         kind, scales = weight.format.name, _raw(weight.scales)
         return self._processor.pack(_raw(weight.codes), kind, weight.inputs, scales, _floats(bias))
+
+    def pack_parts(self, parts: Sequence[Tensor | Grouped], bias: Tensor | None) -> Packed:
+        sizes = [len(part) if isinstance(part, Tensor) else part.outputs for part in parts]
+        biases = [None] * len(parts) if bias is None else bias.split(sizes)
+        return [
+            self.pack_exactly(part, own)
+            if isinstance(part, Tensor)
+            else self.pack_matrix(part, own)
+            for part, own in zip(parts, biases, strict=True)
+        ]
+
+    def pack_experts(self, weights: Iterable[Weight]) -> Packed:
+        first = next(rest := iter(weights))
+        every: Any = chain([first], rest)
+        if isinstance(first, Grouped):
+            return self._pack_grouped(list(every), None)
+        return super().pack_experts(every)
+
+    def _pack_grouped(self, weights: Sequence[Grouped], bias: Tensor | None) -> list[Packed]:
+        kind = self.arithmetic.format_of_codes(weights[0].scheme.codes)
+        return [
+            pack_grouped(self._processor, kind, weight, order, _floats(bias))
+            for weight, order in zip(weights, orders_of(weights), strict=True)
+        ]
+
+    def adapter_slots(self, sites: Sequence[Site], capacity: Capacity) -> AdapterSlots:
+        halves = not self.arithmetic.is_exact
+        return adapters.CpuSlots(self._processor, sites, capacity.slots, halves)
+
+    def pack_adapter(self, sites: Sequence[Site], updates: Sequence[Update]) -> PackedAdapter:
+        return adapters.packed(sites, updates, halves=not self.arithmetic.is_exact)
 
     def pack_exactly(self, weight: Tensor, bias: Tensor | None = None) -> Packed:
         return self._processor.pack(*_stored(weight), None, _floats(bias))
@@ -157,7 +196,7 @@ class CpuBackend(Backend):
         return Quantized(to, codes, scales, weight.shape[1])
 
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Packed:
-        return _native.Norm(weight.tolist(), [] if bias is None else bias.tolist(), eps, centered)
+        return native.Norm(weight.tolist(), [] if bias is None else bias.tolist(), eps, centered)
 
     def block_bytes(self, spec: CacheSpec) -> int:
         return int(self._processor.block_bytes(self.arithmetic.cache, spec.heads, spec.head_dim))
@@ -166,7 +205,7 @@ class CpuBackend(Backend):
         return self._processor.kv_cache(self.arithmetic.cache, *pool, spec.heads, spec.head_dim)
 
     def compile(self, forward: Callable[[Ops], Rows], max_tokens: int, max_outputs: int) -> Forward:
-        program = _native.Program(self._processor, max_tokens, max_outputs)
+        program = native.Program(self._processor, max_tokens, max_outputs)
         ops = RecordingOps(program)
         result = program.array(forward(ops))
 
@@ -187,7 +226,7 @@ class CpuBackend(Backend):
         return prepared
 
     def _attend(self, batch: Batch, qkv: Tensor, cache: KvCache, scale: float) -> Tensor:
-        program = _native.Program(self._processor, len(qkv), 1)
+        program = native.Program(self._processor, len(qkv), 1)
         rows = program.buffer(qkv.shape[1])
         program.array(rows)[:] = qkv.numpy()
         program.rotate_and_store(rows, None, cache)

@@ -6,14 +6,17 @@ import torch
 from torch import Tensor
 
 from headrace.cache_spec import CacheSpec, Pool
-from headrace.ops.backend import Backend, Forward
+from headrace.ops.adapters import AdapterSlots, Capacity, PackedAdapter, Site, Update
+from headrace.ops.backend import Backend, Forward, Weight
 from headrace.ops.batch import Batch, EagerBatch
+from headrace.ops.cuda import adapters
 from headrace.ops.cuda.device import Gpu
 from headrace.ops.cuda.kernel_set import KernelSet
 from headrace.ops.cuda.metadata import POSITION, AttentionMetadata, DeviceState
 from headrace.ops.cuda.operands import Cache, Linear, NormWeights
 from headrace.ops.cuda.ops import CudaOps
 from headrace.ops.cuda.program import Program, graph_sizes
+from headrace.ops.grouped import Grouped
 from headrace.ops.interface import Ops
 from headrace.ops.quantized import Quantized, no_quantization
 from headrace.ops.sampling import Edits, TopLogprobs
@@ -29,11 +32,23 @@ class CudaBackend(Backend):
         self.kernels = KernelSet(device, dtype)
         self.description = f"{str(dtype).removeprefix('torch.')} on {device.name}"
 
-    def pack_matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Linear:
+    def pack_matrix(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         if isinstance(weight, Quantized):
             raise no_quantization(f"int{weight.format.bits}")
         shift = None if bias is None else bias.to(self._place, self.dtype, copy=True)
+        if isinstance(weight, Grouped):  # there are no kernels for these, so they are widened
+            pieces = (torch.from_numpy(weight.floats(rows)) for rows in weight.pieces())
+            return Linear(torch.cat([each.to(self._place, self.dtype) for each in pieces]), shift)
         return Linear(weight.to(self._place, self.dtype, copy=True).contiguous(), shift)
+
+    def pack_parts(self, parts: Sequence[Tensor | Grouped], bias: Tensor | None) -> Linear:
+        return self.pack_matrix(torch.cat([self.pack_matrix(part).weight for part in parts]), bias)
+
+    def adapter_slots(self, sites: Sequence[Site], capacity: Capacity) -> AdapterSlots:
+        return adapters.CudaSlots(self.device, self.dtype, sites, capacity)
+
+    def pack_adapter(self, sites: Sequence[Site], updates: Sequence[Update]) -> PackedAdapter:
+        return adapters.packed(updates, self.dtype)
 
     def pack_norm(
         self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool
@@ -41,7 +56,7 @@ class CudaBackend(Backend):
         shift = None if bias is None else bias.to(self._place, torch.float32, copy=True)
         return NormWeights(weight.to(self._place, torch.float32, copy=True), shift, eps, centered)
 
-    def pack_experts(self, weights: Iterable[Tensor | Quantized]) -> Tensor:
+    def pack_experts(self, weights: Iterable[Weight]) -> Tensor:
         return torch.stack([self.pack_matrix(weight).weight for weight in weights])
 
     def block_bytes(self, spec: CacheSpec) -> int:

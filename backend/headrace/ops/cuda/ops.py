@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from headrace.ops.adapters import Adapted
 from headrace.ops.cuda import fallback
 from headrace.ops.cuda.device import Gpu
 from headrace.ops.cuda.kernel_set import KernelSet
@@ -18,8 +19,14 @@ from headrace.ops.interface import Activation, Ops, Routing
 
 
 class CudaOps(Ops):
-    def __init__(self, metadata: AttentionMetadata, kernels: KernelSet) -> None:
-        self._metadata, self._kernel = metadata, kernels.get
+    def __init__(
+        self, metadata: AttentionMetadata, kernels: KernelSet, adapts: bool = False
+    ) -> None:
+        """Without `adapts`, no row has an adapter, and their products are left out."""
+        self._metadata, self._kernel, self._adapts = metadata, kernels.get, adapts
+        self.met_adapters = self._has_selected = False
+        # By row and slot, and by whether those rows are the outputs alone.
+        self._has_slot: dict[bool, Tensor] = {}
 
     def embed(
         self,
@@ -40,8 +47,18 @@ class CudaOps(Ops):
             rows += functional.embedding(self._metadata.tokens[:, POSITION], positions.weight)
         return rows
 
-    def linear(self, x: Tensor, matrix: Linear) -> Tensor:
-        return functional.linear(x, matrix.weight, matrix.bias)
+    def linear(self, x: Tensor, matrix: Linear | Adapted) -> Tensor:
+        if not isinstance(matrix, Adapted):
+            return functional.linear(x, matrix.weight, matrix.bias)
+        y, self.met_adapters = self.linear(x, matrix.weight), True
+        if self._adapts:
+            if self._has_selected not in self._has_slot:
+                has_slot = self._metadata.column("adapter") == matrix.site.ids
+                self._has_slot[self._has_selected] = (
+                    self.select_outputs(has_slot) if self._has_selected else has_slot
+                )
+            matrix.site.add_to(y, x, self._has_slot[self._has_selected])
+        return y
 
     def add_norm(self, update: Tensor | None, residual: Tensor, norm: NormWeights) -> Tensor:
         out = torch.empty_like(residual)
@@ -106,6 +123,7 @@ class CudaOps(Ops):
         total += x if gate is None else x * gate.sigmoid()
 
     def select_outputs(self, x: Tensor) -> Tensor:
+        self._has_selected = True
         return x.index_select(0, self._metadata.outputs)
 
     def exchange(self, x: Tensor, change: Callable[[Tensor], None]) -> None:

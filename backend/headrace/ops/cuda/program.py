@@ -30,8 +30,10 @@ class Program:
     ) -> None:
         self._device, self._kernels, self._forward, self._sizes = device, kernels, forward, sizes
         self._state: DeviceState | None = None
-        self._graphs: dict[int, tuple[GraphMetadata, Callable[[], None]]] = {}
+        # By size, and by whether any row has an adapter.
+        self._graphs: dict[tuple[int, bool], tuple[GraphMetadata, Callable[[], None]]] = {}
         self._logits = torch.empty(0)
+        self._takes_adapters = False
         self.replays = 0
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -40,31 +42,39 @@ class Program:
                 self._state = DeviceState(self._device, batch)
                 self._record_graphs(self._state)
             self._state.update(batch)
-            index = bisect.bisect_left(self._sizes, len(batch.token_ids))
-            if index == len(self._sizes) or max(Spans.of(batch.spans).lengths) > SHORT_SPAN:
-                return self._run(AttentionMetadata(self._state, batch)).float()
-            metadata, replay = self._graphs[self._sizes[index]]
+            index, spans = (
+                bisect.bisect_left(self._sizes, len(batch.token_ids)),
+                Spans.of(batch.spans),
+            )
+            is_eager = index == len(self._sizes) or max(spans.lengths) > SHORT_SPAN
+            adapts = (is_eager or self._takes_adapters) and any(c.adapter for c in spans.columns)
+            if is_eager:
+                return self._run(AttentionMetadata(self._state, batch), adapts).float()
+            metadata, replay = self._graphs[self._sizes[index], adapts]
             metadata.load(batch)
             replay()
             self.replays += 1
             return self._logits[: len(batch.outputs)]
 
-    def _run(self, metadata: AttentionMetadata) -> Tensor:
-        return self._forward(CudaOps(metadata, self._kernels))
+    def _run(self, metadata: AttentionMetadata, adapts: bool) -> Tensor:
+        logits = self._forward(ops := CudaOps(metadata, self._kernels, adapts))
+        self._takes_adapters = ops.met_adapters
+        return logits
 
     def _record_graphs(self, state: DeviceState) -> None:
         # Largest first, so that the others fit in its memory.
         for size in reversed(self._sizes):
             metadata = GraphMetadata(state, size)
             # On padding alone. Whatever compiles, is checked or allocates for good does so now.
-            logits = self._run(metadata)
+            logits = self._run(metadata, adapts=True)
             if not self._graphs:
                 self._logits = torch.empty_like(logits, dtype=torch.float32)
-            self._graphs[size] = metadata, self._record(metadata)
+            for adapts in (True, False) if self._takes_adapters else (False,):
+                self._graphs[size, adapts] = metadata, self._record(metadata, adapts)
 
-    def _record(self, metadata: GraphMetadata) -> Callable[[], None]:
+    def _record(self, metadata: GraphMetadata, adapts: bool) -> Callable[[], None]:
         def work() -> None:
-            self._logits[: len(metadata.tokens)] = self._run(metadata)
+            self._logits[: len(metadata.tokens)] = self._run(metadata, adapts)
 
         # No graph can hold a fallback. The padding stays, since other ranks may have their graphs.
         # Sampling comes after the graph.

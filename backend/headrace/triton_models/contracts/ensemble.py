@@ -15,6 +15,7 @@ from headrace.sampling_params import (
     phrases,
 )
 from headrace.text.calls.choice import GUIDE_TYPE, ToolChoice
+from headrace.triton_models.contracts.lora import adapter_name
 from headrace.triton_models.contracts.prompt_request import PromptRequest
 from headrace.triton_models.contracts.tensors import GENERATION_INPUTS, GUIDE_TYPES, PADDING
 from headrace.validation import whole_number
@@ -63,6 +64,9 @@ def _sampling_params(inputs: Mapping[str, Any], processor: InputProcessor) -> Sa
         value = checked_field(spec.field, value, shown_as=spec.name)
         if fields.setdefault(spec.field, value) != value:
             raise bad_field(spec.name, value, f"left out or equal to {spec.field}, its new name")
+    fields["lora_name"] = adapter_name(inputs)
+    if "lora_task_id" in inputs:
+        processor.adapters.named(fields["lora_name"], "lora_task_id")
     if "end_id" in inputs and not fields.get("ignore_eos"):
         end_id = whole_number("end_id", inputs["end_id"], -1, processor.vocab_size - 1)
         stop_ids = [*fields.get("stop_token_ids", ()), *[end_id] * (end_id >= 0)]

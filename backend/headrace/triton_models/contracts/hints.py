@@ -16,6 +16,14 @@ Query = Literal["limits", "count", "tokens", "token_strs", "text"]
 
 
 @dataclass(frozen=True)
+class AdapterChange:
+    name: str
+    # None unloads it.
+    path: str | None = None
+    replaces: bool = False
+
+
+@dataclass(frozen=True)
 class Hints:
     # Whether the text is to come as an AnswerPiece.
     wants_parts: bool = False
@@ -26,6 +34,8 @@ class Hints:
     add_special_tokens: bool = True
     # Instead of an answer, the text is JSON that tells this of the prompt.
     query: Query | None = None
+    # Instead of an answer too.
+    adapter_change: AdapterChange | None = None
 
     def encode(self) -> str | None:
         return None if self == NO_HINTS else _CODEC.dump_json(self, exclude_defaults=True).decode()

@@ -5,6 +5,7 @@ from typing import Any
 
 from headrace.errors import InvalidRequestError, bad_field, brief
 from headrace.sampling_params import FIELDS, MODEL_FIELDS, SamplingParams, checked_field
+from headrace.triton_models.contracts.lora import adapter_name, refuse_weights
 from headrace.triton_models.contracts.prompt_request import PromptRequest
 from headrace.triton_models.contracts.tensors import LLMAPI
 
@@ -26,12 +27,14 @@ def is_llmapi(inputs: Mapping[str, Any]) -> bool:
 
 def read_llmapi_prompt(inner: Mapping[str, Any], parameters: Mapping[str, Any]) -> PromptRequest:
     inputs = {name.removeprefix(LLMAPI.prefix): value for name, value in inner.items()}
+    refuse_weights(parameters)
     for name in parameters:
-        if name.startswith(_SAMPLING) or name in _FIELDS or name == "stream":
+        if name.startswith((_SAMPLING, "lora_")) or name in _FIELDS or name == "stream":
             raise _unknown(name)
     fields = _fields(inputs)
     samples = fields.get("top_k", 0) > 1 or fields.get("top_p", 1) < 1
     fields = _DEFAULTS | {"temperature": float(samples)} | fields
+    fields["lora_name"] = adapter_name(inputs)
     extras = [spec.name for spec in LLMAPI.outputs if inputs.get("return_" + spec.name)]
     if "cumulative_logprob" in extras:
         fields["logprobs"] = 0

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from headrace.errors import InvalidRequestError, brief, did_you_mean
+from headrace.triton_models.contracts.lora import refuse_weights
 from headrace.triton_models.contracts.tensors import GENERATION_INPUTS, PROMPT_INPUTS
 
 _INPUT_NAMES = [spec.name for spec in (*PROMPT_INPUTS, *GENERATION_INPUTS)]
@@ -45,8 +46,9 @@ def check_parameters(parameters: Mapping[str, object]) -> None:
     On /generate, Triton turns any unknown key into a parameter. Some clients send keys of their
     own, so the rest are let through.
     """
+    refuse_weights(parameters)
     for name, value in parameters.items():
-        if name.startswith(_UNSUPPORTED):
+        if name.startswith(_UNSUPPORTED) and name not in _INPUT_NAMES:
             if value is False:  # it asks for nothing
                 continue
             raise InvalidRequestError(f"{brief(name)} is not supported; leave it out")

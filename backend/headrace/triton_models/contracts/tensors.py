@@ -60,9 +60,15 @@ GUIDE_TYPES = {
     "choice": "choice",
     "grammar": "ebnf_grammar",
 }
+LORA_INPUTS = (
+    _one("lora_task_id", "UINT64", "Picks the LoRA adapter whose name is this number."),
+    TensorSpec("lora_weights", "FP16", "Refused: adapters come from the server's files.", (-1, -1)),
+    TensorSpec("lora_config", "INT32", "Refused, as `lora_weights` is.", (-1, -1)),
+)
 GENERATION_INPUTS = (
     _one("stream", "BOOL", "Send tokens as they come. Default false: one response."),
     *SAMPLING_INPUTS.values(),
+    *LORA_INPUTS,
     _one("min_length", "INT32", "Old name of `min_tokens`.", field="min_tokens"),
     _one("random_seed", "UINT64", "Old name of `seed`.", field="seed"),
     _one("logit_bias", "STRING", 'JSON from token ids to biases: `{"42": -5}`.'),
@@ -181,6 +187,8 @@ LLMAPI_INPUTS = (
     _one("return_finish_reason", "BOOL", "Send `finish_reason`."),
     _one("return_stop_reason", "BOOL", "Send `stop_reason`."),
     _one("return_cumulative_logprob", "BOOL", "Send `cumulative_logprob`."),
+    SAMPLING_INPUTS["lora_name"],
+    *LORA_INPUTS,
     _one("stop", "BOOL", "Must be false: stop a request by a cancel."),
 )
 LLMAPI_OUTPUTS = (

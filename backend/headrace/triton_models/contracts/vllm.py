@@ -20,7 +20,6 @@ _IDLE_VALUES = {
     "early_stopping": False,
     "include_stop_str_in_output": False,
     "length_penalty": 1,
-    "lora_name": None,
     "prompt_logprobs": None,
     "spaces_between_special_tokens": True,
     "use_beam_search": False,

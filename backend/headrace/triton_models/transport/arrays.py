@@ -9,6 +9,7 @@ import triton_python_backend_utils as pb_utils
 
 from headrace import request_limits
 from headrace.errors import InvalidRequestError, bad_field
+from headrace.triton_models.contracts.lora import refuse_weights
 from headrace.triton_models.contracts.tensors import (
     INPUT_IDS,
     PADDING,
@@ -29,6 +30,7 @@ def read_rows(request: Any, specs: Iterable[TensorSpec]) -> list[Row]:
     """For each prompt of the batch, the inputs that were sent, each as a scalar or a list."""
     lists = {spec.name for spec in specs if spec.dims != (1,)}
     arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+    refuse_weights(list(map(outside, arrays)))
     _check_sizes(arrays)
     rows: list[Row] = [{} for _ in next(iter(arrays.values()), [()])]
     for index, row in enumerate(rows):
