@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from headrace.engine.adapters.registry import AdapterRegistry
 from headrace.engine.input_processor import InputProcessor
 from headrace.errors import InvalidRequestError
 from headrace.gateway.apis.chat import ChatBody, ChatJob
@@ -19,6 +20,7 @@ from headrace.gateway.apis.responses import ResponsesJob
 from headrace.gateway.apis.responses_request import ResponsesBody
 from headrace.gateway.bodies import json_object, parse
 from headrace.gateway.errors import ApiError
+from headrace.options import EngineOptions
 from headrace.sampling_params import SamplingParams, StructuredOutputsParams
 from headrace.triton_models.contracts.ensemble import read_prompt
 from headrace.triton_models.contracts.tensors import GENERATION_INPUTS, VLLM
@@ -133,7 +135,14 @@ def tensors(rng):
         inputs[spec.name] = values[0] if spec.dims == (1,) else values[: rng.randrange(4)]
     read_prompt(
         inputs,
-        InputProcessor(SimpleNamespace(vocab_size=100), None, None, None, None),
+        InputProcessor(
+            SimpleNamespace(vocab_size=100),
+            None,
+            None,
+            None,
+            None,
+            AdapterRegistry(EngineOptions(), None, False),
+        ),
         echo_prompt=False,
     )
 

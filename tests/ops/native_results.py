@@ -7,7 +7,17 @@ import numpy as np
 
 FLOATS = ("float32", "float16", "bfloat16", "bfloat16_as_int12")
 GROUPS = {"int8": (64, 8), "int8_rotated": (64, 8), "int4": (32, 4)}
-ROWS, INPUTS, OUTPUTS = 45, 300, 128
+# Each with the inputs that share a factor.
+CODES = {
+    "codes2": 16,
+    "codes3": 16,
+    "codes4": 32,
+    "codes5": 32,
+    "codes6": 16,
+    "codes8": 32,
+    "uneven4": 32,
+}
+ROWS, INPUTS, GROUPED_INPUTS, OUTPUTS = 45, 300, 320, 128
 TABLE = np.arange(40, dtype=np.int32).reshape(1, 1, -1)
 
 
@@ -28,6 +38,25 @@ def packed(processor, kind):
         weights = (weights.view(np.uint32) >> 16).astype(np.uint16)
     stored = weights.astype(np.float16) if kind == "float16" else weights
     return processor.pack(stored.view(np.uint8), kind, INPUTS, None, normal(OUTPUTS))
+
+
+def grouped(native, processor, kind):
+    name, shape = kind.partition("_")[0], (OUTPUTS, GROUPED_INPUTS)
+    scaling = native.Scaling(native.Float.float16, 64, native.Shift.none, True)
+    matrix = processor.grouped(kind, scaling, *shape, [], None)
+    codes = np.random.RandomState(0).randint(min(2 ** int(name[-1]), 255), size=shape)
+    scales = (normal(OUTPUTS, GROUPED_INPUTS // 64) / 1024).astype(np.float16)
+    factors = (2 * normal(OUTPUTS, GROUPED_INPUTS // CODES.get(name, 32))).astype(np.int8)
+    arrays = [codes.astype(np.uint8), scales.view(np.uint8), None, factors.view(np.uint8), None]
+    processor.fill(matrix, 0, arrays)
+    return matrix
+
+
+def adapter_slots(native, processor):
+    slots = native.adapter_slots(1, [(OUTPUTS, GROUPED_INPUTS)])
+    weights = normal(8 * (GROUPED_INPUTS + 64)).astype(np.float16).view(np.uint8)
+    processor.fill_slot(slots, 0, 1, [(0, 1, 2, 8)], [0.01], weights, True)
+    return slots
 
 
 def in_chunks(native, processor, x, op, chunk):
@@ -55,9 +84,16 @@ def results_of(native, isa):
         yield (
             kind,
             whatever_the_chunks(
-                normal(ROWS, INPUTS), lambda p, x, m=matrix: p.linear(x, m, native.Activation.silu)
+                normal(ROWS, INPUTS),
+                lambda p, x, m=matrix: p.linear(x, [m], native.Activation.silu),
             ),
         )
+    slots = adapter_slots(native, processor)
+    for kind in (*CODES, *(f"{codes}_in_floats" for codes in (*CODES, "float8"))):
+        parts, site = [grouped(native, processor, kind)], native.AdaptedSite(slots, 0, 0)
+        # Whole numbers, which lose nothing to rounding, however many bits that has.
+        x = np.sign(normal(ROWS, GROUPED_INPUTS))
+        yield kind, whatever_the_chunks(x, lambda p, x, m=parts, s=site: p.linear(x, m, None, s))
     for kind in ("float32", "int16", "int8"):
 
         def attend(program, qkv, kind=kind):

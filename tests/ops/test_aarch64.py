@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from headrace.ops.cpu.arithmetic import INSTRUCTION_SETS
-from headrace.ops.cpu.backend import _native, instruction_sets
+from headrace.ops.cpu.backend import instruction_sets
+from headrace.ops.cpu.native import native
 from scripts.generate import ROOT
 from tests.ops import native_results
 
@@ -87,7 +88,7 @@ def test_the_kernels_give_what_they_give_here(system, library, processor, sets, 
         alike = [
             s for s in instruction_sets() if INSTRUCTION_SETS[s].multiplies_bytes == takes_bytes
         ]
-        for name, ours in native_results.results_of(_native, alike[0] if alike else "portable"):
+        for name, ours in native_results.results_of(native, alike[0] if alike else "portable"):
             # A last bit can move an input to its next code.
             tolerance = (
                 0.1 if name == "int8_rotated" and not alike else 2e-3 if "int" in name else 1e-4

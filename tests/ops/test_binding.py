@@ -10,7 +10,8 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from headrace.ops.cpu.backend import _native, instruction_sets
+from headrace.ops.cpu.backend import instruction_sets
+from headrace.ops.cpu.native import native
 
 EDGES = [-(2**63), -(2**31), -1, 0, 1, 15, 16, 17, 63, 64, 65, 2**30 - 1, 2**31 - 1, 2**52, 2**64]
 REALS = [0.0, -1.0, 1e-45, 1e38, float("inf"), -float("inf"), float("nan")]
@@ -71,7 +72,7 @@ class Caller:
 
 @pytest.fixture(scope="module", params=instruction_sets())
 def processor(request):
-    return _native.Processor(request.param, 2)
+    return native.Processor(request.param, 2)
 
 
 def floats(*shape):
@@ -122,7 +123,7 @@ def test_batches(processor):
     rng = call.rng
     for _ in range(60):
         dim, blocks, tokens = 2 * rng.randint(1, 12), rng.randint(1, 9), rng.randint(1, 40)
-        program = _native.Program(processor, tokens + 1, 2)
+        program = native.Program(processor, tokens + 1, 2)
         learned = rng.choice([None, matrix(processor, 160, 4 * dim)])
         first_id = rng.choice([None, 3, -(2**31), 2**31 - 1])
         qkv = program.embed(matrix(processor, 9, 4 * dim), learned, 1.0, first_id)
@@ -143,22 +144,29 @@ def test_ops_in_any_order_on_any_buffers(processor):
     rng, taken, refused = random.Random(3), set(), set()
     widths = [1, 4, 8, 12, 16, 33]
     matrices = [matrix(processor, outputs, inputs) for outputs in widths for inputs in widths]
-    norms = [_native.Norm([1.0] * n, [0.0] * m, 1e-5, True) for n in widths for m in (0, 4)]
+    norms = [native.Norm([1.0] * n, [0.0] * m, 1e-5, True) for n in widths for m in (0, 4)]
     caches = [
         processor.kv_cache("int16", 0, 1, *shape) for shape in [(1, 4), (2, 1), (1, 11), (2, 2)]
     ]
     ups = [[matrix(processor, 8, 4)] * count for count in (0, 1, 4, 4)] + [matrices[:4]]
     downs = [[matrix(processor, 12, 4)] * count for count in (1, 4, 4)] + [[None] * 4]
-    foreign = _native.Program(processor, 1, 1).buffer(12)
+    slots = native.adapter_slots(1, [(4, 4), (12, 4), (8, 12)])
+    sites = [None] * 6 + [native.AdaptedSite(slots, site, 0) for site in (-1, 0, 1, 2, 3)]
+    foreign = native.Program(processor, 1, 1).buffer(12)
     for _ in range(20):
-        program = _native.Program(processor, 3, 1)
+        program = native.Program(processor, 3, 1)
         rows = [foreign, None, *(program.buffer(n, each) for n in widths for each in (False, True))]
         choices = {
             "buffer": [EDGES[:11]],
             "embed": [matrices, [None, *matrices], REALS, [None, *EDGES]],
-            "linear": [rows, matrices],
+            "linear": [
+                rows,
+                [[], *([each] for each in matrices), matrices[:1] * 2],
+                [None, *native.Activation],
+                sites,
+            ],
             "add_norm": [[None, *rows], rows, norms],
-            "activate": [rows, [*_native.Activation, 2], [False, True]],
+            "activate": [rows, [*native.Activation, 2], [False, True]],
             "select_outputs": [rows],
             "add_gated": [rows, rows, rows],
             "mix_experts": [
@@ -168,7 +176,7 @@ def test_ops_in_any_order_on_any_buffers(processor):
                 downs,
                 [-1, 1, 2, 5],
                 [False, True],
-                [*_native.Activation],
+                [*native.Activation],
             ],
             "pause": [rows, EDGES],
             "norm_heads": [rows, norms[:4], norms[:4], caches],
@@ -190,11 +198,11 @@ def test_ops_in_any_order_on_any_buffers(processor):
 
 
 def test_sizes_that_would_overflow_are_refused(processor):
-    wide, one_head = _native.Program(processor, 1, 1), processor.kv_cache("int16", 0, 1, 1, 1)
+    wide, one_head = native.Program(processor, 1, 1), processor.kv_cache("int16", 0, 1, 1, 1)
     for make, message in [
-        (lambda: _native.Processor("portable", 2**31 - 1), "threads"),
-        (lambda: _native.Program(processor, 2**31 - 1, 1), "too many rows"),
-        (lambda: _native.Program(processor, 2**20, 1).buffer(2**22), "too large"),
+        (lambda: native.Processor("portable", 2**31 - 1), "threads"),
+        (lambda: native.Program(processor, 2**31 - 1, 1), "too many rows"),
+        (lambda: native.Program(processor, 2**20, 1).buffer(2**22), "too large"),
         (lambda: processor.block_bytes(F32, -1, 8), "heads"),
         (lambda: wide.attention(wide.buffer(2**27), None, one_head, 1.0), "too many heads"),
     ]:
@@ -204,17 +212,17 @@ def test_sizes_that_would_overflow_are_refused(processor):
 
 def test_very_many_narrow_rows_are_multiplied(processor):
     rows = 100_000
-    program = _native.Program(processor, rows, 1)
+    program = native.Program(processor, rows, 1)
     x = program.buffer(1)
     program.array(x)[:] = floats(rows, 1)
-    y = program.linear(x, matrix(processor, 1, 1))
+    y = program.linear(x, [matrix(processor, 1, 1)])
     program.run([0] * rows, [(0, 0, rows, [], [1.0])], np.zeros((0, 1, 1), np.int32), [], None)
     np.testing.assert_array_equal(program.array(y), floats(rows, 1) * floats(1, 1))
 
 
 def test_weights_may_start_at_any_byte(processor):
     weights = floats(1, 40)
-    program = _native.Program(processor, 1, 1)
+    program = native.Program(processor, 1, 1)
     table = processor.pack(misaligned(weights).view(np.uint8), F32, 40, None, None)
     embedded = program.embed(table, None, 1.0, None)
     program.run(*ONE_TOKEN, None)
@@ -222,7 +230,7 @@ def test_weights_may_start_at_any_byte(processor):
 
 
 def test_a_pause_may_use_the_processor_but_not_change_the_program(processor):
-    program, tokens = _native.Program(processor, 1, 1), []
+    program, tokens = native.Program(processor, 1, 1), []
     x = program.buffer(1)
     program.pause(x, 0)
     greedy = (np.array([[0, 1]], np.float32), [(0.0, 0, 1.0, 0.0, 0.0)])
@@ -232,3 +240,21 @@ def test_a_pause_may_use_the_processor_but_not_change_the_program(processor):
         program.run(*ONE_TOKEN, lambda *_: program.pause(x, 1))
     program.run(*ONE_TOKEN, lambda *_: tokens.extend(processor.sample(*greedy)))
     assert tokens == [1]
+
+
+def test_an_adapter_must_fit_its_sites_and_its_weights(processor):
+    slots, weights = native.adapter_slots(2, [(40, 20)]), np.zeros(4 * 4 * (32 + 64), np.uint8)
+
+    def fill(slot=1, adapter_id=1, update=(0, 0, 2, 4), data=weights):
+        processor.fill_slot(slots, slot, adapter_id, [update], [1.0], data, False)
+
+    fill()
+    updates = [(1, 0, 2, 4), (0, 1, 2, 4), (0, -1, 2, 4), (0, 0, 0, 4), (0, 0, 1, 3), (0, 0, 2, 8)]
+    for wrong in [
+        {"slot": 2},
+        {"adapter_id": 0},
+        {"data": weights[4:]},
+        *({"update": u} for u in updates),
+    ]:
+        with pytest.raises(ValueError):
+            fill(**wrong)

@@ -119,6 +119,7 @@ class Rig:
             GenerationDefaults(),
             None,
             EngineOptions(enable_prefix_caching=caching),
+            None,
         )
         self.requests, self.events, self.rolled = [], [], set()
 

@@ -13,6 +13,7 @@ from headrace.ops.backend import Backend
 from headrace.ops.grouped import Grouped
 from headrace.ops.interface import Packed
 from headrace.ops.quantized import INT4, QUANTIZATIONS, Quantized
+from headrace.system import allocator
 from headrace.weights.checkpoint import Checkpoint, Stored, export_prefix
 from headrace.weights.fitting import fitted
 from headrace.weights.formats import already_quantized
@@ -47,6 +48,7 @@ class WeightReader:
         """The largest go first, while there is the most room for the file's copy beside ours."""
         packed = [self.packed_part(number) for number in self._parts("Loading weights")]
         packed[0] |= {name: packed[0][other] for name, other in self._checkpoint.ties.items()}
+        allocator.release_free_memory()
         return packed
 
     def packed_part(self, number: int) -> dict[str, Packed]:
