@@ -8,7 +8,7 @@ cd "$(dirname "$0")/.."
 python=$PWD/.venv/bin/python
 compiler=${CXX:-g++}
 scratch=$(realpath --canonicalize-missing "${SANITIZE_DIR:-build/sanitize}")
-[ $# -gt 0 ] || set -- tests/ops tests/engine/test_same_bits.py tests/parallel/test_sharding.py
+[ $# -gt 0 ] || set -- tests/ops tests/engine/test_{same_bits,lora}.py tests/parallel/test_sharding.py
 
 for tool in "$python" "$compiler" cmake; do
   command -v "$tool" >/dev/null || {

@@ -130,7 +130,7 @@ def tensors(rng):
     if rng.random() < 0.3:
         inputs["guided_decoding_guide_type"] = rng.choice(["json_schema", "choice", "regex"])
         inputs["guided_decoding_guide"] = value("STRING")
-    for spec in rng.sample(GENERATION_INPUTS, rng.randint(1, 3)):
+    for spec in rng.sample([s for s in GENERATION_INPUTS if len(s.dims) == 1], rng.randint(1, 3)):
         values = [value(spec.datatype) for _ in range(3)]
         inputs[spec.name] = values[0] if spec.dims == (1,) else values[: rng.randrange(4)]
     read_prompt(

@@ -24,9 +24,11 @@ Adapter::Adapter(const std::vector<Site>& sites, const std::vector<std::array<in
             "an update's outputs are not its site's");
     require(rank > 0 && rank <= (1 << 20) && rank % kRankUnit == 0, "an update's rank is out of range");
     const size_t each = rank * weight_bytes(halves);
-    const size_t down = round_up(sites[site].inputs, kMaxLanes) * each, up = each * panels * kPanelColumns;
+    const size_t down = round_up(sites[site].inputs, kMaxLanes) * each,
+                 up = each * panels * kPanelColumns;
     require(down + up <= bytes - used, "the adapter's weights end too soon");
-    updates[site].push_back({first, panels, rank, scales[i], data.get() + used, data.get() + used + down});
+    updates[site].push_back(
+        {first, panels, rank, scales[i], data.get() + used, data.get() + used + down});
     used += down + up;
   }
 }
@@ -72,25 +74,42 @@ void Adaptation::shrink(const Batch& batch, bool per_output, float* x, size_t st
     const auto [product, row, rank] = pieces_[index];
     const auto [update, halves, rows, thin] = products_[product];
     const char* weights = update->down + rank * round_up(width, kMaxLanes) * weight_bytes(halves);
-    processor_.kernels.shrink[halves](
-        {weights, std::min(kPieceRanks, update->rank - rank), rows->data() + row,
-         std::min(kPieceRows, int(rows->size()) - row), 0, x, stride,
-         processor_.shared() + thin + size_t(row) * update->rank + rank, size_t(update->rank), width,
-         update->scale});
+    processor_.kernels.shrink[halves]({weights, std::min(kPieceRanks, update->rank - rank),
+                                       rows->data() + row,
+                                       std::min(kPieceRows, int(rows->size()) - row), 0, x, stride,
+                                       processor_.shared() + thin + size_t(row) * update->rank + rank,
+                                       size_t(update->rank), width, update->scale});
   });
 }
 
+const char* Adaptation::Product::weights_for(int panel) const {
+  const int index = panel - update->first_panel;
+  return index >= 0 && index < update->panels ? update->up + index * panel_bytes() : nullptr;
+}
+
+size_t Adaptation::Product::panel_bytes() const {
+  return update->rank * kPanelColumns * weight_bytes(halves);
+}
+
+void Adaptation::list_reads(int panel, Prefetches& wanted) const {
+  for (const Product& product : products_) {
+    if (const char* weights = product.weights_for(panel); weights && wanted.count < wanted.kMost) {
+      wanted.ranges[wanted.count++] = {weights, weights + product.panel_bytes()};
+    }
+  }
+}
+
 void Adaptation::expand(int panel, int first_row, int count, float* y, size_t stride) const {
-  for (const auto& [update, halves, rows, thin] : products_) {
-    const int index = panel - update->first_panel, rank = update->rank;
-    if (index < 0 || index >= update->panels) continue;
-    const auto first = std::lower_bound(rows->begin(), rows->end(), first_row);
-    const auto end = std::lower_bound(first, rows->end(), first_row + count);
-    if (first == end) continue;
-    processor_.kernels.expand[halves](
-        {update->up + size_t(index) * rank * kPanelColumns * weight_bytes(halves), rank, &*first,
-         int(end - first), first_row, y, stride,
-         processor_.shared() + thin + (first - rows->begin()) * rank, size_t(rank)});
+  for (const Product& product : products_) {
+    const char* weights = product.weights_for(panel);
+    if (!weights) continue;
+    const int *all = product.rows->data(), *first = all, *end = all + product.rows->size();
+    if (*first < first_row) first = std::lower_bound(first, end, first_row);
+    if (end[-1] >= first_row + count) end = std::lower_bound(first, end, first_row + count);
+    const size_t rank = product.update->rank;
+    processor_.kernels.expand[product.halves](
+        {weights, int(rank), first, int(end - first), first_row, y, stride,
+         processor_.shared() + product.thin + (first - all) * rank, rank});
   }
 }
 

@@ -26,7 +26,8 @@ struct Adapter {
   // `table` has an update's site, first panel, panels and rank in each row. Their weights lie in
   // `data` in that order, in float16 or float32.
   Adapter(const std::vector<Site>& sites, const std::vector<std::array<int, 4>>& table,
-          const std::vector<float>& scales, std::shared_ptr<const char> data, size_t bytes, bool halves);
+          const std::vector<float>& scales, std::shared_ptr<const char> data, size_t bytes,
+          bool halves);
 
   std::shared_ptr<const char> data;
   bool halves;
@@ -52,6 +53,8 @@ class Adaptation {
   // Sorts the rows by adapter, and takes them down to the updates' ranks.
   void shrink(const Batch& batch, bool per_output, float* x, size_t stride);
   bool is_idle() const { return products_.empty(); }
+  // What `expand` reads for a panel.
+  void list_reads(int panel, Prefetches& wanted) const;
   // Adds the updates to one panel of so many rows. `y` is that of the first.
   void expand(int panel, int first_row, int rows, float* y, size_t stride) const;
 
@@ -62,6 +65,10 @@ class Adaptation {
     bool halves;
     const std::vector<int>* rows;
     size_t thin;  // where its rows lie among the shared floats
+
+    // Null if the update leaves that panel alone.
+    const char* weights_for(int panel) const;
+    size_t panel_bytes() const;
   };
   struct Piece {
     int product, first_row, first_rank;

@@ -82,9 +82,10 @@ void fill(Processor& processor, GroupedMatrix& matrix, int first_output,
     return array ? array->data() : nullptr;
   };
   require(rows <= size_t(matrix.outputs), "there are more rows than the matrix has");
-  matrix.fill(processor, first_output,
-              {int(rows), data(0, depth), data(1, floats), data(2, floats * (scaling.shift != Shift::none)),
-               data(3, factors), data(4, factors * (scaling.shift == Shift::minimums))});
+  matrix.fill(
+      processor, first_output,
+      {int(rows), data(0, depth), data(1, floats), data(2, floats * (scaling.shift != Shift::none)),
+       data(3, factors), data(4, factors * (scaling.shift == Shift::minimums))});
 }
 
 std::shared_ptr<AdapterSlots> adapter_slots(int count, const std::vector<std::array<int, 2>>& shapes) {
@@ -106,7 +107,8 @@ void fill_slot(Processor& processor, AdapterSlots& slots, size_t slot, double id
   require(is_aligned<float>(weights.data()), "the adapter's weights are not aligned");
   const std::shared_ptr<const char> data(std::make_shared<Dense<const uint8_t, 1>>(weights),
                                          reinterpret_cast<const char*>(weights.data()));
-  AdapterSlots::Slot other{id, std::make_shared<Adapter>(slots.sites, table, scales, data, weights.size(), halves)};
+  AdapterSlots::Slot other{
+      id, std::make_shared<Adapter>(slots.sites, table, scales, data, weights.size(), halves)};
   std::lock_guard lock(processor.in_use);
   std::swap(slots.slots[slot], other);
 }
@@ -239,7 +241,8 @@ NB_MODULE(_native, module) {
   nb::class_<GroupedMatrix, Matrix>(module, "GroupedMatrix");
   nb::class_<AdapterSlots>(module, "AdapterSlots");
   module.def("adapter_slots", &adapter_slots, "count"_a, "shapes"_a);
-  nb::class_<AdaptedSite>(module, "AdaptedSite").def(nb::init<std::shared_ptr<AdapterSlots>, int, int>());
+  nb::class_<AdaptedSite>(module, "AdaptedSite")
+      .def(nb::init<std::shared_ptr<AdapterSlots>, int, int>());
   nb::class_<Buffer>(module, "Buffer");
   nb::class_<Norm>(module, "Norm")
       .def(nb::init<std::vector<float>, std::vector<float>, float, bool>(), "weight"_a, "bias"_a,

@@ -54,8 +54,9 @@ GroupedMatrix::GroupedMatrix(Processor& processor, const Format& format, Scaling
 }
 
 void GroupedMatrix::fill(Processor& processor, int first_output, const GroupedRows& rows) {
-  require(first_output >= 0 && first_output % kPanelColumns == 0 && rows.count <= outputs - first_output,
-          "the rows must start a panel, and fit the matrix");
+  require(
+      first_output >= 0 && first_output % kPanelColumns == 0 && rows.count <= outputs - first_output,
+      "the rows must start a panel, and fit the matrix");
   std::lock_guard lock(processor.in_use);
   processor.pool.run(divide_up(rows.count, kPanelColumns), [&](int index, int) {
     const int first = index * kPanelColumns;
@@ -108,7 +109,8 @@ void GroupedMatrix::add_output_to(int output, float* row) const {
       const float scale = float_at(scaling_.type, block, column) * factor(0);
       const float minimum = scaling_.shift == Shift::minimums ? shift() * factor(1) : 0;
       const float zero = scaling_.shift == Shift::zeros ? shift() : 0;
-      const char* plane = from + stage.units + start / kUnitInputs * bits * kPlaneLineBytes + 4 * column;
+      const char* plane =
+          from + stage.units + start / kUnitInputs * bits * kPlaneLineBytes + 4 * column;
       for (int input = start; input < start + group; ++input) {
         int code = read_plane(plane, low, input % kUnitInputs);
         if (bits > low) {

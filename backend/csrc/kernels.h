@@ -45,6 +45,15 @@ struct Scaling {
 constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 constexpr int divide_up(int value, int unit) { return (value + unit - 1) / unit; }
 
+// Memory that a product requests for the work after it, while arithmetic holds it up anyway.
+struct Prefetches {
+  static constexpr int kMost = 32;
+  struct Range {
+    const char *next, *end;
+  } ranges[kMost];
+  int count = 0, done = 0;
+};
+
 // One panel of a matrix product: y[rows, 32] = x[rows, depth] * panel + bias.
 struct LinearTask {
   const float* x;  // as the format has prepared it
@@ -58,6 +67,7 @@ struct LinearTask {
   float* y;
   size_t y_stride;
   Scaling scaling;
+  Prefetches* prefetches;  // may be null
   size_t bias_stride = 0;  // only products in floats can take a bias for each row
 };
 

@@ -43,9 +43,9 @@ class Matrix {
 
   // Computes one panel's 32 columns into `y`, and meanwhile fetches the `next` panel.
   void multiply(int index, const char* next, const float* x, size_t x_stride, int rows, float* y,
-                size_t y_stride) const {
+                size_t y_stride, Prefetches* prefetches) const {
     format.multiply({x, x_stride, rows, depth(), panel(index), panel_bytes_, next,
-                     bias_.data() + index * kPanelColumns, y, y_stride, scaling_});
+                     bias_.data() + index * kPanelColumns, y, y_stride, scaling_, prefetches});
   }
 
   virtual void add_output_to(int output, float* row) const;

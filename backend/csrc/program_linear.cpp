@@ -57,8 +57,13 @@ struct Product {
     float* y = out.row(first) + index * kPanelColumns;
     const auto panel = [&, band = bands[task / panels()]](int number, const char* then, float* to,
                                                           size_t to_stride) {
-      band.matrix->multiply(number, then, x, stride, band.rows, to, to_stride);
-      if (adaptation) adaptation->expand(number, band.first, band.rows, to, to_stride);
+      if (!adaptation || adaptation->is_idle()) {
+        return band.matrix->multiply(number, then, x, stride, band.rows, to, to_stride, nullptr);
+      }
+      Prefetches wanted;
+      if (band.first == 0) adaptation->list_reads(number, wanted);
+      band.matrix->multiply(number, then, x, stride, band.rows, to, to_stride, &wanted);
+      adaptation->expand(number, band.first, band.rows, to, to_stride);
     };
     if (!gate) return panel(index, next, y, out.stride);
     float* up = scratch + rows * kPanelColumns;
@@ -110,7 +115,8 @@ Buffer Program::ordered(const Buffer& x, const Matrices& matrices, Bounds bounds
   if (matrices[0]->order().empty()) return x;
   const Buffer result = claim(matrices[0]->depth(), x.per_output, x.copies);
   record_rowwise(result, [=, in = own(x), out = result.view()](const Batch&, int row) {
-    const size_t after = bounds ? std::upper_bound(bounds->begin(), bounds->end(), row) - bounds->begin() : 1;
+    const size_t after =
+        bounds ? std::upper_bound(bounds->begin(), bounds->end(), row) - bounds->begin() : 1;
     const float* from = in.row(row);
     float* to = out.row(row);
     for (const int input : matrices[after - 1]->order()) *to++ = input < 0 ? 0 : from[input];
@@ -121,7 +127,8 @@ Buffer Program::ordered(const Buffer& x, const Matrices& matrices, Bounds bounds
 std::shared_ptr<Adaptation> Program::shrunk(const Buffer& x, const AdaptedSite* adapted) {
   if (!adapted) return nullptr;
   columns_needed_ = std::max(columns_needed_, adapted->column + 1);
-  auto adaptation = std::make_shared<Adaptation>(*processor_, adapted->slots, adapted->site, adapted->column);
+  auto adaptation =
+      std::make_shared<Adaptation>(*processor_, adapted->slots, adapted->site, adapted->column);
   ops_.push_back([adaptation, in = own(x)](const Batch& batch) {
     adaptation->shrink(batch, in.per_output, in.data, in.stride);
   });

@@ -17,7 +17,8 @@ HEADRACE_INLINE void widen_unit(const char* unit, const StageScales& scales, int
     HEADRACE_UNROLL
     for (int quad = 0; quad < kUnitInputs / 4; ++quad) {
       const int group = first_group + 4 * quad / Codes::kGroup;
-      const Vec scale = scales.scales[group][v], offset = has_offsets ? scales.offsets[group][v] : Vec{};
+      const Vec scale = scales.scales[group][v],
+                offset = has_offsets ? scales.offsets[group][v] : Vec{};
       const Bits bytes = Codes::read(unit, quad, v * kLanes);
       HEADRACE_UNROLL
       for (int input = 0; input < 4; ++input) {

@@ -123,6 +123,7 @@ struct StageTask {
   const float* bias;  // only for the first stage; the others add to `y`
   float* y;
   size_t y_stride;
+  Prefetches* prefetches;
 };
 
 template <int Rows, int Vectors, class Body>
@@ -160,7 +161,8 @@ __attribute__((noinline, flatten)) uintptr_t stage_tile(const StageTask<Math>& t
         constexpr int kFetches = Reader::kFetches;
         for (int i = kFetches * step / kSteps; i < kFetches * (step + 1) / kSteps; ++i) ahead.fetch();
         Ints weights[Vectors];
-        each_of_tile<1, Vectors>([&](int, int v) { weights[v] = Reader::read(unit, step, v * kLanes); });
+        each_of_tile<1, Vectors>(
+            [&](int, int v) { weights[v] = Reader::read(unit, step, v * kLanes); });
         each_of_tile<Rows, Vectors>([&](int r, int v) {
           const auto* codes = inputs[r].codes + u * kUnitInputs + step * Math::kStepInputs;
           Math::add(sums[r][v], weights[v], broadcast(codes));
@@ -195,12 +197,14 @@ HEADRACE_INLINE void unpack_stage(const char* unit, int count, Ints* to) {
 }
 
 template <class Math>
-__attribute__((noinline)) void multiply_unpacked(const StageTask<Math>& task, int rows, Lookahead& ahead) {
+__attribute__((noinline)) void multiply_unpacked(const StageTask<Math>& task, int rows,
+                                                 Lookahead& ahead) {
   const int tiles = divide_up(rows, Math::kTileRows);
   for (int tile = 0; tile < tiles; ++tile) {
     const int row = rows * tile / tiles;
     with_count<Math::kTileRows>(rows * (tile + 1) / tiles - row, [&](auto count) {
       for (int first = 0; first < kVectors; first += 2) {
+        fetch_some(task.prefetches);
         ahead.next = stage_tile<Math, Unpacked<Math>, count.value, 2>(task, row, first, ahead);
       }
     });
@@ -217,8 +221,9 @@ void multiply_grouped(const LinearTask& task) {
   Lookahead ahead{(uintptr_t)task.next_panel, (task.panel_bytes + fetches - 1) / fetches};
   Ints unpacked[kStageInputs / Math::kStepInputs * kVectors];
   StageScales scales;
-  StageTask<Math> part{nullptr, 0,         &scales, task.scaling.shift != Shift::none,
-                       nullptr, task.bias, task.y,  task.y_stride};
+  StageTask<Math> part{nullptr,        0,         &scales, task.scaling.shift != Shift::none,
+                       nullptr,        task.bias, task.y,  task.y_stride,
+                       task.prefetches};
   const char* from = task.panel;
   const float* x = task.x;
   for (int left = task.depth; left > 0; left -= kStageInputs, x += task.x_stride) {

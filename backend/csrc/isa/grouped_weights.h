@@ -70,7 +70,8 @@ struct StageScales {
   Vec scales[kStageInputs / 16][kVectors], offsets[kStageInputs / 16][kVectors];
 
   template <int Group>
-  __attribute__((noinline)) void read(const char* from, const Stage& stage, Scaling scaling, float zero) {
+  __attribute__((noinline)) void read(const char* from, const Stage& stage, Scaling scaling,
+                                      float zero) {
     if (scaling.type == Float::f16) return read_as<Float::f16, Group>(from, stage, scaling, zero);
     if (scaling.type == Float::bf16) return read_as<Float::bf16, Group>(from, stage, scaling, zero);
     read_as<Float::f32, Group>(from, stage, scaling, zero);

@@ -32,10 +32,11 @@ struct GroupTask {
   const float* bias;  // only for the first group; the others add to `y`
   float* y;
   size_t y_stride;
+  Prefetches* prefetches;
 
   const char* first_unit() const { return scale_line + kScaleLineBytes; }
   GroupTask from(int row) const {
-    return {scale_line, stop, inputs + row, bias, y + row * y_stride, y_stride};
+    return {scale_line, stop, inputs + row, bias, y + row * y_stride, y_stride, prefetches};
   }
 
   // Calls add(r, v, column, sum, factor) for each sum_at(r, v).
@@ -72,7 +73,7 @@ HEADRACE_INLINE void each_group(const LinearTask task, int row, Body body) {
     const char* stop = at + smaller<ptrdiff_t>(kScaleLineBytes + kGroupBytes<Weights>, end - at);
     body(GroupTask<Weights>{at, stop, reinterpret_cast<const typename Weights::Inputs*>(x) + row,
                             at == task.panel ? task.bias : nullptr, task.y + row * task.y_stride,
-                            task.y_stride});
+                            task.y_stride, task.prefetches});
     at = stop;
   }
 }
@@ -177,6 +178,7 @@ struct UnpackedGroup {
   __attribute__((noinline, flatten)) uintptr_t tile(const GroupTask<Weights>& task,
                                                     Lookahead ahead) const {
     for (int slice = 0; slice < kSlices; ++slice) {
+      fetch_some(task.prefetches);
       const auto fetch = [&](const char*, int step) {
         if (step % 2 == 0) ahead.fetch();
       };

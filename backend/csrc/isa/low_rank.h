@@ -18,7 +18,8 @@ HEADRACE_INLINE void shrink_tile(const LowRankTask& task, int first, int rank) {
   const Weight* weights = reinterpret_cast<const Weight*>(task.weights) + rank * padded;
   Vec sums[Rows][kRankUnit] = {};
   const float* x[Rows];
-  for (int r = 0; r < Rows; ++r) x[r] = task.wide + (task.rows[first + r] - task.first_row) * task.stride;
+  for (int r = 0; r < Rows; ++r)
+    x[r] = task.wide + (task.rows[first + r] - task.first_row) * task.stride;
   const auto add = [&](const Weight* run, auto input) __attribute__((always_inline)) {
     Vec inputs[Rows];
     HEADRACE_UNROLL
@@ -30,11 +31,15 @@ HEADRACE_INLINE void shrink_tile(const LowRankTask& task, int first, int rank) {
       for (int r = 0; r < Rows; ++r) sums[r][k] = multiply_add(inputs[r], weight, sums[r][k]);
     }
   };
-  const auto run_at = [&](size_t at) { return weights + at / kMaxLanes * kMaxLanes * kRankUnit + at % kMaxLanes; };
+  const auto run_at = [&](size_t at) {
+    return weights + at / kMaxLanes * kMaxLanes * kRankUnit + at % kMaxLanes;
+  };
   size_t at = 0;
   for (; at + kLanes <= size_t(task.width); at += kLanes) {
-    Lookahead{uintptr_t(weights + at * kRankUnit) + kStreamAhead, 0}.fetch();
-    if (kLanes == 16) Lookahead{uintptr_t(weights + at * kRankUnit) + kStreamAhead + kCacheLine, 0}.fetch();
+    const uintptr_t ahead = uintptr_t(weights + at * kRankUnit) + kStreamAhead;
+    for (size_t used = 0; used < kLanes * kRankUnit * sizeof(Weight); used += kCacheLine) {
+      Lookahead{ahead + used, 0}.fetch();
+    }
     add(run_at(at), [&](const float* row) { return load(row + at); });
   }
   if (at < size_t(task.width)) {
@@ -74,10 +79,7 @@ HEADRACE_INLINE void expand_tile(const LowRankTask& task, int first) {
     HEADRACE_UNROLL
     for (int v = 0; v < kWide; ++v) sums[r][v] = load(y[r] + v * kLanes);
   }
-  // The next panel, which this thread is likely to take.
-  Lookahead ahead{uintptr_t(line + task.rank * kPanelColumns), kPanelColumns * sizeof(Weight)};
   for (int k = 0; k < task.rank; ++k, line += kPanelColumns) {
-    ahead.fetch();
     HEADRACE_UNROLL
     for (int v = 0; v < kWide; ++v) {
       const Vec weight = load_weights(line + v * kLanes);
@@ -98,7 +100,8 @@ template <class Weight>
 void expand(const LowRankTask& task) {
   constexpr int kRows = smaller(6, kAccumulators * kLanes / kPanelColumns);
   for (int first = 0; first < task.count; first += kRows) {
-    with_count<kRows>(task.count - first, [&](auto rows) { expand_tile<Weight, rows.value>(task, first); });
+    with_count<kRows>(task.count - first,
+                      [&](auto rows) { expand_tile<Weight, rows.value>(task, first); });
   }
 }
 

@@ -30,6 +30,16 @@ struct Lookahead {
   }
 };
 
+// Before each tile. More lines at a time would keep the tile's own loads waiting.
+HEADRACE_INLINE void fetch_some(Prefetches* wanted) {
+  constexpr int kLines = 10;
+  for (int left = kLines; wanted && left > 0 && wanted->done < wanted->count;) {
+    auto& [next, end] = wanted->ranges[wanted->done];
+    for (; left > 0 && next < end; --left, next += kCacheLine) __builtin_prefetch(next, 0, 2);
+    wanted->done += next >= end;
+  }
+}
+
 // Wide vectors use lines up faster than the processor moves them to its first cache by itself.
 HEADRACE_INLINE void fetch_near(const char* line) {
   if constexpr (kLanes == 16) __builtin_prefetch((const void*)((uintptr_t)line + 512), 0, 3);
@@ -55,6 +65,7 @@ void multiply_panel(const LinearTask& task) {
     const int first = task.rows * tile / tiles;
     with_count<kTileRows>(task.rows * (tile + 1) / tiles - first, [&](auto rows) {
       for (int slice = 0; slice < kSlices; ++slice) {
+        fetch_some(task.prefetches);
         Tiles::template tile<rows.value, 1>(task, first, slice, ahead);
         ahead.next += ahead.step * (task.panel_bytes / kCacheLine);
       }

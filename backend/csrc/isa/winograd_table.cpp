@@ -75,6 +75,7 @@ struct PairedGroup : UnpackedGroup<PairedInt12> {
 
   HEADRACE_INLINE void multiply(const Task& task, int count, Lookahead& ahead) const {
     for (int row = 0; row < count; row += kTileRows) {
+      fetch_some(task.prefetches);
       with_count<kTileRows>(count - row,
                             [&](auto rows) { ahead.next = tile<rows.value>(task.from(row), ahead); });
     }
