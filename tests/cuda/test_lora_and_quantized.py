@@ -1,8 +1,10 @@
 """Adapters and published quantized checkpoints on the GPU path, against the CPU's."""
 
+import shutil
+
 import pytest
 
-from headrace import LoRARequest, ModelError, SamplingParams
+from headrace import EngineError, LoRARequest, ModelError, SamplingParams
 from tests.support.cuda import assert_same_answers, cpu_llm, cuda_llm, graph_replays
 from tests.support.engines import random_prompt, stats
 from tests.support.lora import random_adapter
@@ -35,6 +37,21 @@ def test_adapters_share_steps_and_take_turns_in_their_slots(tiny, tmp_path, eage
         before = graph_replays(llm)
         assert_same_answers(llm.generate([prompts[number]], params[number]), [wanted[number]])
         assert eager or graph_replays(llm) >= before + 7
+
+
+def test_an_adapter_counts_once_after_another_could_not_be_read_into_its_slot(tiny, tmp_path):
+    adapters = {name: random_adapter(tiny, tmp_path / name, ord(name)) for name in "abc"}
+    llm = cuda_llm(tiny, lora_modules=adapters, max_loras=2, enable_prefix_caching=False)
+
+    def run(name):
+        return llm.generate([[10, 11]], SamplingParams(max_tokens=3, logprobs=0, lora_name=name))
+
+    first, _ = run("a"), run("b")
+    shutil.rmtree(adapters["c"])
+    with pytest.raises(EngineError, match="the adapter 'c'"):
+        run("c")
+    assert_same_answers(run("a"), first)
+    assert stats(llm).lora_loads == 3
 
 
 def test_a_rank_above_the_room_in_the_slots_is_refused(tiny, tmp_path):

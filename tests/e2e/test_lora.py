@@ -82,7 +82,7 @@ def test_the_openai_api_lists_adapters_and_picks_one_by_model(lora, texts):
         (name, texts.get(name, texts[""])) for name in listed(lora)
     ]
     for ask in (lambda: complete(lora, "org/sq"), lambda: lora.openai.models.retrieve("org/sq")):
-        with pytest.raises(openai.NotFoundError, match="model is 'org/sq'") as caught:
+        with pytest.raises(openai.NotFoundError, match=r"model is 'org/sq'.*'base'") as caught:
             ask()
         assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
     assert lora.post("/tokenize", {"model": "org/sq", "prompt": "count"})[0] == 404

@@ -202,8 +202,8 @@ def test_it_may_be_saved_in_other_ways(tiny, adapters, tmp_path, how):
         ({"lora_bias": True}, "lora_bias is True"),
         ({"bias": "all"}, "bias is 'all'"),
         ({"init_lora_weights": "olora"}, "init_lora_weights is 'olora'"),
-        ({"target_modules": ["q_proj", "embed_tokens"]}, "embed_tokens.* is not LoRA on a linear"),
-        ({"target_modules": ["lm_head"]}, "lm_head.* is not LoRA on a linear"),
+        ({"target_modules": ["q_proj", "embed_tokens"]}, "embed_tokens.* not LoRA"),
+        ({"target_modules": ["lm_head"]}, "lm_head.* not LoRA"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::peft.utils.warning.PeftWarning")
@@ -221,8 +221,8 @@ def test_what_is_not_supported_is_refused_by_name(tiny, tmp_path, config, messag
         ({"num_hidden_layers": 1}, "trained for a model with fewer layers"),
     ],
 )
-def test_one_for_another_shape_is_refused(tiny, tmp_path, other, message):
-    targets = ["down_proj"]
+@pytest.mark.parametrize("targets", [["down_proj"], ".*down_proj"])
+def test_one_for_another_shape_is_refused(tiny, tmp_path, other, message, targets):
     adapter = random_adapter(
         tiny_llama(tmp_path / "other", **other), tmp_path / "a", target_modules=targets
     )
@@ -262,6 +262,14 @@ def test_mistakes_say_what_to_do(tiny, adapters, tmp_path):
     llm = LLM(tiny, lora_modules=adapters)
     with pytest.raises(InvalidRequestError, match=r"lora_name is 'rslor'.*did you mean rslora"):
         llm.generate([PROMPT], params("rslor"))
+    for asked, message in (
+        (LoRARequest("rslora"), "lora_name is 'all'"),
+        (LoRARequest("a", 1, 5), "lora_path is 5"),
+    ):
+        with pytest.raises(InvalidRequestError, match=message):
+            llm.generate([PROMPT], params("all"), asked)
+    with pytest.raises(ModelError, match="give the folder that PEFT saved"):
+        LLM(tiny, lora_modules={"a": adapters["all"] / "adapter_config.json"})
     assert_idle(llm)
     with pytest.raises(InvalidRequestError, match="enable_lora=True"):
         LLM(tiny).generate([PROMPT], lora_request=LoRARequest("a", 1, adapters["all"]))

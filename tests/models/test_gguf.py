@@ -11,6 +11,7 @@ import pytest
 import sentencepiece
 
 from headrace import LLM, ExportError, InvalidOptionError, ModelError, SamplingParams
+from headrace.engine.defaults import read_defaults
 from headrace.engine.export import export_model
 from headrace.store.gguf.header import TYPES, read_model
 from headrace.store.source import Source
@@ -115,6 +116,9 @@ def test_a_type_picks_one_file_of_a_folder(tmp_path):
         Source.named(f"{tmp_path}:Q8_0")
     with pytest.raises(ModelError, match=r"no GGUF file of 'Q6_K'; it has a-Q8_0.gguf"):
         Source.named(f"{tmp_path}:Q6_K")
+    with pytest.raises(ModelError, match=r"give a file in it, such as .*a-Q8_0\.gguf"):
+        Source.named(tmp_path)
+    assert kept_logits(shutil.copy(MIXED, tmp_path / "sha256-0")).equal(kept_logits(MIXED))
     with pytest.raises(ModelError, match="there is no file"):
         Source.named(tmp_path / "absent.gguf")
 
@@ -142,7 +146,9 @@ def test_a_byte_level_vocabulary_gives_the_originals_ids(tmp_path, model, splitt
         "merges": list(map(" ".join, json.loads(original.backend.to_str())["model"]["merges"])),
     }
     keys = {f"tokenizer.ggml.{name}": value for name, value in keys.items()}
-    ours = Tokenizer(Source.named(rewritten(GGUFS["qwen2"], tmp_path / "bpe.gguf", keys)))
+    source = Source.named(rewritten(GGUFS["qwen2"], tmp_path / "bpe.gguf", keys))
+    ours, ends = Tokenizer(source), read_defaults(source.folder).eos_token_ids
+    assert original.pretrained.eos_token_id in ends  # though the file names none
     assert ours.special_tokens == original.special_tokens
     for text in (*TEXTS, "a<|endoftext|> b"):
         assert ours.encode(text) == original.encode(text)
@@ -168,6 +174,7 @@ NO_NUMBER = np.full((32, 34), 0xFF, np.uint8), gguf.GGMLQuantizationType.Q8_0
     ("keys", "tensors", "message"),
     [
         ({"general.architecture": "mamba"}, {}, "its architecture is 'mamba'"),
+        ({"qwen2.rope.scaling.attn_factor": 2.0}, {}, "attn_factor is 2.0"),
         ({"general.type": "adapter"}, {}, "it holds 'adapter'"),
         ({"qwen2.block_count": None}, {}, "lacks 'qwen2.block_count'"),
         ({"qwen2.block_count": 2}, {}, "lacks 'blk.1.attn_k.bias'"),

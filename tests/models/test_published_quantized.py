@@ -75,6 +75,23 @@ def test_compressed_tensors_may_list_each_inputs_group(tmp_path):
 
     folder = edit_tensors(copy_of("w8a16", tmp_path), shuffled)
     assert error_of(kept_logits(folder, dtype="float32"), expected(folder)) < 1e-5
+    edit_json(
+        folder / "config.json",
+        quantization_config={
+            "quant_method": "compressed-tensors",
+            "format": "pack-quantized",
+            **_weights(actorder="group"),
+        },
+    )
+    with pytest.raises(ModelError, match=r"lacks .*weight_g_idx"):
+        LLM(folder)
+
+
+def test_a_bias_that_the_model_lacks_is_named_unless_it_is_zero(tmp_path, caplog):
+    biases = {f"{DOWN}.bias": torch.ones(128), "model.layers.0.mlp.up_proj.bias": torch.zeros(192)}
+    with caplog.at_level(logging.WARNING, "headrace"):
+        LLM(edit_tensors(copy_of("gptq-8", tmp_path), lambda all: all | biases))
+    assert f"{DOWN}.bias" in caplog.text and "up_proj" not in caplog.text
 
 
 @pytest.mark.parametrize("name", ["gptq-act-order", "gptq-experts", "w4a16-asymmetric-no-v"])
@@ -166,7 +183,12 @@ def test_a_tensor_that_does_not_fit_is_named_with_its_file(tmp_path, name, kind,
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("awq", "qzeros"), ("w4a16-asymmetric-no-v", "weight_zero_point")]
+    ("name", "kind"),
+    [
+        ("awq", "qzeros"),
+        ("gptq-act-order", "g_idx"),
+        ("w4a16-asymmetric-no-v", "weight_zero_point"),
+    ],
 )
 def test_a_tensor_that_is_missing_is_named(tmp_path, name, kind):
     folder = edit_tensors(copy_of(name, tmp_path), lambda all: all.__delitem__(f"{DOWN}.{kind}"))

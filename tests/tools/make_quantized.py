@@ -8,6 +8,7 @@ Beside each checkpoint go the logits that transformers gives in float32, for the
 programs read them back.
 """
 
+import contextlib
 import json
 import shutil
 import sys
@@ -187,4 +188,5 @@ def make(name):
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or CHECKPOINTS:
-        make(name)
+        with tempfile.TemporaryDirectory() as logs, contextlib.chdir(logs):  # for its logs
+            make(name)

@@ -55,6 +55,10 @@ class LLM:
                     if adapter:
                         if adapter is not ready:
                             self._register(ready := adapter)
+                        if params.lora_name not in ("", adapter.lora_name):
+                            raise bad_field(
+                                "lora_name", params.lora_name, "left out beside a lora_request"
+                            )
                         params = replace(params, lora_name=adapter.lora_name)
                     requests.append(self.input_processor.prepare(self._token_ids(prompt), params))
                 except InvalidRequestError as error:
@@ -77,6 +81,8 @@ class LLM:
             checked_name("lora_name", asked.lora_name),
             (asked.lora_int_id, asked.lora_path),
         )
+        if not isinstance(asked.lora_path, str | os.PathLike):
+            raise bad_field("lora_path", asked.lora_path, "a folder or a hub id")
         if asked.lora_path and (asked.load_inplace or self._lora_sources.get(name) != source):
             self.input_processor.adapters.add(name, os.fspath(asked.lora_path))
             self._lora_sources[name] = source

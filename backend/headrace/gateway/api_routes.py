@@ -1,8 +1,8 @@
 """The routes of OpenAI's, Anthropic's and vLLM's APIs."""
 
 import time
-from collections.abc import Callable
-from contextlib import aclosing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
 from datetime import datetime, timezone
 from functools import partial
 from importlib.metadata import version
@@ -94,7 +94,7 @@ class ApiRoutes:
             raw.clear()
             await self._choose_model(job)
             exchange.failure_events = job.failure_events
-            with uploads.holding(job.recalled_bytes):
+            with uploads.holding(job.recalled_bytes), self._offering_the_base():
                 await pipeline.see_through(self._send_answers(exchange, job, ticket))
 
     async def _send_answers(self, exchange: Exchange, job: Job, ticket: Ticket) -> None:
@@ -122,6 +122,16 @@ class ApiRoutes:
             job.model,
             job.field_names | {"lora_name": "model"},
         )
+
+    @contextmanager
+    def _offering_the_base(self) -> Iterator[None]:
+        """The engine knows only the adapters' names."""
+        try:
+            yield
+        except ApiError as error:
+            if (error.code, error.param) == (MODEL_NOT_FOUND, "model"):
+                error.args = (f"{error} (the base model is {self._settings.model_name!r})",)
+            raise
 
     def _unknown(self, name: str) -> ApiError:
         message = f"model is {brief(name)}, but this server has {self._settings.model_name!r};"

@@ -1,6 +1,7 @@
 """Finds a model's files in a folder or on the Hugging Face hub, fetching only what is needed."""
 
 import json
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,6 +43,11 @@ def fetch_description(model: str, revision: str | None = None, code: bool = Fals
         manifest.checked_files(folder, weights=False)
     if folder and (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
         _refuse_adapter(model, folder)
+    if folder and not (folder / "config.json").is_file():
+        for file in sorted(folder.glob("*.gguf")):
+            raise ModelError(
+                f"{brief(model)} has no config.json; give a file in it, such as {file}"
+            )
     if not folder or not (folder / "config.json").is_file():
         raise ModelError(
             f"{brief(model)} has no config.json; give a model in the Hugging Face format, a GGUF"
@@ -54,6 +60,8 @@ def fetch_adapter(name: str) -> Path:
     """The folder of a PEFT adapter, with its weights."""
     if _is_folder(name):
         return Path(name).expanduser().resolve()
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or Path(name).exists():
+        raise ModelError(f"{brief(name)} is no folder or hub id; give the folder that PEFT saved")
     if not (folder := download.small_files(name, None, [ADAPTER_CONFIG], last=[ADAPTER_CONFIG])):
         raise ModelError(f"{brief(name)} has no {ADAPTER_CONFIG}; give a LoRA adapter from PEFT")
     for file in ADAPTER_WEIGHTS:

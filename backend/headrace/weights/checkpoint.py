@@ -96,9 +96,11 @@ class Checkpoint:
             if isinstance(weight, Matrix) and weight.tied_to:
                 self._settle_tie(name, weight, weight.tied_to)
         unused = "|".join([weights.unused, *([self._method.unused] if self._method else [])])
+        others = (n for n in stored_files.homes.keys() - known if not re.search(unused, n))
         report(
             [name for name in self._all_names() if name not in self._stored],
-            [name for name in stored_files.homes.keys() - known if not re.search(unused, name)],
+            # GPTQ's programs save a bias of zeros for a layer that has none.
+            [n for n in others if not n.endswith(".bias") or stored_files.tensor(n).any()],
         )
 
     @cached_property

@@ -43,6 +43,8 @@ class WeightReader:
         self._keeps_floats = has_experts or checkpoint.is_published_quantized
         if self._format and checkpoint.is_published_quantized:
             raise already_quantized(quantization)
+        if checkpoint.is_published_quantized:
+            _log.info("The checkpoint is quantized, and its weights are used as they are")
 
     def packed(self) -> list[dict[str, Packed]]:
         """The largest go first, while there is the most room for the file's copy beside ours."""

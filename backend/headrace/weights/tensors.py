@@ -10,6 +10,7 @@ from torch import Tensor
 
 from headrace.errors import ModelError
 from headrace.ops.grouped import Array, FloatType, as_float32
+from headrace.store.gguf.header import is_gguf
 from headrace.weights.files import WeightFiles
 from headrace.weights.formats.method import FLOATS
 from headrace.weights.gguf import GgufFiles
@@ -21,10 +22,10 @@ class NamedTensors:
     def __init__(
         self, files: Sequence[Path], renames: Mapping[str, str], mapped: bool = True
     ) -> None:
-        is_gguf = files[0].suffix.lower() == ".gguf"
-        self.files = GgufFiles(files) if is_gguf else WeightFiles(files, mapped)
+        in_gguf = is_gguf(files[0])
+        self.files = GgufFiles(files) if in_gguf else WeightFiles(files, mapped)
         # What says which tensors there must be.
-        self.description = "its metadata" if is_gguf else "config.json"
+        self.description = "its metadata" if in_gguf else "config.json"
         self._types: dict[str, str] = {}
         # From our name for a tensor to the stored one.
         self.stored = {name: name for name in self.files.homes}

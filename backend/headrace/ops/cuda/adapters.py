@@ -61,6 +61,8 @@ class CudaSlots(AdapterSlots):
                 for target in (site.down[section, slot, :rank], up):
                     target.copy_(data[: target.numel()].view(target.shape))
                     data = data[target.numel() :]
+            # A slot whose next adapter could not be read may still have this one.
+            self._ids.masked_fill_(self._ids == adapter_id, -1)
             self._ids[slot].fill_(adapter_id)
 
 

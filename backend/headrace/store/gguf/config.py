@@ -91,6 +91,10 @@ def _rope(model: _Model, theta: float = 10_000.0) -> Config:
             "factor": model["context_length"] / length,
             "attention_factor": model.get("rope.scaling.attn_factor", 1.0),
         }
+    elif (amplitude := model.get("rope.scaling.attn_factor", 1)) != 1:
+        raise ModelError(
+            f"its rope.scaling.attn_factor is {amplitude}; give it in the Hugging Face format"
+        )
     else:
         rope = {"rope_type": "default"} if kind == "none" else rope | {"rope_type": kind}
     if (rotated := model.get("rope.dimension_count", model.head_dim)) != model.head_dim:

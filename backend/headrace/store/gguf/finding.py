@@ -7,6 +7,7 @@ from pathlib import Path
 
 from headrace.errors import ModelError, brief
 from headrace.store import download
+from headrace.store.gguf.header import is_gguf
 
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
@@ -16,7 +17,7 @@ def gguf_files(model: str, revision: str | None) -> list[Path]:
     path = Path(model).expanduser()
     if path.is_dir():
         return []
-    if path.suffix.lower() == ".gguf" and path.is_file():
+    if path.is_file() and is_gguf(path):
         return _present(path.absolute().parent, _parts(path.name))
     if path.suffix.lower() == ".gguf":
         in_repository = re.fullmatch(r"(\w[^/:]*/[^/:]+)[/:](.+)", model)

@@ -7,6 +7,7 @@ import math
 import mmap
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,6 +62,13 @@ class Entry(NamedTuple):
     def mapped(self) -> npt.NDArray[np.uint8]:
         """Its bytes. They count as this process's memory only while the array lasts."""
         return np.asarray(np.memmap(self.file, np.uint8, "c", self.start, self.size))
+
+
+def is_gguf(file: Path) -> bool:
+    """Ollama keeps them under names with no suffix."""
+    with suppress(OSError), file.open("rb") as stream:
+        return file.suffix.lower() == ".gguf" or stream.read(4) == b"GGUF"
+    return file.suffix.lower() == ".gguf"
 
 
 def read_model(files: Sequence[Path]) -> tuple[Metadata, dict[str, Entry]]:

@@ -31,14 +31,18 @@ class CompressedTensors(Method):
             check_setting({name: place["location"]}, name, ["weight_input", "weight_output"])
         self._bits: list[int] = []
         self._tiles: list[Tile] = []
-        self._is_asymmetric = True
+        # Those that every scheme calls for.
+        self._needed = {"weight_zero_point", "weight_g_idx"}
         for group in (settings.get("config_groups") or {}).values():
             if weights := group.get("weights"):
                 check_setting(group if group.get("format") else settings, "format", _FORMATS)
                 allowed = [8] if weights.get("type") == "float" else [8, 4]
                 self._bits.append(check_setting(weights, "num_bits", allowed))
                 self._tiles.append(_tile(weights))
-                self._is_asymmetric &= weights.get("symmetric") is False
+                if weights.get("symmetric") is not False:
+                    self._needed.discard("weight_zero_point")
+                if weights.get("actorder") not in ("group", "dynamic", True):
+                    self._needed.discard("weight_g_idx")
 
     def kinds(self, module: Module) -> list[str]:
         if module.has("weight_packed"):
@@ -48,7 +52,7 @@ class CompressedTensors(Method):
         else:
             return []
         others = filter(module.has, ("weight_zero_point", "weight_g_idx", "weight_shape"))
-        return [codes, "weight_scale", *["weight_zero_point"] * self._is_asymmetric, *others]
+        return [codes, "weight_scale", *sorted({*self._needed, *others})]
 
     def read(self, module: Module) -> Grouped:
         _, _, outputs, inputs = module

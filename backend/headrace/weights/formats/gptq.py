@@ -22,12 +22,14 @@ class Gptq(Method):
         every = [settings, *(settings | each for each in others if isinstance(each, dict))]
         self._bits = [check_setting(each, "bits", _BITS) for each in every]
         self._tiles = [group_tile(each.get("group_size")) for each in every]
+        moves_groups = settings.get("desc_act") and not settings.get("static_groups")
+        self._is_reordered = bool(moves_groups and self._tiles[0][1])
 
     def kinds(self, module: Module) -> list[str]:
         if not module.has("qweight"):
             return []
-        # Some programs save a bias of zeros for a layer that has none.
-        return ["qweight", "qzeros", "scales", *filter(module.has, ("g_idx", "bias"))]
+        has_order = self._is_reordered or module.has("g_idx")
+        return ["qweight", "qzeros", "scales", *["g_idx"] * has_order]
 
     def read(self, module: Module) -> Grouped:
         _, _, outputs, inputs = module

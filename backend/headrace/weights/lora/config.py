@@ -37,7 +37,7 @@ class LoraConfig(BaseModel):
     use_rslora: bool = False
     rank_pattern: dict[re.Pattern[str], _Rank] = {}
     alpha_pattern: dict[re.Pattern[str], _Alpha] = {}
-    target_modules: list[str] | str = ""
+    target_modules: list[str] | re.Pattern[str] = []
     exclude_modules: Any = None
     layers_to_transform: Any = None
 
@@ -49,9 +49,12 @@ class LoraConfig(BaseModel):
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     def surely_targets(self, module: str) -> bool:
-        is_plain = self.layers_to_transform is None and not self.exclude_modules
-        names = self.target_modules if is_plain and isinstance(self.target_modules, list) else []
-        return any(module.endswith(f".{name}") for name in names)
+        targets = self.target_modules
+        if self.layers_to_transform is not None or self.exclude_modules:
+            return False
+        if isinstance(targets, re.Pattern):
+            return bool(targets.fullmatch(module))
+        return any(module.endswith(f".{name}") for name in targets)
 
 
 def _matching(patterns: dict[re.Pattern[str], Any], module: str, otherwise: float) -> float:

@@ -112,12 +112,18 @@ def _by_module(
     """For each module that is adapted, its name as it was saved, and those of its two halves."""
     found: dict[str, tuple[str, dict[str, str]]] = {}
     for name in sorted(tensors.stored):
-        parts = _NAME.fullmatch(name)
+        parts = _NAME.fullmatch(name.replace("_orig_mod.", ""))  # which torch.compile adds
         if re.search(weights.unused, name):  # of a vision tower, say
             continue
         saved_as = parts[1] if parts else ""
         renamed = (re.sub(*each, saved_as, count=1) for each in weights.renames.items())
         module = next((each for each in (saved_as, *renamed) if each in modules), None)
+        if not parts and "lora_" not in name:
+            tensors.refuse(
+                name,
+                "is a whole weight, and not LoRA; merge the adapter into its model with PEFT, or if"
+                " it was not trained, save the adapter with save_embedding_layers=False",
+            )
         if not parts or not module:
             tensors.refuse(
                 name,
