@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.checkpoints import SMOLLM
+from tests.support.checkpoints import ROUNDING, SMOLLM
 
 pytestmark = pytest.mark.slow
 # The first option is the right one.
@@ -83,4 +83,4 @@ def test_local_completions_scores_as_hf_does(smollm, outside, tmp_path):
     assert all(0 < score < 1 for score in scores.values())
     assert answers["write"] == expected["write"]
     ours, theirs = ([float(each[0]) for each in side["choose"]] for side in (answers, expected))
-    assert len(ours) == 30 and ours == pytest.approx(theirs, abs=0.05)
+    assert len(ours) == 30 and ours == pytest.approx(theirs, abs=ROUNDING)
