@@ -13,7 +13,7 @@ from headrace import LLM, SamplingParams
 from headrace.engine.stats import METRICS
 from headrace_client import ClientError
 from tests.support.checkpoints import PIECES, SMOLLM, piece_ids
-from tests.support.triton import scalar
+from tests.support.triton import scalar, word_of_some
 
 
 def test_tensor_names_types_and_ranks(script):
@@ -111,7 +111,8 @@ def test_every_sampling_input_reaches_the_engine(smollm):
 
 def test_four_sequences_differ_repeat_and_each_finish_on_their_own(smollm):
     prompt = "Here is a list of things that I saw on my walk through the old town this morning:"
-    fields = {"num_return_sequences": 4, "seed": 4, "temperature": 1.0, "stop_words": [","]}
+    fields = {"num_return_sequences": 4, "seed": 4, "temperature": 1.0}
+    fields["stop_words"] = [word_of_some(smollm.client, prompt, max_tokens=12, **fields)]
     before = smollm.metric("prompt_tokens_total")
     choices = smollm.client.generate_all(prompt, max_tokens=12, **fields)
     assert smollm.metric("prompt_tokens_total") == before + choices[0].num_input_tokens

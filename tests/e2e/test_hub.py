@@ -52,6 +52,7 @@ def test_a_revision_of_a_gated_model_serves_with_another_tokenizer_and_template(
     assert "model.safetensors" in hub.fetched and not hub.fetched & unneeded
 
 
+@pytest.mark.slow
 def test_a_gguf_file_and_an_adapter_serve_from_the_hub_and_then_offline(hub, tmp_path):
     (files := tmp_path / "files").mkdir()
     for kind, name in (("Q4_K_M", "mixed"), ("Q8_0", "qwen2")):

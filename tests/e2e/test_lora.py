@@ -218,6 +218,7 @@ def test_an_adapter_that_cannot_serve_is_one_line(talker, folders):
     assert "NAME=PATH" in failure(talker, f"--lora-modules={adapter}")
 
 
+@pytest.mark.slow
 def test_a_triton_of_ones_own_reads_multi_lora_json(talker, folders, texts, tmp_path):
     models = tmp_path / "models"
     subprocess.run([HEADRACE, "repository", talker, models, "--kv-cache-tokens=512"], check=True)

@@ -8,7 +8,7 @@ import pytest
 import tritonclient.grpc.aio as aioclient
 
 from tests.support.checkpoints import piece_ids
-from tests.support.triton import infer_inputs, wait_for
+from tests.support.triton import infer_inputs, wait_for, word_of_some
 
 MODEL = "vllm_model"
 EXTRAS = [
@@ -75,10 +75,10 @@ def test_request_parameters_serve_when_there_are_no_sampling_parameters(smollm):
 
 def test_an_asyncio_stream_has_a_place_for_each_sequence_in_every_response(smollm):
     prompt = "Here is a list of things that I saw on my walk through the old town this morning:"
-    parameters = {"n": 4, "seed": 4, "stop": ",", "max_tokens": 12}
-    expected = smollm.client.generate_all(
-        prompt, num_return_sequences=4, seed=4, temperature=1.0, stop_words=[","], max_tokens=12
-    )
+    fields = {"num_return_sequences": 4, "seed": 4, "temperature": 1.0, "max_tokens": 12}
+    stop = word_of_some(smollm.client, prompt, **fields)
+    parameters = {"n": 4, "seed": 4, "stop": stop, "max_tokens": 12}
+    expected = smollm.client.generate_all(prompt, stop_words=[stop], **fields)
 
     async def requests():
         given = arrays(prompt, parameters, stream=True, return_finish_reason=True)

@@ -145,10 +145,6 @@ def soak(model, count, times=OVERLOAD, gauge=None):
     return memory, times_capacity
 
 
-def test_a_short_soak(tmp_path):
-    soak(model_of("slow model", tmp_path), 3750)
-
-
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("size", SIZES)

@@ -192,3 +192,13 @@ def column(values, dtype):
 
 def scalar(value, dtype):
     return np.array([[value]], dtype)
+
+
+def word_of_some(client, prompt, **fields):
+    """A stop string that some of a seeded request's sequences meet midway, and others never.
+
+    Which words a seed gives depends on the processor.
+    """
+    texts = [each.text for each in client.generate_all(prompt, **fields)]
+    words = (word for text in texts for word in text.split()[2:-1] if len(word) > 3)
+    return next(word for word in words if sum(word in text for text in texts) == 1)
