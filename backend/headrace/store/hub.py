@@ -41,9 +41,9 @@ def fetch_description(model: str, revision: str | None = None, code: bool = Fals
         if not code and any(name.endswith(".py") for name in manifest.read_manifest(folder)):
             _folder(model, revision, True, ["config.json"])
         manifest.checked_files(folder, weights=False)
-    if folder and (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
-        _refuse_adapter(model, folder)
     if folder and not (folder / "config.json").is_file():
+        if (folder / ADAPTER_CONFIG).is_file():
+            _refuse_adapter(model, folder)
         for file in sorted(folder.glob("*.gguf")):
             raise ModelError(
                 f"{brief(model)} has no config.json; give a file in it, such as {file}"

@@ -35,12 +35,12 @@ TYPES = {
     "Q5_K": (256, 176),
     "Q6_K": (256, 210),
 }
-# By number.
 _TYPE_NAMES = (
     "F32 F16 Q4_0 Q4_1 Q4_2 Q4_3 Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q6_K Q8_K IQ2_XXS IQ2_XS"
     " IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 Q4_0_4_4 Q4_0_4_8"
     " Q4_0_8_8 TQ1_0 TQ2_0 IQ4_NL_4_4 IQ4_NL_4_8 IQ4_NL_8_8 MXFP4 NVFP4"
 )
+_NAMES_BY_NUMBER = dict(enumerate(_TYPE_NAMES.split()))
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LENGTH = struct.Struct("<Q")
@@ -66,9 +66,11 @@ class Entry(NamedTuple):
 
 def is_gguf(file: Path) -> bool:
     """Ollama keeps them under names with no suffix."""
+    if file.suffix.lower() == ".gguf":
+        return True
     with suppress(OSError), file.open("rb") as stream:
-        return file.suffix.lower() == ".gguf" or stream.read(4) == b"GGUF"
-    return file.suffix.lower() == ".gguf"
+        return stream.read(4) == b"GGUF"
+    return False
 
 
 def read_model(files: Sequence[Path]) -> tuple[Metadata, dict[str, Entry]]:
@@ -123,7 +125,7 @@ class _Reader:
         return shape, kind, offset
 
     def _entry(self, name: str, start: int, shape: tuple[int, ...], kind: int, at: int) -> Entry:
-        type_name = dict(enumerate(_TYPE_NAMES.split())).get(kind, str(kind))
+        type_name = _NAMES_BY_NUMBER.get(kind, str(kind))
         entry = Entry(self._file, type_name, shape, start + at)
         if type_name not in TYPES:
             problem = f"has the type {type_name}; use a file with only {', '.join(TYPES)}"
