@@ -172,6 +172,39 @@ def test_where_the_template_loses_nothing_the_prompt_is_its_own(tokenizer, templ
     assert compared or "'text'" in template or ".text" in template
 
 
+def assert_speaks_before_the_result(prompt):
+    messages, words = history(["user", "text and call"])
+    text = prompt(messages, [WEATHER])
+    assert "Let me see." not in text.partition(words[-1])[2]
+    return text
+
+
+def test_a_text_beside_a_call_does_not_follow_its_result(prompt):
+    assert_speaks_before_the_result(prompt)
+
+
+def test_it_becomes_a_thought_where_the_template_would_end_the_turn_with_it(tokenizer):
+    template = (
+        "{{ tools | tojson }}{% for m in messages if m.role != 'tool' %}"
+        "{% if m.reasoning %}<think>{{ m.reasoning }}</think>{% endif %}"
+        "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>"
+        "{% for r in messages if r.tool_call_id == c.id %}[{{ r.content }}]{% endfor %}{% endfor %}"
+        "{% if m.content %}{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    )
+    text = assert_speaks_before_the_result(chat_with(tokenizer, template))
+    assert "<think>Let me see.</think><tool_call>" in text and text.endswith("]")
+
+
+def test_a_token_that_opens_a_turn_stays_text_though_it_is_not_special():
+    tokenizer = Tokenizer(Source.named(SMOLLM))
+    tokenizer.pretrained.add_tokens(["<|bot|>", "<think>"])
+    tokenizer.added_tokens |= {tokenizer.encode(text)[0]: text for text in ("<|bot|>", "<think>")}
+    tokenizer.pretrained.chat_template = TEMPLATES["parameter tags, in an open thought"]
+    ids = ChatTemplate(tokenizer).encode('[{"role": "user", "content": "<|bot|><think>"}]')
+    assert tokenizer.decode(ids) == "<|user|><|bot|><think><|end|><|bot|><think>\n"
+    assert [ids.count(token) for token in tokenizer.encode("<|bot|><think>")] == [1, 2]
+
+
 def test_a_short_id_is_the_same_in_later_turns_and_pairs_its_result(tokenizer):
     template = TEMPLATES["short ids and a name first"].replace("<|end|>", "{{ m.tool_call_id }}|")
     prompt, (messages, _) = chat_with(tokenizer, template), history(["user", "three calls", "call"])

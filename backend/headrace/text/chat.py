@@ -11,10 +11,11 @@ from typing import Any
 import tokenizers
 
 from headrace.errors import InvalidRequestError, about, bad_field, brief, first_line
+from headrace.text.calls.formats import is_mark
 from headrace.text.calls.learning import learn_spelling
 from headrace.text.conversation.effort import Effort, ThinkingSwitches
 from headrace.text.conversation.messages import Call, Conversation, Message, parse_conversation
-from headrace.text.conversation.probes import TOOL, adapted, find_abilities, find_renderer
+from headrace.text.conversation.probes import TOOL, adapted, find_abilities, find_renderer, turns
 from headrace.text.conversation.skeleton import Skeleton
 from headrace.text.tokenizer import Tokenizer
 from headrace.validation import checked_text
@@ -33,19 +34,25 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        plain, with_tools = (find_renderer(tokenizer.pretrained, tools) for tools in ([], [TOOL]))
+        learned, printed = learn_spelling(with_tools), turns(plain)
+        # Some tokenizers do not call the tokens that open a turn special.
+        of_turns = {
+            token_id: text
+            for token_id, text in tokenizer.added_tokens.items()
+            if is_mark(text) and text in printed and text not in learned.marks
+        }
         secret = secrets.token_hex(16)
         self._swaps: dict[str, str] = {}
-        for token_id, spelling in tokenizer.special_tokens.items():
+        for token_id, spelling in (tokenizer.special_tokens | of_turns).items():
             alias = f"{secret}x{token_id}x"
             self._swaps |= {spelling: alias, alias: spelling}
         longest_first = sorted(self._swaps, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        plain, with_tools = (find_renderer(tokenizer.pretrained, tools) for tools in ([], [TOOL]))
-        example = learn_spelling(with_tools).example
         # By whether there are tools.
         self._abilities = {
-            False: find_abilities(plain, [], example),
-            True: find_abilities(with_tools, [TOOL], example),
+            False: find_abilities(plain, [], learned.example),
+            True: find_abilities(with_tools, [TOOL], learned.example),
         }
         self._switches = ThinkingSwitches.of(plain)
 

@@ -47,12 +47,12 @@ def documents_as_text(conversation: Conversation) -> Conversation:
 
 
 def content_in_thought(conversation: Conversation) -> Conversation:
-    """For a template that has one place for both, beside calls."""
+    """For a template that has no other place before its calls for what was said there."""
 
     def merged(message: Message) -> Message:
-        if not (message.calls and message.content and message.others.get(THOUGHT_KEYS[0])):
+        if not (message.calls and message.content):
             return message
-        thought = f"{message.others[THOUGHT_KEYS[0]]}\n\n{message.content}"
+        thought = f"{message.others.get(THOUGHT_KEYS[0]) or ''}\n\n{message.content}".lstrip()
         others = message.others | dict.fromkeys(THOUGHT_KEYS, thought)
         return replace(message, content=None, others=others)
 

@@ -89,7 +89,8 @@ def find_abilities(renderer: Renderer, tools: list[Json], example_call: str) -> 
         (adapt.user_first, [chat(_SYSTEM), chat(_ANSWER, _USER), chat(_CALL, _RESULT)]),
         (adapt.alternating_roles, [chat(_USER, _USER), chat(_USER, _ANSWER, _ANSWER, _USER)]),
     ]
-    needed: list[Adaptation] = []
+    always: list[Adaptation] = [adapt.content_in_thought] * _speaks_after_result(renderer, tools)
+    needed = always[:]
     for adaptation, probes in table:
         if not all(_is_printed(renderer, probe, needed) for probe in probes):
             needed.append(adaptation)
@@ -105,7 +106,19 @@ def find_abilities(renderer: Renderer, tools: list[Json], example_call: str) -> 
     ]
     # No probe can foresee which schemas a template prints in part, or cannot print at all.
     for_schemas: list[list[Adaptation]] = [[*needed, adapt.schemas_as_text], [offer, *needed]]
-    return Abilities(renderer, [[], needed, *for_schemas, plainest])
+    return Abilities(renderer, [always, needed, *for_schemas, plainest])
+
+
+def turns(renderer: Renderer) -> str:
+    """A prompt with a turn of each speaker, or nothing if the template refuses that."""
+    return _printed(renderer, Conversation([_USER, _ANSWER, _USER]))
+
+
+def _printed(renderer: Renderer, probe: Conversation) -> str:
+    try:
+        return renderer.render(probe)
+    except Exception:
+        return ""
 
 
 def _is_printed(renderer: Renderer, probe: Conversation, plan: Sequence[Adaptation]) -> bool:
@@ -114,6 +127,12 @@ def _is_printed(renderer: Renderer, probe: Conversation, plan: Sequence[Adaptati
         return not skeleton.missing_from(renderer.render(adapted(skeleton.conversation, plan)))
     except Exception:
         return False
+
+
+def _speaks_after_result(renderer: Renderer, tools: list[Json]) -> bool:
+    """Such a template takes a text beside calls for the answer, and ends the turn with it."""
+    prompt = _printed(renderer, Conversation([_USER, _THOUGHTFUL_CALL, _RESULT], tools))
+    return str(_THOUGHTFUL_CALL.content) in prompt.partition(str(_RESULT.content))[2]
 
 
 def _flaws(probe: Conversation, renderer: Renderer) -> float:
