@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from headrace.text.calls.constraint import Vocabulary
+from headrace.text.calls.constraint import CallGuide, Vocabulary
 from headrace.text.calls.syntax import Syntax
 from headrace.text.constraint import GrammarGuide
 
@@ -31,7 +31,7 @@ class ThoughtMarks:
         size, thought = vocabulary.grammars.vocab_size, syntax.thoughts[0]
         marks = {token: text for token, text in syntax.marks.items() if token < size}
         self.texts = texts = vocabulary.texts | marks
-        (self.start, self.end), self.framing = thought, frozenset(syntax.framing)
+        (self.start, self.end), self.framing = thought, syntax.framing
         self.everything, self.mask_bytes = (1 << size) - 1, -(-size // 32) * 4
         self._newlines = {t: text for t, text in texts.items() if text and not text.strip("\n")}
         self.newlines = _bits(self._newlines)
@@ -90,6 +90,12 @@ class ThoughtGuide:
     def ends(self) -> int:
         return _bits(self.answer.end_ids if self.answer else ())
 
+    @property
+    def framing(self) -> tuple[str, ...]:
+        """After a text's header, a model would be forced into a call where it expects none."""
+        is_forced = isinstance(self.answer, CallGuide) and self.answer.is_forced
+        return self.marks.framing[is_forced:]
+
     def start(self) -> "ThoughtConstraint":
         return ThoughtConstraint(self)
 
@@ -103,7 +109,7 @@ class ThoughtConstraint:
         self._length = self._spent = self._newlines = 0
         # The new lines that a forced closing mark still lacks before it.
         self._gap = "\n"
-        self._await({self._marks.start, *self._marks.framing})
+        self._await({self._marks.start, *guide.framing})
 
     def mask(self) -> bytes | None:
         if self._has_answered:
@@ -179,7 +185,7 @@ class ThoughtConstraint:
             return
         self._is_thinking, self._newlines = False, _NEWLINES
         may_think_again = not guide.binds and self._spent < guide.budget
-        self._await({*marks.framing, *[marks.start] * may_think_again})
+        self._await({*guide.framing, *[marks.start] * may_think_again})
         self._has_answered = bool(seen.partition(marks.end)[2].strip())
 
     def _note_gap(self, text: str) -> None:

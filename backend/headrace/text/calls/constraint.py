@@ -2,6 +2,7 @@
 
 import codecs
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -22,10 +23,17 @@ class Vocabulary:
     def __init__(self, grammars: Grammars) -> None:
         self.grammars, tokenizer = grammars, grammars.tokenizer
         self.texts: dict[int, str] = {}
-        self.by_first_letter: dict[str, list[int]] = defaultdict(list)
+        # By the first letter and then the first two, since half of all tokens start with a space.
+        self._by_start: dict[str, dict[str, list[int]]] = defaultdict(dict)
         for token in filter(tokenizer.has_text, range(grammars.vocab_size)):
             text = self.texts[token] = tokenizer.token_bytes(token).decode(errors="replace")
-            self.by_first_letter[text[:1]].append(token)
+            self._by_start[text[:1]].setdefault(text[:2], []).append(token)
+
+    def starting(self, fits: Callable[[str], object]) -> Iterator[int]:
+        """The tokens whose first letters fit."""
+        for letter in filter(fits, self._by_start):
+            for pair in filter(fits, self._by_start[letter]):
+                yield from self._by_start[letter][pair]
 
 
 class CallGrammar:
@@ -59,9 +67,9 @@ class CallGrammar:
         """The tokens that would open a call, and go on with what no call does."""
         signs, vocabulary = self.syntax.signs(place), self.vocabulary
         suspects = list(self._with_signs)
-        for letter, tokens in vocabulary.by_first_letter.items() if held.strip() else ():
-            if signs.match(held + letter, partial=True):
-                suspects += [t for t in tokens if signs.match(held + vocabulary.texts[t])]
+        if held.strip():
+            near = vocabulary.starting(lambda start: signs.match(held + start, partial=True))
+            suspects += [t for t in near if signs.match(held + vocabulary.texts[t])]
         return frozenset(t for t in suspects if self._breaks(place, held + vocabulary.texts[t]))
 
     def _breaks(self, place: Place, text: str) -> bool:
@@ -76,6 +84,7 @@ class CallGuide(GrammarGuide):
     place: Place = field(kw_only=True)
     starts_free: bool = field(kw_only=True)
     allows_several: bool = field(kw_only=True)
+    is_forced: bool = field(kw_only=True)
 
     def start(self, after_tokens: int = 0) -> "CallConstraint":
         return CallConstraint(self, after_tokens)

@@ -36,6 +36,7 @@ class CallGuides:
             place=place,
             starts_free=choice.starts_free,
             allows_several=choice.allows_several,
+            is_forced=choice.is_forced,
         )
 
     def _compile(self, form: str, encoded: str) -> CallGrammar:

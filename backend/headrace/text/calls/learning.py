@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from operator import eq
 
+from headrace.text.calls.channels import CHANNEL, CONSTRAINT, in_any_order, text_headers
 from headrace.text.calls.formats import (
     BLANK,
     COMMON_FORMATS,
@@ -33,8 +34,6 @@ _ID = re.compile(
     r'(,\s*"\w+":\s*"{0}"|"\w+":\s*"{0}",|(?:<[^<>\s]+>|\[[A-Z_]+\]){0})'.format(IDS[0])
 )
 _ASKED = Message("user", "Hello")
-# gpt-oss writes a call's channel before its name, or a constraint after it. Its template does not.
-_CHANNEL, _CONSTRAINT = "<|channel|>commentary", "<|constrain|>"
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,10 @@ class Spelling:
     thoughts: tuple[tuple[str, str], ...] = (COMMON_THOUGHT,)
     # Whether the template itself shows the first of those.
     shows_thought: bool = False
-    # Texts that only frame the parts of an answer.
+    # Texts that only frame the parts of an answer: a text's header, and a further message's start.
     framing: tuple[str, ...] = ()
+    # A pattern for each way in which the model writes that header.
+    headers: str = ""
     # All of the above in plain text, in which to look for special tokens.
     marks: str = COMMON_MARKS
     # What comes right after an answer, and after calls if that differs.
@@ -117,7 +118,7 @@ def _with_calls(spelling: Spelling, answers: _Answers) -> Spelling:
         spelling,
         formats=tuple(dict.fromkeys([*own, *spelling.formats])),
         example=example.strip(),
-        marks=spelling.marks + example + (between or "") + nested + _CONSTRAINT,
+        marks=spelling.marks + example + (between or "") + nested + CONSTRAINT,
         end_of_calls=end_of_calls,
     )
 
@@ -173,11 +174,8 @@ def _format(
         pairs = ((common.opening, opening), (common.middle, middle), (common.closing, closing))
         if all(re.fullmatch(known, text.strip()) for known, text in pairs):
             return [common]
-    if _CHANNEL in middle:
-        channel, kind = optional(pattern(_CHANNEL)), optional(escaped(_CONSTRAINT))
-        opens = channel + own.opening
-        middle = channel + kind + optional("json") + escaped(atoms(middle)[-1])
-        return [replace(own, opening=opens, trigger=opens, middle=middle)]
+    if CHANNEL in middle:
+        return [in_any_order(own, middle)]
     tag = "".join(inner).strip()
     if keyed and between is None and is_mark(first) and re.match(r"<\w+", tag):
         # Such models often leave out the outer pair of tags.
@@ -251,7 +249,9 @@ def _with_framing(spelling: Spelling, answers: _Answers) -> Spelling:
     if not header or not answers.before_text.startswith(prompt) or is_thought:
         raise _Unreadable
     framing = tuple(filter(None, (header, _without_start(prompt, asked).strip())))
-    return replace(spelling, framing=framing, marks=spelling.marks + "".join(framing))
+    headers = text_headers(header) if header.startswith(CHANNEL) else escaped(header)
+    marks = spelling.marks + "".join(framing)
+    return replace(spelling, framing=framing, headers=headers, marks=marks)
 
 
 def _split(text: str, *markers: str) -> list[str]:

@@ -79,12 +79,13 @@ class CallParser:
         self._parts: list[Part] = []
         # What to leave out at the start of the next text, since it belongs to a thought's mark.
         self._margin = whitespace if self.is_reasoning else ""
-        self._has_reasoned = False
+        self._has_reasoned = self._has_spoken = False
         self._reading = self._read()
 
     @property
     def may_reason(self) -> bool:
-        return self.place.is_start and self._syntax.reasoning is not None
+        may_start_anew = len(self._syntax.framing) > 1
+        return (self.place.is_start or may_start_anew) and self._syntax.reasoning is not None
 
     @property
     def is_reasoning(self) -> bool:
@@ -103,7 +104,8 @@ class CallParser:
         self._parts, self.openings = [], []
         next(self._reading)
         if is_last and not self._has_name:
-            self._give_content(len(cursor.text))
+            if not self._shown.startswith(_HIDDEN, cursor.at):  # or a header was cut short
+                self._give_content(len(cursor.text))
             if self._blanks and not self._follows_call and not self.is_reasoning:
                 self._parts.append(Part("content", "".join(self._blanks)))
         return Parsed(self._parts, 0 < self._started == self._whole)
@@ -117,8 +119,11 @@ class CallParser:
                 yield
             elif sign.lastgroup == "call":
                 yield from self._read_calls(sign[0])
-            elif sign.lastgroup == "framing":
+            elif sign.lastgroup == "header":
                 cursor.at = sign.end()
+                self._blanks = ["\n\n"] if self._has_spoken else self._blanks
+            elif sign.lastgroup == "message":
+                cursor.at, self.place = sign.end(), Place()
             elif sign.lastgroup == "thought":
                 self._open_thought(dict(syntax.thoughts)[sign[0]], sign.end())
             else:
@@ -186,6 +191,7 @@ class CallParser:
             kind: Kind = "reasoning" if self.is_reasoning else "content"
             self._parts.append(Part(kind, "".join([*self._blanks, said])))
             self._has_reasoned |= self.is_reasoning
+            self._has_spoken |= not self.is_reasoning
             self._blanks, self._follows_call = [], False
             if not self.place.end_of_thought:
                 self.place = Place(is_start=False)

@@ -22,7 +22,7 @@ class Place(NamedTuple):
 
     # What closes the thought that it is in.
     end_of_thought: str | None = None
-    # Whether nothing but thoughts and blanks has come yet.
+    # Whether nothing but thoughts and blanks has come yet, in this message of the answer.
     is_start: bool = True
     # Whether the prompt has closed a thought, as templates do to switch thinking off.
     has_thought: bool = False
@@ -35,6 +35,7 @@ class Syntax:
     formats: tuple[CallFormat, ...]
     thoughts: tuple[tuple[str, str], ...]
     framing: tuple[str, ...]
+    headers: str
     # By function and parameter, the JSON types of its values, where a raw text leaves that open.
     functions: dict[str, dict[str, list[str]]]
     # The special tokens in all of the above, and their spellings.
@@ -58,9 +59,8 @@ class Syntax:
             for f in (choice.functions if choice else ())
         }
         marks = {token: text for token, text in special_tokens.items() if text in spelling.marks}
-        return cls(
-            formats, spelling.thoughts, spelling.framing, functions, marks, spelling.shows_thought
-        )
+        framing = spelling.framing, spelling.headers
+        return cls(formats, spelling.thoughts, *framing, functions, marks, spelling.shows_thought)
 
     @staticmethod
     @lru_cache(_CACHED_SYNTAXES)
@@ -116,6 +116,8 @@ class Syntax:
 
     @cached_property
     def _signs(self) -> dict[bool, Any]:
+        end = f"(?:{escaped(self.thoughts[0][1])})?"  # it ends any other message too
+
         def signs(is_start: bool) -> Any:
             triggers = [
                 r"\G\s*" * form.only_at_start
@@ -126,7 +128,8 @@ class Syntax:
             groups = {
                 "call": dict.fromkeys(triggers),
                 "thought": [escaped(start) for start, _ in self.thoughts],
-                "framing": list(map(escaped, self.framing)),
+                "header": [self.headers] * bool(self.headers),
+                "message": [end + escaped(start) for start in self.framing[1:]],
             }
             found = (f"(?P<{name}>{'|'.join(each)})" for name, each in groups.items() if each)
             return regex.compile("|".join(found) or "(?!)")
