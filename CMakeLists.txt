@@ -28,6 +28,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   backend/csrc/program_experts.cpp
   backend/csrc/program_heads.cpp
   backend/csrc/program_linear.cpp
+  backend/csrc/program_recurrent.cpp
   backend/csrc/thread_pool.cpp)
 target_compile_options(_native PRIVATE ${flags})
 target_link_libraries(_native PRIVATE Threads::Threads)

@@ -49,7 +49,7 @@ class Model(NamedTuple):
 
     def share_read(self, rows: int) -> float:
         """Of the weights, by one step. Rows are taken to choose their experts at random."""
-        blocks = [block for each in self.decoder.layers for block in (each.attention, each.mlp)]
+        blocks = [block for each in self.decoder.layers for block in each.blocks]
         read, unread = float(self.decoder.head.token_work + self.decoder.shape.token_work), 0.0
         for block in (each for each in blocks if isinstance(each, Experts)):
             idle = block.count * (1 - block.routing.top_k / block.count) ** rows
@@ -69,7 +69,8 @@ class Model(NamedTuple):
         keys_scored = sum(length * (length + 1) // 2 for length in lengths)
         if jobs[0].untimed_prompt:
             lengths, keys_scored = [outputs], keys_read
-        key_bytes = sum(map(backend.block_bytes, shape.caches)) / BLOCK_TOKENS
+        paged = (each for each in shape.caches if each.kind != "recurrent")
+        key_bytes = sum(map(backend.block_bytes, paged)) / BLOCK_TOKENS
         weight_bytes = self.weight_bytes * (share_of_16_bits() if self.weights == "16-bit" else 1)
         weight_bytes *= self.share_read(max(concurrency, len(jobs[0].token_ids) * (outputs == 1)))
         read = outputs / concurrency * weight_bytes + keys_read * key_bytes

@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument(
         "--model",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
-        help="a Llama or a Granite mixture",
+        help="a Llama, a Granite mixture, or with --no-openvino Qwen3.5's smallest",
     )
     parser.add_argument("--no-openvino", action="store_true")
     parser.add_argument("--weights", nargs="+", choices=_QUANTIZATIONS, default=_QUANTIZATIONS)

@@ -15,6 +15,7 @@ from benchmarks.limits import Probe, share_of_16_bits
 from benchmarks.sides import Side, ThroughTriton, TransformersGenerate
 from benchmarks.turns import Speeds, take_turns
 from benchmarks.workloads import SHORT_WORKLOADS, WORKLOADS
+from headrace.cache_spec import StateSpec
 from headrace.models.blocks import Experts
 from headrace.models.families import read_decoder
 from headrace.ops.cpu.backend import CpuBackend
@@ -23,6 +24,9 @@ from headrace.store import hub
 from headrace.store.source import Source
 from headrace.system import resources
 from headrace.text.tokenizer import Tokenizer
+from headrace.weights.formats import read_method
+from headrace.weights.formats.mxfp4 import Mxfp4
+from headrace.weights.spec import Matrix
 from scripts.server import HEADRACE, launched
 
 # Room for the chat workload, yet small enough that a run touches all of it.
@@ -33,16 +37,24 @@ _NAMES = ("solo", "chat")
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add_options(parser)
+    arguments = parser.parse_args()
+    compare(arguments.model, arguments)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dtypes", nargs="*", default=["float32", "bfloat16"], help="of the peer")
     parser.add_argument("--also", nargs="*", default=[], help="more servers, as in dtype=bfloat16")
     parser.add_argument("--short", action="store_true", help="smaller workloads, for large models")
-    arguments = parser.parse_args()
+
+
+def compare(model: str, arguments: argparse.Namespace) -> None:
     workloads = [w for w in (SHORT_WORKLOADS if arguments.short else WORKLOADS) if w.name in _NAMES]
     transformers_logging.disable_progress_bar()
 
-    folder = hub.fetch_description(arguments.model)
-    weight_bytes = sum(file.stat().st_size for file in hub.fetch_weights(arguments.model, folder))
+    folder = hub.fetch_description(model)
+    weight_bytes = sum(file.stat().st_size for file in hub.fetch_weights(model, folder))
     command = [str(HEADRACE), "serve", str(folder), f"--kv-cache-tokens={_POOL_TOKENS}"]
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
@@ -83,22 +95,26 @@ def print_speeds(sides: list[Side], speeds: Speeds) -> None:
 
 
 def print_limit(folder: Path, solo: float, bytes_a_second: float) -> None:
-    """A token needs the head, and of a mixture only the experts that it goes to."""
+    """A token needs the head, any recurrent states, and only the experts that it goes to."""
     decoder = read_decoder(folder)
-    weights = decoder.shape.token_work + decoder.head.token_work
-    mixtures = [layer.mlp for layer in decoder.layers if isinstance(layer.mlp, Experts)]
-    rounded = sum(each.routing.top_k * each.expert.token_work for each in mixtures) or weights
-    needed = 2 * (weights - rounded + rounded * share_of_16_bits())
+    blocks = [decoder.head, *(block for layer in decoder.layers for block in layer.blocks)]
+    matrices = (each for block in blocks for each in block.weights.values())
+    dense = sum(each.inputs * each.outputs for each in matrices if isinstance(each, Matrix))
+    mixtures = [block for block in blocks if isinstance(block, Experts)]
+    routed = sum(each.routing.top_k * each.expert.token_work for each in mixtures)
+    share = 4.25 / 16 if isinstance(read_method(folder), Mxfp4) else share_of_16_bits()
+    needed = 2 * (dense + routed * share if mixtures else dense * share)
+    states = (each for each in decoder.shape.caches if isinstance(each, StateSpec))
+    needed += 4 * sum(each.value_heads * each.key_dim * each.value_dim for each in states)
     print(
-        f"\nA token reads {needed / 1e6:.0f} MB of weights, and memory gives"
+        f"\nA token reads {needed / 1e6:.0f} MB, and memory gives"
         f" {bytes_a_second / 1e9:.1f} GB/s: solo is at {solo * needed / bytes_a_second:.0%} of that"
     )
 
 
 def print_memory(folder: Path, weight_bytes: int, resident: int) -> None:
-    block_bytes = sum(
-        map(CpuBackend(1, dtype="auto").block_bytes, read_decoder(folder).shape.caches)
-    )
+    paged = (each for each in read_decoder(folder).shape.caches if each.kind != "recurrent")
+    block_bytes = sum(map(CpuBackend(1, dtype="auto").block_bytes, paged))
     pool_bytes = blocks_for(_POOL_TOKENS) * block_bytes
     print(
         f"\nResident memory of all the server's processes: {resident / 1e9:.2f} GB, for a"

@@ -9,6 +9,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "formats/grouped.h"
 #include "grouped_matrix.h"
 #include "program.h"
 
@@ -73,7 +74,7 @@ void fill(Processor& processor, GroupedMatrix& matrix, int first_output,
           const std::array<std::optional<Bytes>, 5>& arrays) {
   const Scaling scaling = matrix.scaling();
   const size_t rows = arrays[0] ? arrays[0]->shape(0) : 0, depth = matrix.depth();
-  const size_t floats = divide_up(depth, scaling.block) * (scaling.type == Float::f32 ? 4 : 2);
+  const size_t floats = divide_up(depth, scaling.block) * float_bytes(scaling.type);
   const size_t factors = scaling.has_factors * depth / matrix.format.layout.group;
   const auto data = [&](int index, size_t width) {
     const auto& array = arrays[index];
@@ -225,12 +226,17 @@ NB_MODULE(_native, module) {
 
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::silu)
-      .value("gelu_tanh", Activation::gelu_tanh);
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("sigmoid", Activation::sigmoid)
+      .value("clamped_silu", Activation::clamped_silu);
+  nb::class_<Routing>(module, "Routing")
+      .def(nb::init<int, bool, bool, int, int, float, Floats, Floats>());
 
   nb::enum_<Float>(module, "Float")
       .value("float32", Float::f32)
       .value("float16", Float::f16)
-      .value("bfloat16", Float::bf16);
+      .value("bfloat16", Float::bf16)
+      .value("exponent", Float::exponent);
   nb::enum_<Shift>(module, "Shift")
       .value("none", Shift::none)
       .value("zeros", Shift::zeros)
@@ -248,6 +254,9 @@ NB_MODULE(_native, module) {
       .def(nb::init<std::vector<float>, std::vector<float>, float, bool>(), "weight"_a, "bias"_a,
            "eps"_a, "centered"_a);
   nb::class_<KvCache>(module, "KvCache");
+  nb::class_<StateCache>(module, "StateCache")
+      .def(nb::init<int, int, int, int, int, int, int>())
+      .def_static("block_bytes", &StateCache::block_bytes);
 
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
@@ -287,15 +296,22 @@ NB_MODULE(_native, module) {
            "adapted"_a.none() = nb::none())
       .def("add_norm", &Program::add_norm, "update"_a.none(), "residual"_a, "norm"_a)
       .def("activate", &Program::activate, "x"_a, "kind"_a, "gated"_a)
+      .def("linear_by_head", &Program::linear_by_head, "x"_a, "matrices"_a)
+      .def("soft_cap", &Program::soft_cap, "x"_a, "cap"_a)
+      .def("gather", &Program::gather, "parts"_a, "runs"_a)
       .def("select_outputs", &Program::select_outputs, "x"_a)
       .def("pause", &Program::pause, "x"_a, "number"_a)
-      .def("norm_heads", &Program::norm_heads, "qkv"_a, "queries"_a, "keys"_a, "cache"_a)
+      .def("norm_heads", &Program::norm_heads, "x"_a, "norms"_a)
       .def("rotation", &Program::rotation, "frequencies"_a, "amplitude"_a, "stretch"_a.none())
       .def("rotate_and_store", &Program::rotate_and_store, "qkv"_a, "rotation"_a.none(), "cache"_a)
-      .def("attention", &Program::attention, "qkv"_a, "rotation"_a.none(), "cache"_a, "scale"_a)
-      .def("mix_experts", &Program::mix_experts, "x"_a, "logits"_a, "up"_a, "down"_a, "top_k"_a,
-           "renormalizes"_a, "kind"_a)
-      .def("add_gated", &Program::add_gated, "sum"_a, "x"_a, "gate"_a.none())
+      .def("attention", &Program::attention, "qkv"_a, "rotation"_a.none(), "cache"_a, "scale"_a,
+           "sink_logits"_a = Floats{})
+      .def("attend_outputs", &Program::attend_outputs, "queries"_a, "rotation"_a, "cache"_a, "scale"_a)
+      .def("gated_delta", &Program::gated_delta, "x"_a, "gates"_a, "convolution"_a, "log_rates"_a,
+           "rate_biases"_a, "norm"_a, "cache"_a)
+      .def("mix_experts", &Program::mix_experts, "x"_a, "logits"_a, "up"_a, "down"_a, "routing"_a,
+           "kind"_a)
+      .def("add_gated", &Program::add_gated, "sum"_a, "x"_a, "gate"_a.none(), "scale"_a)
       .def("run", &run, "token_ids"_a, "spans"_a, "block_tables"_a, "outputs"_a, "pause"_a.none());
 }
 

@@ -40,6 +40,7 @@ int read_plane(const char* plane, int bits, int input) {
 
 float float_at(Float type, const char* line, int index) {
   if (type == Float::f32) return word_at<float>(line, index);
+  if (type == Float::exponent) return from_bf16(uint16_t(uint8_t(line[index]) << 7));
   const auto half = word_at<uint16_t>(line, index);
   return type == Float::f16 ? Float16::widened(half) : from_bf16(half);
 }

@@ -15,9 +15,9 @@ constexpr int kTileKeys = 64;      // keys that attention takes at a time
 constexpr int kTileBlocks = kTileKeys / kBlockTokens;
 constexpr int kSegmentKeys = 512;  // keys that one thread sums at least; whole tiles
 constexpr int kMaxHeadDim = 4096;
-constexpr int kQueryRows = 6;      // that attention takes at a time; a row is a head of a token
-constexpr int kMaxLanes = 16;      // floats in the widest vector
-constexpr int kInt8Group = 64;     // inputs that share a scale in a column of int8 weights
+constexpr int kQueryRows = 6;   // that attention takes at a time; a row is a head of a token
+constexpr int kMaxLanes = 16;   // floats in the widest vector
+constexpr int kInt8Group = 64;  // inputs that share a scale in a column of int8 weights
 constexpr int kInt4Group = 32;
 constexpr int kInt12Group = 256;
 constexpr int kRankUnit = 4;      // an adapter's ranks are padded to so many
@@ -30,8 +30,8 @@ constexpr int kByteZero = 0;
 constexpr int kByteZero = 128;
 #endif
 
-enum class Activation { silu, gelu_tanh };
-enum class Float { f32, f16, bf16 };
+enum class Activation { silu, gelu_tanh, sigmoid, clamped_silu };
+enum class Float { f32, f16, bf16, exponent };  // the last is a float32's eight bits of that
 enum class Shift { none, zeros, minimums };
 
 // What a matrix in the layout of formats/grouped.h has beside its codes.
@@ -56,7 +56,7 @@ struct Prefetches {
 
 // One panel of a matrix product: y[rows, 32] = x[rows, depth] * panel + bias.
 struct LinearTask {
-  const float* x;  // as the format has prepared it
+  const float* x;   // as the format has prepared it
   size_t x_stride;  // between rows; or if prepared, between groups
   int rows;
   int depth;
@@ -103,7 +103,9 @@ struct AttentionTask {
   int window;
   int sinks;
   int32_t sink_block;
-  float* queries;  // (rows + kQueryRows) * (padded_dim + 1) floats, for the format's own use
+  const float* sink_logits;  // one for each query head, or null
+  float*
+      queries;  // (rows + kMaxLanes + kTileKeys) * (padded_dim + kTileKeys + 1) floats, for the format
 };
 
 // The keys from the start of a tile to before `end`; or the sinks.
@@ -123,6 +125,39 @@ struct CacheFormat {
   void (*attend)(const AttentionTask&, const Segment&, float* sums);
   void (*merge)(const AttentionTask&, float* sums, float* more);
   void (*finish)(const AttentionTask&, float* sums, float* out, size_t stride);
+  int sections = 2;  // keys and values, or keys that are both
+};
+
+// One value head's part of a block of a recurrent layer. All is counted in floats. It begins with a
+// line for each dimension of a key: the state's, and then that dimension of each token's key.
+struct StateLayout {
+  int key_dim, value_dim, taps;
+  int keys = int(round_up(key_dim, kMaxLanes)), values = int(round_up(value_dim, kMaxLanes));
+  int line = values + kBlockTokens, channels = 2 * keys + values;
+  // Where these start. The inputs of the convolution begin with those of `taps - 1` earlier tokens.
+  int deltas = key_dim * line, decays = deltas + kBlockTokens * values, index = decays + kBlockTokens;
+  int inputs = index + kMaxLanes, floats = inputs + (taps - 1 + kBlockTokens) * channels;
+  int scratch = kBlockTokens * (channels + 2 * keys + 2 * line);
+};
+
+// Consecutive tokens of one sequence, in one value head.
+struct DeltaTask {
+  StateLayout layout;
+  int tokens, first_position;
+  float* head;  // in block 0
+  size_t block_stride;
+  const int32_t* blocks;  // from the first token's on; the one before is there too if it is needed
+  const float *queries, *keys, *values, *gates;
+  size_t stride;
+  const float *betas, *rates;
+  size_t gate_stride;
+  const float* convolution;  // [tap][channel]
+  float rate_scale, rate_bias;
+  const float* norm;
+  float eps;
+  float* out;
+  size_t out_stride;
+  float* scratch;
 };
 
 struct NormTask {
@@ -149,8 +184,8 @@ namespace layouts {
 extern const Layout float32, float16, bfloat16, bfloat16_pairs;
 extern const Layout float32_as_int12, float16_as_int12, bfloat16_as_int12;
 extern const Layout int8, uint8_pairs, uint8_quads, int4;
-extern const Layout codes2, codes3, codes4, codes5, codes6, codes8, uneven4, float8;
-}
+extern const Layout codes2, codes3, codes4, codes5, codes6, codes8, uneven4, float4, float8;
+}  // namespace layouts
 
 // A weight format on one instruction set.
 struct Format {
@@ -181,6 +216,9 @@ struct Kernels {
   void (*add_norm)(const NormTask&);
   // out = activation(gate) * up, or with no `up` the activation alone. Rows must be padded.
   void (*activate)(Activation, const float* gate, const float* up, float* out, int width);
+  // x = cap * tanh(x / cap), on a padded row.
+  void (*soft_cap)(float* x, int width, float cap);
+  void (*gated_delta)(const DeltaTask&);
   // Returns -1 when the row has a NaN or no finite maximum. `scratch` holds a padded row.
   int (*sample)(const float* logits, int width, const Draw&, float* scratch);
   // Bans each token whose bit is clear. The mask is in whole words of 32 bits.

@@ -83,6 +83,49 @@ Buffer Program::activate(const Buffer& x, Activation kind, bool gated) {
   return result;
 }
 
+void Program::soft_cap(const Buffer& x, float cap) {
+  require_unsealed();
+  record_rowwise(x, [this, cap, in = own(x)](const Batch&, int row) {
+    processor_->kernels.soft_cap(in.row(row), in.width, cap);
+  });
+}
+
+Buffer Program::gather(const std::vector<Buffer>& parts, const std::vector<std::array<int, 3>>& runs) {
+  struct Copy {
+    Buffer from;
+    int first, count, step;
+  };
+  std::vector<Copy> copies;
+  int64_t width = 0;
+  for (auto [first, count, step] : runs) {
+    require(first >= 0 && count > 0 && step > 0, "a run of columns must rise");
+    auto part = parts.begin();
+    for (; part != parts.end() && first >= part->width; ++part) first -= part->width;
+    require(part != parts.end() && first + int64_t{count - 1} * step < part->width &&
+                part->per_output == parts[0].per_output,
+            "a run of columns must lie in one part, and the parts must have the same rows");
+    copies.push_back({own(*part), first, count, step});
+    width += count;
+  }
+  require(width > 0 && width < (1 << 28), "a buffer's width is out of range");
+  const Buffer result = buffer(int(width), parts[0].per_output);
+  record_rowwise(result, [copies, out = result.view()](const Batch&, int row) {
+    float* to = out.row(row);
+    for (const auto& [from, first, count, step] : copies) {
+      const float* source = from.row(row) + first;
+      if (step == 1) std::copy_n(source, count, to);
+      for (int i = 0; step > 1 && i < count; ++i) to[i] = source[i * step];
+      to += count;
+    }
+  });
+  return result;
+}
+
+void Program::limit_blocks(int group, int blocks) {
+  if (int(block_limits_.size()) <= group) block_limits_.resize(group + 1, INT32_MAX);
+  block_limits_[group] = std::min(block_limits_[group], blocks);
+}
+
 Buffer Program::select_outputs(const Buffer& x) {
   require(!x.per_output, "the outputs are selected already");
   const Buffer result = buffer(x.width, true);

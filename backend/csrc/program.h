@@ -2,6 +2,7 @@
 // for a batch of any shape, with no Python in between.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -12,6 +13,8 @@
 #include "kv_cache.h"
 #include "matrix.h"
 #include "processor.h"
+#include "routing.h"
+#include "state_cache.h"
 
 namespace headrace {
 
@@ -47,7 +50,10 @@ struct Norm {
   }
 };
 
+using Floats = std::vector<float>;
 using Matrices = std::vector<std::shared_ptr<Matrix>>;
+
+bool are_alike(const Matrices& matrices);
 
 // Where a product finds its adapters' updates, and the column that has each row's adapter.
 struct AdaptedSite {
@@ -66,6 +72,9 @@ class Program {
                std::optional<int> first_id);
   Buffer add_norm(const Buffer* update, const Buffer& residual, const Norm& norm);
   Buffer activate(const Buffer& x, Activation kind, bool gated);
+  void soft_cap(const Buffer& x, float cap);
+  // The columns of the parts count on from one to the next. A run is a start, a count and a step.
+  Buffer gather(const std::vector<Buffer>& parts, const std::vector<std::array<int, 3>>& runs);
   Buffer select_outputs(const Buffer& x);
   // Calls the batch's `pause` with `number` and the buffer's rows, and then goes on.
   void pause(const Buffer& x, int number);
@@ -73,16 +82,25 @@ class Program {
   // gives their gated activation.
   Buffer linear(const Buffer& x, const Matrices& parts, std::optional<Activation> gate,
                 const AdaptedSite* adapted);
+  // Matrix i takes the ith piece of each row.
+  Buffer linear_by_head(const Buffer& x, const Matrices& matrices);
   // These are in program_heads.cpp and program_attention.cpp.
-  void norm_heads(const Buffer& qkv, const Norm& queries, const Norm& keys, const KvCache& cache);
+  void norm_heads(const Buffer& x, const std::vector<std::tuple<int, Norm>>& norms);
   Buffer rotation(std::vector<double> frequencies, double amplitude, std::optional<int> stretch);
   void rotate_and_store(const Buffer& qkv, const Buffer* rotation, std::shared_ptr<KvCache> cache);
   Buffer attention(const Buffer& qkv, const Buffer* rotation, std::shared_ptr<KvCache> cache,
-                   float scale);
+                   float scale, Floats sink_logits);
+  // It takes the outputs' queries alone, and rotates them.
+  Buffer attend_outputs(const Buffer& queries, const Buffer& rotation, std::shared_ptr<KvCache> cache,
+                        float scale);
+  // This is in program_recurrent.cpp.
+  Buffer gated_delta(const Buffer& x, const Buffer& gates, const Floats& convolution,
+                     const Floats& log_rates, const Floats& rate_biases, const Norm& norm,
+                     std::shared_ptr<StateCache> cache);
   // And these in program_experts.cpp.
   Buffer mix_experts(const Buffer& x, const Buffer& logits, const Matrices& up, const Matrices& down,
-                     int top_k, bool renormalizes, Activation kind);
-  void add_gated(const Buffer& sum, const Buffer& x, const Buffer* gate);
+                     const Routing& routing, Activation kind);
+  void add_gated(const Buffer& sum, const Buffer& x, const Buffer* gate, float scale);
 
   // Ends the recording, so that nothing changes under a run: not a pause, nor another thread.
   void seal() { sealed_ = true; }
@@ -118,7 +136,9 @@ class Program {
                   std::optional<Activation> gate, const AdaptedSite* adapted = nullptr);
   Buffer joined(const Buffer& x, const Matrices& parts, const AdaptedSite* adapted);
   std::shared_ptr<Adaptation> shrunk(const Buffer& x, const AdaptedSite* adapted);
-  int query_heads(const Buffer& qkv, const KvCache& cache);
+  // Those that a row has before so many sections of the cache's own heads.
+  int query_heads(const Buffer& x, const KvCache& cache, int sections);
+  void limit_blocks(int group, int blocks);
   Buffer own_rotation(const Buffer* rotation, const KvCache& cache) const;
 
   // Records body(batch, row) for each row of a buffer like this one.

@@ -38,12 +38,27 @@ struct Task {
   size_t left_at;
 };
 
+// A span of one token for each output, whose `first_token` is its place among the outputs.
+std::vector<Span> spans_of_outputs(const Batch& batch, const GroupBatch& held) {
+  std::vector<Span> spans;
+  for (const int token : batch.outputs) {
+    Span span = *std::partition_point(held.spans.begin(), held.spans.end(), [&](const Span& each) {
+      return each.first_token + each.tokens <= token;
+    });
+    span.first_position += token - span.first_token;
+    span.first_token = int(spans.size()), span.tokens = 1;
+    spans.push_back(span);
+  }
+  return spans;
+}
+
 struct Attention {
   Processor& processor;
   std::shared_ptr<KvCache> cache;
   Buffer in, turns, out;
   int group;
   float scale;
+  Floats sink_logits;
   std::vector<Piece> pieces = {};
   std::vector<Task> tasks = {}, merges = {};
 
@@ -67,6 +82,7 @@ struct Attention {
             piece.retention.window,
             piece.retention.sinks,
             held.blocks[piece.sink_block],
+            sink_logits.empty() ? nullptr : &sink_logits[task.head * group],
             queries};
   }
 
@@ -82,10 +98,10 @@ struct Attention {
   }
 
   // Returns the floats that the sums of split histories take.
-  size_t plan(const GroupBatch& held, int longest) {
+  size_t plan(const std::vector<Span>& spans, int longest) {
     pieces.clear(), tasks.clear(), merges.clear();
     size_t floats = 0;
-    for (const Span& span : held.spans) {
+    for (const Span& span : spans) {
       const int first = int(pieces.size()), run = piece_tokens(span, longest);
       for (int done = 0; done < span.tokens; done += run) {
         pieces.push_back({span});
@@ -158,9 +174,11 @@ struct Attention {
   void operator()(const Batch& batch) {
     const GroupBatch& held = batch.groups[cache->group];
     const int run = divide_up(kPieceRows, group);
-    processor.reserve_shared(plan(held, run));
+    processor.reserve_shared(in.per_output ? plan(spans_of_outputs(batch, held), run)
+                                           : plan(held.spans, run));
     // Two sets of sums, and the queries.
-    processor.reserve_scratch(3 * sums_floats(run + kQueryRows));
+    processor.reserve_scratch(2 * sums_floats(run) + (size_t(run) * group + kMaxLanes + kTileKeys) *
+                                                         (cache->padded_dim() + kTileKeys + 1));
     processor.pool.run(int(tasks.size()),
                        [&](int task, int thread) { attend(held, task, processor.scratch(thread)); });
     processor.pool.run(int(merges.size()), [&](int task, int) { merge(held, merges[task]); });
@@ -170,11 +188,26 @@ struct Attention {
 }  // namespace
 
 Buffer Program::attention(const Buffer& qkv, const Buffer* rotation, std::shared_ptr<KvCache> cache,
-                          float scale) {
-  const int heads = query_heads(qkv, *cache);
+                          float scale, Floats sink_logits) {
+  const int heads = query_heads(qkv, *cache, cache->format.sections);
+  require(sink_logits.empty() || int(sink_logits.size()) == heads, "each head needs one sink logit");
   const Buffer turns = own_rotation(rotation, *cache), result = buffer(heads * cache->head_dim, false);
+  ops_.push_back(Attention{*processor_, cache, own(qkv), turns, result.view(), heads / cache->heads,
+                           scale, std::move(sink_logits)});
+  return result;
+}
+
+Buffer Program::attend_outputs(const Buffer& queries, const Buffer& rotation,
+                               std::shared_ptr<KvCache> cache, float scale) {
+  const int heads = query_heads(queries, *cache, 0), dim = cache->head_dim;
+  own_rotation(&rotation, *cache);
+  const Buffer in = own(queries), selected = select_outputs(rotation), turns = selected.view();
+  const Buffer result = buffer(in.width, true);
+  record_rowwise(in, [=](const Batch&, int row) {
+    processor_->kernels.rotate(in.row(row), heads, dim, turns.row(row), turns.width / 4);
+  });
   ops_.push_back(
-      Attention{*processor_, cache, own(qkv), turns, result.view(), heads / cache->heads, scale});
+      Attention{*processor_, cache, in, turns, result.view(), heads / cache->heads, scale, {}});
   return result;
 }
 

@@ -43,33 +43,39 @@ Buffer Program::own_rotation(const Buffer* rotation, const KvCache& cache) const
   return own(*rotation);
 }
 
-int Program::query_heads(const Buffer& qkv, const KvCache& cache) {
+int Program::query_heads(const Buffer& x, const KvCache& cache, int sections) {
   require_unsealed();
-  const int heads = qkv.width / cache.head_dim - 2 * cache.heads;
-  require(!qkv.per_output && qkv.width % cache.head_dim == 0 && heads > 0 && heads % cache.heads == 0,
+  const int heads = x.width / cache.head_dim - sections * cache.heads;
+  require(x.per_output == !sections && x.width % cache.head_dim == 0 && heads > 0 &&
+              heads % cache.heads == 0,
           "the queries, keys and values do not fit the cache's heads");
-  require(heads <= (1 << 14) && int64_t{max_tokens_} * cache.heads < INT32_MAX,
+  require(heads <= (1 << 14) && int64_t{std::max(max_tokens_, max_outputs_)} * cache.heads < INT32_MAX,
           "there are too many heads");
-  if (int(block_limits_.size()) <= cache.group) block_limits_.resize(cache.group + 1, INT32_MAX);
-  block_limits_[cache.group] = std::min(block_limits_[cache.group], cache.blocks);
+  limit_blocks(cache.group, cache.blocks);
   return heads;
 }
 
-void Program::norm_heads(const Buffer& qkv, const Norm& queries, const Norm& keys,
-                         const KvCache& cache) {
-  const int heads = query_heads(qkv, cache), normed = heads + cache.heads, dim = cache.head_dim;
-  require(queries.fits(dim) && keys.fits(dim), "a norm's width is not the head size");
-  record_rowwise(qkv, [=, in = own(qkv)](const Batch&, int row) {
-    for (int h = 0; h < normed; ++h) {
-      float* head = in.row(row) + h * dim;
-      processor_->kernels.add_norm((h < heads ? queries : keys).task(nullptr, head, head));
+void Program::norm_heads(const Buffer& x, const std::vector<std::tuple<int, Norm>>& norms) {
+  require_unsealed();
+  int64_t left = x.width;
+  for (const auto& [heads, norm] : norms) {
+    left -= int64_t{heads} * int64_t(norm.weight.size());
+    require(heads > 0 && !norm.weight.empty() && norm.fits(norm.weight.size()) && left >= 0,
+            "the norms' heads do not fit the row");
+  }
+  record_rowwise(x, [this, norms, in = own(x)](const Batch&, int row) {
+    float* head = in.row(row);
+    for (const auto& [heads, norm] : norms) {
+      for (int h = 0; h < heads; ++h, head += norm.weight.size()) {
+        processor_->kernels.add_norm(norm.task(nullptr, head, head));
+      }
     }
   });
 }
 
 void Program::rotate_and_store(const Buffer& qkv, const Buffer* rotation,
                                std::shared_ptr<KvCache> cache) {
-  const int heads = query_heads(qkv, *cache), dim = cache->head_dim;
+  const int heads = query_heads(qkv, *cache, cache->format.sections), dim = cache->head_dim;
   const Buffer turns = own_rotation(rotation, *cache);
   record_rowwise(qkv, [=, in = own(qkv)](const Batch& batch, int row) {
     if (turns.data)
@@ -79,7 +85,8 @@ void Program::rotate_and_store(const Buffer& qkv, const Buffer* rotation,
               block = batch.groups[cache->group].token_blocks[row];
     for (int h = 0; h < cache->heads; ++h) {
       const float* key = in.row(row) + (heads + h) * dim;
-      cache->format.store(key, key + cache->heads * dim, dim, slot, cache->head(block, h));
+      cache->format.store(key, key + (cache->format.sections - 1) * cache->heads * dim, dim, slot,
+                          cache->head(block, h));
     }
   });
 }

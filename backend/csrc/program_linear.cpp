@@ -85,6 +85,13 @@ struct Product {
 
 }  // namespace
 
+bool are_alike(const Matrices& matrices) {
+  return std::all_of(matrices.begin(), matrices.end(), [&](const auto& each) {
+    return each && &each->format == &matrices[0]->format && each->inputs == matrices[0]->inputs &&
+           each->outputs == matrices[0]->outputs && each->order().size() == matrices[0]->order().size();
+  });
+}
+
 Buffer Program::prepared(const Buffer& x, const Format& format) {
   if (!format.prepare_inputs) return x;
   const Buffer result =
@@ -189,6 +196,31 @@ Buffer Program::linear(const Buffer& x, const Matrices& parts, std::optional<Act
   if (parts.size() == 1) return multiply(x, parts, nullptr, gate, adapted);
   const Buffer product = joined(x, parts, adapted);
   return gate ? activate(product, *gate, true) : product;
+}
+
+Buffer Program::linear_by_head(const Buffer& x, const Matrices& matrices) {
+  const int heads = int(matrices.size());
+  require(heads > 0 && are_alike(matrices) && int64_t{heads} * matrices[0]->inputs == x.width &&
+              int64_t{heads} * matrices[0]->outputs < (1 << 28),
+          "each head needs a matrix, all of one shape and format");
+  const Buffer in = own(x), sorted = claim(x.width / heads, x.per_output, heads);
+  const auto bounds = std::make_shared<std::vector<int>>(heads + 1);
+  ops_.push_back([=](const Batch& batch) {
+    for (int head = 0; head <= heads; ++head) (*bounds)[head] = head * in.rows(batch);
+  });
+  record_rowwise(in, [=, out = sorted.view()](const Batch&, int row) {
+    for (int head = 0; head < heads; ++head) {
+      std::copy_n(in.row(row) + head * out.width, out.width, out.row((*bounds)[head] + row));
+    }
+  });
+  const Buffer products = multiply(sorted, matrices, bounds, {});
+  const Buffer result = buffer(heads * products.width, x.per_output);
+  record_rowwise(result, [=, from = products.view(), out = result.view()](const Batch&, int row) {
+    for (int head = 0; head < heads; ++head) {
+      std::copy_n(from.row((*bounds)[head] + row), from.width, out.row(row) + head * from.width);
+    }
+  });
+  return result;
 }
 
 }  // namespace headrace

@@ -1,7 +1,9 @@
 """What a layer keeps of a sequence. Layers with equal specs share a block table and a pool."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, Literal, NamedTuple
+
+CacheKind = Literal["paged", "latent", "recurrent"]
 
 
 @dataclass(frozen=True)
@@ -12,12 +14,37 @@ class CacheSpec:
     head_dim: int
     # The newest tokens that a query sees, itself included; 0 is all.
     window: int = 0
-    # Whether its newest tokens can be dropped again, as rejected drafts must be.
-    can_rewind: bool = True
+    # A latent is a key that is its own value, and so is stored once.
+    kind: CacheKind = "paged"
 
     def on_one_of(self, ranks: int) -> "CacheSpec":
         """With fewer heads than ranks, each head is on several."""
         return replace(self, heads=max(1, self.heads // ranks))
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """A block has a recurrent state from before its first token, and what its tokens add to that.
+
+    So a sequence needs only its newest block, and any of that block's tokens can be computed anew.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    # Of the convolution before it.
+    taps: int
+    # A token needs the block of the one before it.
+    window: ClassVar[int] = 2
+    kind: ClassVar[CacheKind] = "recurrent"
+
+    def on_one_of(self, ranks: int) -> "StateSpec":
+        key_heads, value_heads = self.key_heads // ranks, self.value_heads // ranks
+        return replace(self, key_heads=key_heads, value_heads=value_heads)
+
+
+LayerCache = CacheSpec | StateSpec
 
 
 class Pool(NamedTuple):
@@ -25,3 +52,14 @@ class Pool(NamedTuple):
 
     group: int
     blocks: int
+
+
+class CacheGroupInfo(NamedTuple):
+    """What a user is told of a cache group."""
+
+    kind: CacheKind
+    layers: int
+    window: int
+    blocks: int
+    # In all its layers, on one rank.
+    block_bytes: int

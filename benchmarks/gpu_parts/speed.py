@@ -96,7 +96,7 @@ class Bench:
     @property
     def _token_bytes(self) -> int:
         """In one layer's cache."""
-        return self._backend.block_bytes(self._attention.cache) // BLOCK_TOKENS
+        return self._backend.block_bytes(self._decoder.shape.caches[0]) // BLOCK_TOKENS
 
     def _run(self, model: TunedModel, streams: int, prompt: int, new: int) -> tuple[float, float]:
         """The seconds taken, and the fewest in which the GPU could have run the same steps."""

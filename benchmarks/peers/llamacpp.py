@@ -46,7 +46,8 @@ class Peer:
             bytes(file), llama.llama_model_default_params()
         )
         self.weight_bytes = llama.llama_model_size(self._model)
-        self._vocab_size = json.loads((folder / "config.json").read_text())["vocab_size"]
+        config = json.loads((folder / "config.json").read_text())
+        self._vocab_size = config.get("text_config", config)["vocab_size"]
         self._threads, self._flash, self._unified = threads, flash, unified
         self._batch = llama.llama_batch_init(_STEP_TOKENS, 0, 1)
         self._contexts: dict[tuple[int, int], Any] = {}

@@ -14,11 +14,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from headrace.cache_spec import CacheSpec, Pool
+from headrace.cache_spec import CacheSpec, Pool, StateSpec
 from headrace.ops.batch import Batch, Span
 from headrace.ops.cuda.backend import CudaBackend
 from headrace.ops.cuda.device import HostDouble
-from headrace.ops.interface import Routing
+from headrace.ops.cuda.operands import Linear
+from headrace.ops.interface import DeltaWeights, Routing
 from headrace.ops.sampling import Draw
 from tests.support.reference import Unchecked
 
@@ -47,18 +48,37 @@ def launch_everything(backend, heads, kv_heads, head_dim, llama):
         )
         ops.add_norm(ops.add_norm(None, x, norm(width)), x, norm(width))
         if llama:
-            ops.norm_heads(qkv, norm(head_dim), norm(head_dim), cache)
+            ops.norm_heads(qkv, [(heads, norm(head_dim)), (kv_heads, norm(head_dim))])
         ops.rotate_and_store(qkv, rotation, cache)
         ops.activate(x, "gelu_tanh", gated=llama)
         ops.activate(x, "silu", gated=llama)
         for count in (1, 8) if llama and head_dim == 128 else ():  # many rows each, and few
             up, down = x.new_empty(count, 128, width), x.new_empty(count, width, 64)
-            ops.mix_experts(x, x[:, :count], up, down, Routing(1, True), "silu")
-        return ops.attention(qkv, rotation, cache, 1.0)
+            ops.mix_experts(
+                x, x[:, :count], Linear(up, None), Linear(down, None), Routing(1, True), "silu"
+            )
+        if head_dim == 512:
+            other_blocks(backend, ops, x)
+        sinks = torch.ones(heads) if head_dim in (64, 512) and llama else None
+        return ops.attention(qkv, rotation, cache, 1.0, sinks)
 
     spans = [Span(0, 9000, 1), Span(1, 9000, 25)]
     backend.compile(forward, 26, 26)(Batch([0] * 26, spans, np.zeros((1, 2, 600), np.int32), []))
     backend.sample(torch.ones(1, 128256 if llama else 50257), [Draw()])
+
+
+def other_blocks(backend, ops, x):
+    """In the sizes of Qwen3.5 and of DeepSeek."""
+    for kind in ("sigmoid", "clamped_silu"):
+        ops.activate(x, kind, gated=True)
+    norm = backend.pack_norm(torch.ones(128), None, 1, False)
+    weights = DeltaWeights(torch.ones(512 * 4), torch.ones(2), torch.ones(2), norm)
+    states = backend.kv_cache(StateSpec(1, 2, 128, 128, 4), Pool(0, 1))
+    ops.gated_delta(x.new_empty(len(x), 768), x.new_empty(len(x), 4), weights, states)
+    latents = backend.kv_cache(CacheSpec(1, 576, kind="latent"), Pool(0, 1))
+    rows, rotation = x.new_empty(len(x), 17 * 576), ops.rotation([1.0] * 32)
+    ops.rotate_and_store(rows, rotation, latents)
+    ops.attention(rows, rotation, latents, 1.0)
 
 
 def describe(kernel):

@@ -16,6 +16,8 @@ pytestmark = pytest.mark.triton_kernels
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 KERNELS = {"_norm", "_activate", "_rotate_and_store", "_attention", "_merge", "_sample"}
 KERNELS.add("_grouped_linear")
+# They are launched beside heads of 512, which Gemma 4 has.
+OTHER_BLOCKS = {"_gated_delta", "_latent_attention"}
 
 
 def assert_compiles(cases, folder):
@@ -29,7 +31,8 @@ def assert_compiles(cases, folder):
     with ThreadPoolExecutor() as pool:
         output = "".join(pool.map(compile_each, [cases[0::2], cases[1::2]]))
     compiled = [json.loads(line) for line in output.splitlines()]
-    assert {each["kernel"] for each in compiled} == KERNELS
+    others = OTHER_BLOCKS if any(case[4] == 512 for case in cases) else set()
+    assert {each["kernel"] for each in compiled} == KERNELS | others
     assert {tuple(each["case"]) for each in compiled if each["rows"]} == set(cases)
     for each in compiled:
         architecture, dtype, _, _, head_dim, _ = each["case"]
@@ -59,7 +62,7 @@ def test_every_configuration_compiles(tmp_path, architecture, dtype):
     # Each padded head size, whole and in part; then each tile that many query heads widen.
     sizes = itertools.product([16, 32, 64, 80, 128, 256], [True, False])
     models = [(8, 2, size, rotates) for size, rotates in sizes]
-    models += [(sharers, 1, 128, True) for sharers in (32, 48, 71)]
+    models += [(8, 1, 512, True)] + [(sharers, 1, 128, True) for sharers in (32, 48, 71)]
     if dtype == "float32":
         del models[-2:]  # only a few models have so many, and they are too large for float32
     assert_compiles([(architecture, dtype, *model) for model in models], tmp_path)
@@ -67,4 +70,4 @@ def test_every_configuration_compiles(tmp_path, architecture, dtype):
 
 @pytest.mark.slow
 def test_tiles_shrink_for_a_card_with_less_shared_memory(tmp_path):
-    assert_compiles([(89, "bfloat16", 8, 2, size, True) for size in (128, 256)], tmp_path)
+    assert_compiles([(89, "bfloat16", 8, 2, size, True) for size in (128, 256, 512)], tmp_path)

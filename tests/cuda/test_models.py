@@ -22,6 +22,7 @@ FAMILIES = {
     "internlm2": lambda folder: tiny_llama(folder, head_dim=12),
     "on transformers' modules": checkpoints.tiny_cohere2,
     **{each.__name__: each for each in checkpoints.MIXTURES + checkpoints.LLAMA_VARIANTS},
+    **{each.__name__: each for each in checkpoints.OTHER_BLOCKS},
 }
 
 

@@ -40,7 +40,13 @@ class NoHostTensors(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(
-    "write", [checkpoints.tiny_gemma3, checkpoints.tiny_gpt2, checkpoints.tiny_qwen2_moe]
+    "write",
+    [
+        checkpoints.tiny_gemma3,
+        checkpoints.tiny_gpt2,
+        checkpoints.tiny_qwen2_moe,
+        *checkpoints.OTHER_BLOCKS[2:],
+    ],
 )
 @pytest.mark.usefixtures("on_kernels")
 def test_a_step_never_reads_the_device(tmp_path, monkeypatch, write):

@@ -5,7 +5,16 @@ import torch
 
 from benchmarks import rolling
 from headrace import LLM, InvalidOptionError, InvalidRequestError, SamplingParams
-from tests.support.checkpoints import oracle, tiny_gemma3, tiny_gpt2, tiny_llama, tiny_mistral
+from tests.support.checkpoints import (
+    oracle,
+    tiny_deepseek,
+    tiny_gemma3,
+    tiny_gemma4,
+    tiny_gpt2,
+    tiny_gpt_oss,
+    tiny_llama,
+    tiny_mistral,
+)
 from tests.support.engines import assert_idle, chosen, random_prompt, stats
 
 ROLL = SamplingParams(max_tokens=150, logprobs=0, prompt_logprobs=0, context_overflow="roll")
@@ -35,9 +44,10 @@ def test_a_windowed_model_takes_a_prompt_larger_than_its_cache(tmp_path):
     assert stats(small).kv_blocks_capacity == 4
 
 
-def test_rolling_keeps_the_sinks_and_the_newest_tokens(tmp_path):
+@pytest.mark.parametrize("write", [tiny_llama, tiny_deepseek])
+def test_rolling_keeps_the_sinks_and_the_newest_tokens(tmp_path, write):
     """With one layer, keys do not depend on context, so a rolled cache equals a shortened text."""
-    folder, prompt = tiny_llama(tmp_path, num_hidden_layers=1), random_prompt(700)
+    folder, prompt = write(tmp_path, num_hidden_layers=1), random_prompt(700)
     [result] = LLM(folder, dtype="float32", max_model_len=50).generate([prompt], ROLL)
     tokens = prompt + result.token_ids
     contexts = [tokens[:4] + tokens[end - 46 : end] for end in range(50, len(tokens))]
@@ -49,7 +59,9 @@ def test_rolling_keeps_the_sinks_and_the_newest_tokens(tmp_path):
     assert result.finish_reason == "length"
 
 
-@pytest.mark.parametrize("write", [tiny_llama, tiny_mistral, tiny_gemma3])
+@pytest.mark.parametrize(
+    "write", [tiny_llama, tiny_mistral, tiny_gemma3, tiny_gemma4, tiny_gpt_oss, tiny_deepseek]
+)
 def test_rolled_output_depends_on_no_chunk_size_or_neighbour(write, tmp_path):
     folder, prompts = write(tmp_path), [random_prompt(length) for length in (300, 20, 70)]
     alone = [LLM(folder, max_model_len=64).generate([prompt], ROLL)[0] for prompt in prompts]

@@ -6,7 +6,14 @@ import pytest
 
 from headrace import LLM, SamplingParams
 from headrace.ops.cpu.backend import instruction_sets
-from tests.support.checkpoints import LLAMA_VARIANTS, MIXTURES, SMOLLM, tiny_gpt2, tiny_llama
+from tests.support.checkpoints import (
+    LLAMA_VARIANTS,
+    MIXTURES,
+    OTHER_BLOCKS,
+    SMOLLM,
+    tiny_gpt2,
+    tiny_llama,
+)
 from tests.support.engines import assert_idle, random_prompt, stats
 from tests.support.processor import needs_bfloat16
 
@@ -22,7 +29,10 @@ PARAMS = SamplingParams(
     ignore_eos=True,
 )
 OTHERS = [random_prompt(length) for length in (1, 9, 30, 64, 41, 3, 17)]
-WRITERS = {each.__name__[5:]: each for each in (tiny_llama, tiny_gpt2, *MIXTURES, *LLAMA_VARIANTS)}
+WRITERS = {
+    each.__name__[5:]: each
+    for each in (tiny_llama, tiny_gpt2, *MIXTURES, *LLAMA_VARIANTS, *OTHER_BLOCKS)
+}
 CASES = [
     (model, isa, quantization, "auto")
     for model, quantization in itertools.product(("llama", "gpt2"), ("none", "int8", "int4"))
@@ -74,7 +84,7 @@ def test_on_any_number_of_threads(engine, alone, threads):
 
 def test_after_a_prefix_hit(engine, alone):
     llm = engine()
-    llm.generate([PROMPT[:50] + OTHERS[2]], SamplingParams(max_tokens=1))
+    llm.generate([PROMPT[:50] + OTHERS[1]], SamplingParams(max_tokens=1))
     assert llm.generate([PROMPT], PARAMS) == [alone]
     assert stats(llm).prefix_cache_hit_tokens == 48
 

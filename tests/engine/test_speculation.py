@@ -1,7 +1,6 @@
 """Drafts change how many steps a request takes, and nothing else."""
 
 from array import array
-from dataclasses import replace
 
 import pytest
 import torch
@@ -9,16 +8,19 @@ import torch
 from headrace import LLM, InvalidOptionError, SamplingParams
 from headrace.engine.speculation.drafter import Guess
 from headrace.engine.speculation.ngram import NgramDrafter
-from headrace.models.blocks import Attention
 from headrace.scheduling.costs import StepCosts
 from headrace.scheduling.sequence import Sequence
 from tests.support.checkpoints import (
     SMOLLM,
     edit_tensors,
+    tiny_deepseek,
     tiny_gemma3,
+    tiny_gemma4,
     tiny_gpt2,
+    tiny_gpt_oss,
     tiny_llama,
     tiny_mistral,
+    tiny_qwen3_5,
 )
 from tests.support.engines import assert_idle, random_prompt, stats
 
@@ -55,8 +57,25 @@ def slightly_changed(tensors):
         (lambda folder: tiny_gpt2(folder, n_positions=128), {}),
         (tiny_mistral, {"max_model_len": 200, "max_num_batched_tokens": 9}),
         (tiny_gemma3, {"max_model_len": 200}),
+        (
+            tiny_qwen3_5,
+            {"max_model_len": 128, "kv_cache_tokens": 176, "max_num_batched_tokens": 19},
+        ),
+        (tiny_gemma4, {"max_model_len": 200}),
+        (tiny_gpt_oss, {"max_model_len": 200}),
+        (tiny_deepseek, {"max_model_len": 200}),
     ],
-    ids=["preempted", "int4", "learned positions", "window", "two groups"],
+    ids=[
+        "preempted",
+        "int4",
+        "learned positions",
+        "window",
+        "two groups",
+        "states",
+        "shared caches",
+        "sinks",
+        "latents",
+    ],
 )
 def test_output_is_the_same_to_the_bit(tmp_path, write, options, drafter):
     folder = write(tmp_path / "target")
@@ -73,7 +92,7 @@ def test_output_is_the_same_to_the_bit(tmp_path, write, options, drafter):
     assert_idle(llm)
 
 
-@pytest.mark.parametrize("write", [tiny_llama, tiny_mistral, tiny_gemma3])
+@pytest.mark.parametrize("write", [tiny_llama, tiny_mistral, tiny_gemma3, tiny_qwen3_5])
 def test_a_model_that_drafts_for_itself_is_always_right(tmp_path, write):
     llm = LLM(write(tmp_path), speculative=tmp_path, max_num_batched_tokens=24)
     params = [SamplingParams(max_tokens=150, temperature=each, seed=1) for each in (0, 1)]
@@ -143,10 +162,3 @@ def test_a_draft_model_with_another_vocabulary_is_refused(scripted):
 def test_lookup_takes_the_latest_of_the_longest_matches(tokens, expected):
     sequence = Sequence(array("i", tokens[:-1]))
     assert NgramDrafter().guess({sequence: tokens[-1:]}).get(sequence) == expected
-
-
-def test_a_block_whose_cache_cannot_rewind_rules_drafts_out(tiny, monkeypatch):
-    paged = Attention.cache.fget
-    monkeypatch.setattr(Attention, "cache", property(lambda a: replace(paged(a), can_rewind=False)))
-    with pytest.raises(InvalidOptionError, match="a cache that can drop drafts"):
-        LLM(tiny, speculative="ngram")

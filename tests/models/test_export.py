@@ -20,6 +20,7 @@ from scripts.server import HEADRACE
 from tests.support.checkpoints import (
     LLAMA_VARIANTS,
     MIXTURES,
+    OTHER_BLOCKS,
     edit_json,
     tiny_cohere2,
     tiny_gemma3,
@@ -46,7 +47,8 @@ def exported(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "write", [tiny_llama, tiny_gpt2, tiny_gemma3, tiny_cohere2, *MIXTURES, *LLAMA_VARIANTS]
+    "write",
+    [tiny_llama, tiny_gpt2, tiny_gemma3, tiny_cohere2, *MIXTURES, *LLAMA_VARIANTS, *OTHER_BLOCKS],
 )
 def test_an_export_and_an_export_of_that_give_the_sources_bits(write, tmp_path):
     source = write(tmp_path / "source")

@@ -63,8 +63,7 @@ def test_what_would_depend_on_the_batch_is_refused(tmp_path):
         ("mamba", "state-space|linear_attention"),
         ("jamba", "state-space|linear_attention"),
         ("gemma2", "soft cap"),
-        ("gpt_oss", "attention sinks"),
-        ("deepseek_v3", "latent attention"),
+        ("deepseek_v2", "latent attention"),
         ("llama4_text", "chunked_attention"),
         ("bloom", "does not use transformers' attention interface"),
         ("bert", "is not causal|neither causal"),
@@ -76,6 +75,12 @@ def test_what_cannot_run_right_is_refused_by_name_from_its_configuration(
 ):
     transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
     with pytest.raises(ModelError, match=f"'{model_type}'.*({problem})"):
+        LLM(tmp_path)
+
+
+def test_a_variant_that_is_not_tuned_and_has_sinks_is_refused(tmp_path):
+    transformers.AutoConfig.for_model("gpt_oss", swiglu_limit=5.0).save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match="attention sinks"):
         LLM(tmp_path)
 
 

@@ -23,14 +23,18 @@ from tests.support.checkpoints import (
     GRANITE,
     LLAMA_VARIANTS,
     MIXTURES,
+    OTHER_BLOCKS,
     PIECES,
     SMOLLM,
     oracle,
     sentencepiece_tokenizer,
     tiny_cohere2,
+    tiny_deepseek,
     tiny_gemma3,
+    tiny_gemma4,
     tiny_gpt2,
     tiny_llama,
+    tiny_qwen3_5,
 )
 from tests.support.engines import divergence, ragged_logits, random_prompt
 from tests.support.reference import dequantized
@@ -45,7 +49,9 @@ def size(folder):
     return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
 
 
-@pytest.mark.parametrize("write", [tiny_llama, tiny_gpt2, tiny_gemma3, *MIXTURES, *LLAMA_VARIANTS])
+@pytest.mark.parametrize(
+    "write", [tiny_llama, tiny_gpt2, tiny_gemma3, *MIXTURES, *LLAMA_VARIANTS, *OTHER_BLOCKS]
+)
 def test_an_export_keeps_the_quantization_to_the_bit(write, tmp_path):
     source = write(tmp_path / "source")
     errors = []
@@ -82,20 +88,23 @@ def test_fitting_moves_the_error_to_where_the_inputs_are_not():
     assert fitted(weight, sample[:0], quantize).codes.equal(quantize(weight, INT4).codes)
 
 
-@pytest.mark.parametrize("write", [tiny_gemma3, tiny_gpt2, MIXTURES[1]])
+@pytest.mark.parametrize(
+    "write", [tiny_gemma3, tiny_gpt2, MIXTURES[1], tiny_qwen3_5, tiny_gemma4, tiny_deepseek]
+)
 def test_calibration_records_what_transformers_multiplies(write, tmp_path):
     folder, texts, backend = write(tmp_path), [random_prompt(60), random_prompt(9)], CpuBackend(1)
     decoder, model, seen = read_decoder(folder), oracle(folder), []
     reader = WeightReader(
         Checkpoint([folder / "model.safetensors"], decoder.weight_map), "none", backend, Shard()
     )
-    [name] = decoder.layers[-1].weights["attention_out"].modules
+    out = "delta_out" if write is tiny_qwen3_5 else "attention_out"
+    [name] = decoder.layers[-1].weights[out].modules
     [module] = (each for n, each in model.named_modules() if n.endswith(name))
     module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
     for text in texts:
         model(torch.tensor([text]))
     *_, last = record_inputs(decoder, reader, backend, texts)
-    torch.testing.assert_close(last["attention_out"](0), torch.cat(seen), atol=1e-3, rtol=0)
+    torch.testing.assert_close(last[out](0), torch.cat(seen), atol=1e-3, rtol=0)
     if "experts_in" in last:
         block, up = decoder.layers[-1].mlp, model.model.layers[-1].mlp.experts.gate_up_proj
         routed = [last["experts_in"](expert) for expert in range(block.count)]

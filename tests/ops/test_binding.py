@@ -148,6 +148,17 @@ def test_ops_in_any_order_on_any_buffers(processor):
     caches = [
         processor.kv_cache("int16", 0, 1, *shape) for shape in [(1, 4), (2, 1), (1, 11), (2, 2)]
     ]
+    caches += [processor.kv_cache(f"latent_float{bits}", 0, 1, 1, 4) for bits in (16, 32)]
+    states = [native.StateCache(0, 1, 1, 2, 2, 2, 1), native.StateCache(0, 1, 1, 2, 1, 1, 2)]
+    runs = [
+        [],
+        *([(first, 2, step)] for first in (-1, 0, 1, 4, 2**31 - 1) for step in (0, 1, 2**30)),
+    ]
+    routings = [
+        native.Routing(top_k, True, sigmoid, groups, 1, 1.0, [0.5] * count, [])
+        for top_k in (-1, 1, 2, 5)
+        for sigmoid, groups, count in [(False, 1, 0), (True, 2, 4), (True, 0, 0), (False, 1, 3)]
+    ]
     ups = [[matrix(processor, 8, 4)] * count for count in (0, 1, 4, 4)] + [matrices[:4]]
     downs = [[matrix(processor, 12, 4)] * count for count in (1, 4, 4)] + [[None] * 4]
     slots = native.adapter_slots(1, [(4, 4), (12, 4), (8, 12)])
@@ -168,21 +179,35 @@ def test_ops_in_any_order_on_any_buffers(processor):
             "add_norm": [[None, *rows], rows, norms],
             "activate": [rows, [*native.Activation, 2], [False, True]],
             "select_outputs": [rows],
-            "add_gated": [rows, rows, rows],
+            "add_gated": [rows, rows, rows, REALS],
+            "linear_by_head": [rows, ups + downs],
+            "soft_cap": [rows, REALS],
+            "gather": [[[], rows[:1], rows[2:3], rows[2:6], rows[2:12:2]], runs],
+            "attend_outputs": [rows[:8], rows[:8], caches, REALS],
+            "gated_delta": [
+                rows[6:10:2],
+                rows[4:6],
+                [[0.5] * 8] * 5 + [[]],
+                *[[[0.5] * 2] * 5 + [[]]] * 2,
+                norms[:1],
+                states,
+            ],
             "mix_experts": [
                 rows[:10],
                 rows[:6],
                 ups,
                 downs,
-                [-1, 1, 2, 5],
-                [False, True],
+                routings,
                 [*native.Activation],
             ],
             "pause": [rows, EDGES],
-            "norm_heads": [rows, norms[:4], norms[:4], caches],
+            "norm_heads": [
+                rows,
+                [[(count, norm)] * 2 for count in (-1, 1, 2**30) for norm in norms],
+            ],
             "rotation": [[[], [1.0], REALS[-2:]], REALS, [None, 0, -1, 2**31 - 1]],
             "rotate_and_store": [rows, [None, *rows[:8]], caches],
-            "attention": [rows, [None, *rows[:8]], caches, REALS],
+            "attention": [rows, [None, *rows[:8]], caches, REALS, [[], [1.0], [1.0] * 2]],
         }
         for name in rng.choices([*choices], k=1200):
             try:

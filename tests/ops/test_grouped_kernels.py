@@ -8,7 +8,7 @@ import torch
 
 from headrace.ops.cpu.backend import CpuBackend
 from headrace.ops.cpu.native import native
-from headrace.ops.grouped import FLOAT8, INTEGERS, UNEVEN4, Grouped, GroupedRows, Scheme
+from headrace.ops.grouped import FLOAT4, FLOAT8, INTEGERS, UNEVEN4, Grouped, GroupedRows, Scheme
 from tests.support.kernels import rows_of, run
 
 SCHEMES = [
@@ -22,6 +22,7 @@ SCHEMES = [
     Scheme(INTEGERS[8], "float32"),
     Scheme(INTEGERS[8], "float16", "zeros"),
     Scheme(UNEVEN4, "float16"),
+    Scheme(FLOAT4, "exponent"),
     Scheme(FLOAT8, "bfloat16"),
 ]
 every_scheme = pytest.mark.parametrize(
@@ -34,6 +35,8 @@ def random_weight(scheme, outputs, inputs, block, shuffled=False, code=None):
     blocks = np.arange(inputs) // block
 
     def numbers(values):
+        if scheme.type == "exponent":
+            return (126 + np.frexp(values)[1]).astype(np.uint8)
         tensor = torch.tensor(values).to(getattr(torch, scheme.type))
         return (tensor.view(torch.uint16) if scheme.type == "bfloat16" else tensor).numpy()
 

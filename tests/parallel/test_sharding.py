@@ -51,11 +51,11 @@ def sharded_logits(folder, size, backend=lambda: CpuBackend(1), quantization="no
     decoder, files = read_decoder(source.folder, size), source.weights()
     windows, slots = [each.window for each in decoder.shape.caches], [None] * size
     barrier = threading.Barrier(size, timeout=60)
-    tables = np.tile(np.arange(3, dtype=np.int32), (len(windows), 1, 1))
+    tables = np.tile(np.arange(4, dtype=np.int32), (len(windows), 1, 1))
     batch = Batch(ids, [Span(0, 0, 40, tuple(map(Retention, windows)))], tables, [*range(40)])
     forwards = []
     for rank in range(size):
-        own, pools = backend(), [Pool(layer, 3) for layer in range(len(windows))]
+        own, pools = backend(), [Pool(layer, 4) for layer in range(len(windows))]
         shard = Shard(rank, size)
         model = ShardedModel(TunedModel.load(decoder, files, quantization, own, 40, shard))
         forwards.append(model.compile(ThreadGroup(rank, slots, barrier), own, pools, 40, 40))
@@ -77,6 +77,10 @@ def gap(logits, folder):
         (checkpoints.tiny_gemma3, (2,)),
         (checkpoints.tiny_gpt2, (3,)),
         *((write, (2, 6)) for write in checkpoints.MIXTURES + checkpoints.LLAMA_VARIANTS),
+        *(
+            (write, (2,) if write in checkpoints.HYBRIDS else (2, 6))
+            for write in checkpoints.OTHER_BLOCKS
+        ),
     ],
 )
 def test_shards_give_transformers_logits(tmp_path, write, sizes):

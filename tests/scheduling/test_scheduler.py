@@ -37,10 +37,14 @@ def test_no_block_is_lost_or_wrongly_shared_and_every_request_ends_once(ahead):
         st.integers(1, 6),
         st.sampled_from([1, 3, 16, 17, 64, 500]),
         st.booleans(),
+        st.sampled_from([0, 0, 0, 2, 3, 9]),
         st.lists(ACTIONS, min_size=5, max_size=30),
     )
-    def run(blocks, windows, length, seqs, budget, caching, actions):
-        rig, cancelled = Rig(blocks, seqs, budget, caching, windows, length, ahead=ahead), set()
+    def run(blocks, windows, length, seqs, budget, caching, states, actions):
+        rig, cancelled = (
+            Rig(blocks, seqs, budget, caching, windows, length, ahead=ahead, states=states),
+            set(),
+        )
         limits = rig.input_processor.limits
         for action, *values in actions:
             if action == "add":
@@ -48,7 +52,7 @@ def test_no_block_is_lost_or_wrongly_shared_and_every_request_ends_once(ahead):
                 # Families differ in the first token only, which only a chained hash tells apart.
                 prompt = [family, *(at % VOCAB for at in range(tokens - 1))]
                 fields = {"n": n, "prompt_logprobs": 0 if scores else None}
-                if rolls and not limits.why_no_room_to_roll():
+                if rolls and not states and not limits.why_no_room_to_roll():
                     rig.add(prompt, max_tokens, context_overflow="roll", **fields)
                 else:
                     rig.add(prompt[: limits.sequence_tokens - 1], max_tokens, **fields)
@@ -68,6 +72,8 @@ def test_no_block_is_lost_or_wrongly_shared_and_every_request_ends_once(ahead):
         seen["preemptions"] += bool(rig.scheduler.preemptions)
         seen["hits"] += bool(rig.scheduler.prefix_hit_tokens)
         seen["hits behind a window"] += bool(rig.scheduler.prefix_hit_tokens and any(windows))
+        seen["hits on a state"] += bool(rig.scheduler.prefix_hit_tokens and states)
+        seen["a state preempted"] += bool(rig.scheduler.preemptions and states)
         seen["rolled"] += bool(rig.rolled)
         seen["rolled beside a preemption"] += bool(rig.rolled and rig.scheduler.preemptions)
         seen["cancels"] += any(isinstance(event, Abort) for event in rig.events)

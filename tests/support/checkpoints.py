@@ -25,6 +25,9 @@ def save_random(model, folder, dtype):
     for parameter in model.parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         parameter.data = 0.15 * noise if parameter.ndim > 1 else parameter.data + 0.2 * noise
+    for name, buffer in model.named_buffers():
+        if name in model.state_dict():
+            buffer += 0.2 * torch.randn(buffer.shape, generator=generator)
     model.to(dtype).save_pretrained(folder)
     return folder
 
@@ -110,6 +113,90 @@ def tiny_smollm3(folder, **config):
     return tiny_model(folder, "smollm3", **{"no_rope_layers": [1, 0], "bos_token_id": 0} | config)
 
 
+_DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 32,
+}
+
+
+def _remembering(folder):
+    """As transformers starts them, most heads forget a token at once, and no lost state shows."""
+
+    def slowed(tensors):
+        for name in [name for name in tensors if name.endswith("A_log")]:
+            tensors[name].copy_(torch.linspace(-6, 0, len(tensors[name])))
+
+    return edit_tensors(folder, slowed)
+
+
+def tiny_qwen3_5(folder, **config):
+    return _remembering(tiny_model(folder, "qwen3_5_text", **_DELTA | config))
+
+
+def tiny_qwen3_5_moe(folder, **config):
+    shared = {"shared_expert_intermediate_size": 36}
+    return _remembering(tiny_model(folder, "qwen3_5_moe_text", **_DELTA | MOE | shared | config))
+
+
+def tiny_qwen3_next(folder, **config):
+    mlps = {"shared_expert_intermediate_size": 36, "mlp_only_layers": [1]}
+    return _remembering(tiny_model(folder, "qwen3_next", **_DELTA | MOE | mlps | config))
+
+
+def _tiny_gemma4(folder, **config):
+    settings = {"sliding_window": 21, "global_head_dim": 32, "final_logit_softcapping": 4.0}
+    settings["layer_types"] = ["sliding_attention", "full_attention"] * (
+        config["num_hidden_layers"] // 2
+    )
+    folder = tiny_model(folder, config.pop("model_type", "gemma4_text"), **settings | config)
+    # Its scores have no scale, and the published norms make up for that.
+    return edit_tensors(
+        folder, lambda all: {n: t / 3 if "k_norm" in n else t for n, t in all.items()}
+    )
+
+
+def tiny_gemma4(folder, **config):
+    """As the small ones are: with per-layer embeddings, and two layers that share caches."""
+    inputs = {
+        "vocab_size_per_layer_input": config.get("vocab_size", TINY_VOCAB),
+        "hidden_size_per_layer_input": 12,
+    }
+    sharing = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    return _tiny_gemma4(folder, **inputs | sharing | config)
+
+
+def tiny_gemma4_moe(folder, **config):
+    """Its global layer has one KV head, whose keys serve as values."""
+    keys = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "num_hidden_layers": 2}
+    experts = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2}
+    experts |= {"moe_intermediate_size": 20, "hidden_size_per_layer_input": 0}
+    return _tiny_gemma4(folder, **keys | experts | config)
+
+
+def tiny_gpt_oss(folder, **config):
+    rope = {"rope_type": "yarn", "factor": 4.0, "truncate": False, "rope_theta": 1e4}
+    settings = {"num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 21}
+    settings["rope_parameters"] = rope | {"original_max_position_embeddings": 128}
+    return tiny_model(folder, "gpt_oss", **settings | config)
+
+
+def tiny_deepseek(folder, **config):
+    rope = {"rope_type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+    rope |= {"rope_theta": 1e4, "original_max_position_embeddings": 128}
+    latent = {"q_lora_rank": 28, "kv_lora_rank": 36, "qk_rope_head_dim": 8, "head_dim": 8}
+    latent |= {"qk_nope_head_dim": 12, "v_head_dim": 32, "num_key_value_heads": 6}
+    experts = {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+    experts |= {"moe_intermediate_size": 20, "first_k_dense_replace": 1, "rope_parameters": rope}
+    return tiny_model(folder, "deepseek_v3", **latent | experts | config)
+
+
+# Each has blocks or a cache that a Llama lacks.
+HYBRIDS = [tiny_qwen3_5, tiny_qwen3_5_moe, tiny_qwen3_next]
+OTHER_BLOCKS = [*HYBRIDS, tiny_gemma4, tiny_gemma4_moe, tiny_gpt_oss, tiny_deepseek]
 MIXTURES = [tiny_mixtral, tiny_qwen2_moe, tiny_qwen3_moe, tiny_granite_moe]
 LLAMA_VARIANTS = [tiny_granite, tiny_phi4, tiny_smollm3]
 

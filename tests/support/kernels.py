@@ -75,6 +75,13 @@ def attend(backend, cache, batch, qkv, frequencies, only_store=False):
     return run(backend, batch, qkv, op)
 
 
+def writer_for(backend):
+    """The interpreter is slow, so torch writes a history."""
+    writer = copy(backend)
+    writer.kernels = Unchecked("fallback")
+    return writer
+
+
 def assert_attention_matches(target, rng, head_dim, history, batch, pairs, sharers=None):
     """In a cache whose other slots are NaN. `pairs` of each head rotate."""
     kv_heads, sharers = rng.randint(1, 2), sharers or rng.choice([1, 2, 3, 4, 7])
@@ -83,10 +90,8 @@ def assert_attention_matches(target, rng, head_dim, history, batch, pairs, share
     blocks, results = batch.block_tables.size, []
     nans = torch.full((blocks * BLOCK_TOKENS, 3 * kv_heads * head_dim), torch.nan)
     for backend in (target.backend, ReferenceBackend()):
-        cache, writer = backend.kv_cache(CacheSpec(kv_heads, head_dim), Pool(0, blocks)), backend
-        if backend.queues_work:  # the interpreter is slow, so torch writes the history
-            writer = copy(backend)
-            writer.kernels = Unchecked("fallback")
+        cache = backend.kv_cache(CacheSpec(kv_heads, head_dim), Pool(0, blocks))
+        writer = writer_for(backend)
         attend(writer, cache, rows_of(len(nans)), nans, None, only_store=True)
         for earlier, qkv in zip(history, rows, strict=False):
             attend(writer, cache, earlier, qkv, frequencies, only_store=True)

@@ -4,16 +4,18 @@ Each gives it a `target`; `formatted`, which is that with each weight format;
 `cached`, which is that with each type of KV cache; and a `sampler`.
 """
 
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
+import numpy as np
 import pytest
 import torch
 
-from headrace.cache_spec import CacheSpec, Pool
+from headrace.cache_spec import CacheSpec, Pool, StateSpec
 from headrace.ops.batch import Batch, Span
 from headrace.ops.cpu.arithmetic import INSTRUCTION_SETS
-from headrace.ops.interface import Routing
+from headrace.ops.interface import Activation, DeltaWeights, Routing
 from headrace.ops.quantized import FORMATS
 from headrace.ops.sampling import Draw, Edits
 from headrace.scheduling.cache_layout import blocks_spanned
@@ -29,6 +31,7 @@ from tests.support.kernels import (
     run,
     seeded,
     shuffled_tables,
+    writer_for,
 )
 from tests.support.reference import ReferenceBackend, hadamard
 
@@ -220,14 +223,14 @@ def test_head_norms(target, head_dim):
 
     def op(backend, ops, qkv):
         queries, keys = (backend.pack_norm(weight, None, 1e-3, False) for weight in weights)
-        ops.norm_heads(qkv, queries, keys, backend.kv_cache(CacheSpec(2, head_dim), Pool(0, 99)))
+        ops.norm_heads(qkv, [(6, queries), (2, keys)])
         return qkv
 
     x = target.random(len(batch.token_ids), 10 * head_dim) * 4
     assert_matches(target.backend, batch, x, op, target.tolerance)
 
 
-@pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("kind", get_args(Activation))
 @pytest.mark.parametrize("gated", [False, True])
 def test_activation(target, kind, gated):
     for seed in target.seeds(8):
@@ -292,6 +295,91 @@ def test_histories_of_several_segments(cached):
     assert_attention_matches(
         cached, rng, 32, *after_history(rng, spans[: 2 if cached.is_slow else 4]), 16, sharers=3
     )
+
+
+@pytest.mark.parametrize("keep", [Retention(), Retention(70, 4)])
+@pytest.mark.parametrize("feature", ["latent", "sink logits", "outputs alone"])
+def test_other_kinds_of_attention(target, keep, feature):
+    rng, depth = seeded(0), 140 if target.is_slow else 1100
+    spans = [
+        Span(0, depth, 1, (keep,)),
+        Span(1, 0, 2, (keep,)),
+        Span(2, 60, 3 if target.is_slow else 30, (keep,)),
+    ]
+    [history], batch = after_history(rng, spans)
+    spec = CacheSpec(1, 44, kind="latent") if feature == "latent" else CacheSpec(2, 44)
+    heads, sinks = 18, 3 * torch.randn(18)
+    width = 44 * (heads + (1 if feature == "latent" else 4))
+    rows, results = [target.random(len(each.token_ids), width) for each in (history, batch)], []
+    batch = replace(batch, outputs=[len(batch.token_ids) - 1, 0, 2, 4])
+    for backend in (target.backend, ReferenceBackend()):
+        cache = backend.kv_cache(spec, Pool(0, batch.block_tables.size))
+
+        def op(backend, ops, qkv, cache=cache, only_store=False):
+            queries, rotation = ops.gather([qkv], (range(44 * heads),)), ops.rotation([1, 0.3, 0.1])
+            ops.rotate_and_store(qkv, rotation, cache)
+            if only_store:
+                return ops.select_outputs(qkv)
+            if feature == "outputs alone":
+                return ops.attend_outputs(ops.select_outputs(queries), rotation, cache, 0.2)
+            logits = backend.pack_vector(sinks) if feature == "sink logits" else None
+            return ops.select_outputs(ops.attention(qkv, rotation, cache, 0.2, logits))
+
+        run(writer_for(backend), history, rows[0], partial(op, only_store=True), selects=False)
+        results.append(run(backend, batch, rows[1], op, selects=False))
+    torch.testing.assert_close(*results, atol=target.tolerance, rtol=target.tolerance)
+
+
+@pytest.mark.parametrize("spec", [StateSpec(1, 2, 20, 40, 4), StateSpec(2, 2, 32, 7, 1)])
+def test_a_state_in_any_chunks_after_dropped_drafts_and_from_a_snapshot(target, spec):
+    seeded(0)
+    heads, keys = spec.value_heads, spec.key_heads * spec.key_dim
+    channels, width = 2 * keys + heads * spec.value_dim, 2 * (keys + heads * spec.value_dim)
+    vectors = [torch.randn(channels * spec.taps), torch.linspace(-4, 1, heads), torch.randn(heads)]
+    norm, x = torch.randn(spec.value_dim), target.random(50, width + 2 * heads)
+
+    def stepper(backend):
+        cache, packed = backend.kv_cache(spec, Pool(0, 4)), map(backend.pack_vector, vectors)
+        weights = DeltaWeights(*packed, backend.pack_norm(norm, None, 1e-2, False))
+
+        def op(_, ops, rows):
+            parts = (range(width),), (range(width, width + 2 * heads),)
+            return ops.gated_delta(*(ops.gather([rows], each) for each in parts), weights, cache)
+
+        def step(start, rows, table):
+            spans = [Span(0, start, len(rows), (Retention(spec.window),))]
+            return run(backend, batch_of(spans, np.array([[table]], np.int32)), rows, op)
+
+        return step
+
+    step, table = stepper(target.backend), [0, 0, 1, 2, 0]
+    whole = stepper(ReferenceBackend())(0, x, [0] * 5)
+    parts = [step(0, x[:16], table), step(16, x[16:17], table)]
+    parts.append(step(17, torch.cat([x[17:30], -x[:5]]), table)[:13])  # drafts open the next block
+    parts += [step(30, x[30:31], table), step(31, x[31:], table)]
+    parts.append(step(32, x[32:], [0, 1, 3, 3, 0]))  # block 1 has the state before token 32
+    result, tolerance = torch.cat(parts), 4 * target.tolerance
+    torch.testing.assert_close(
+        result, torch.cat([whole, whole[32:]]), atol=tolerance, rtol=tolerance
+    )
+    if not target.backend.queues_work:
+        assert result[:50].equal(step(0, x, [3] * 5)) and result[50:].equal(result[32:50])
+
+
+def test_a_matrix_for_each_head_and_a_soft_cap(target):
+    seeded(0)
+    matrices = target.random(3, 40, 11)
+
+    def op(backend, ops, x):
+        y = ops.linear_by_head(
+            ops.gather([x, x], (range(1, 40, 2), range(50, 63))), backend.pack_heads(matrices)
+        )
+        ops.soft_cap(y, 3.0)
+        return y
+
+    x = target.random(7, 40)
+    x[0] *= 256
+    assert assert_matches(target.backend, rows_of(7), x, op, target.tolerance).abs().max() == 3
 
 
 @pytest.mark.parametrize("width", [1, 7, 333, 9001])

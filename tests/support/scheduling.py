@@ -4,6 +4,7 @@ from collections import Counter, namedtuple
 from itertools import islice
 
 from headrace import SamplingParams
+from headrace.cache_spec import StateSpec
 from headrace.engine.core import Engine
 from headrace.engine.defaults import GenerationDefaults
 from headrace.engine.input_processor import InputProcessor
@@ -40,8 +41,10 @@ def chunks_of(plan):
 class FakeRunner:
     """Reads what a chunk would attend to through its block tables, and checks whose it is."""
 
-    def __init__(self, table_width):
-        self.width = table_width
+    def __init__(self, table_width, recurrent):
+        self.width, self.recurrent = table_width, recurrent
+        # By block: its index in a sequence, and the fingerprints from before each token and after.
+        self.states = {}
         self.slots, self.tables, self.arrivals, self.tokens, self.plans = {}, {}, {}, {}, []
         self.latest, self.awaited = [], 0
 
@@ -55,6 +58,8 @@ class FakeRunner:
         writes = [write for chunk in chunks for write in self.writes(chunk)]
         assert len(writes) == len(dict(writes)), "two sequences wrote one slot"
         self.slots.update(writes)
+        moved = [block for chunk in chunks for block in self.move_state(chunk)]
+        assert len(moved) == len(set(moved)), "two sequences wrote one state"
         result = StepResult()
         for chunk in chunks:
             self.check_reads(chunk)
@@ -77,12 +82,35 @@ class FakeRunner:
         token_ids = [token if token >= 0 else self.latest[-1 - token] for token in chunk.token_ids]
         self.awaited += chunk.token_ids[-1] < 0
         assert token_ids == self.tokens[chunk.row][positions.start : positions.stop]
-        for group in range(len(self.arrivals[chunk.row].retentions)):
+        for group in range(len(self.arrivals[chunk.row].retentions) - self.recurrent):
             yield from (self.slot_and_key(group, chunk.row, at) for at in positions)
+
+    def move_state(self, chunk):
+        """As the kernel does, in the last group. Gives the blocks that it wrote."""
+        group, tokens, written = (
+            len(self.arrivals[chunk.row].retentions) - 1,
+            self.tokens[chunk.row],
+            set(),
+        )
+        for at in range(chunk.start, chunk.start + len(chunk.token_ids) * self.recurrent):
+            (_, block, slot), key = self.slot_and_key(group, chunk.row, at)
+            if slot == 0:
+                before = fingerprint([])
+                if at:
+                    index, keys = self.states[self.slot_and_key(group, chunk.row, at - 1)[0][1]]
+                    before = keys[at - index * BLOCK_TOKENS]
+                self.states[block] = at // BLOCK_TOKENS, [before]
+            keys = self.states[block][1]
+            assert keys[slot] == fingerprint(tokens[:at]), "a state is another sequence's"
+            keys[slot + 1 :] = [key]
+            written.add(block)
+        return written
 
     def check_reads(self, chunk):
         end = chunk.start + len(chunk.token_ids)
-        for group, keep in enumerate(self.arrivals[chunk.row].retentions):
+        for group, keep in enumerate(
+            self.arrivals[chunk.row].retentions[: -1 if self.recurrent else None]
+        ):
             first = keep.first_in_window(chunk.start)
             for at in (*range(min(keep.sinks, first)), *range(first, end)):
                 slot, key = self.slot_and_key(group, chunk.row, at)
@@ -106,12 +134,14 @@ class Rig:
         length=999,
         key_cost=0,
         ahead=False,
+        states=0,
     ):
         self.seqs, self.budget = seqs, budget
         groups = tuple(CacheGroup(window, blocks, key_cost) for window in windows)
+        groups += (CacheGroup(StateSpec.window, states, recurrent=True),) * bool(states)
         layout = CacheLayout(groups, length, budget)
         self.scheduler = Scheduler(KvManager(layout), seqs)
-        self.runner = FakeRunner(layout.table_width)
+        self.runner = FakeRunner(layout.table_width, bool(states))
         self.engine = Engine(self.scheduler, self.runner, runs_ahead=ahead)
         self.input_processor = InputProcessor(
             ModelShape(vocab_size=VOCAB, caches=(), key_work=(), token_work=0, lengths=(999, 999)),

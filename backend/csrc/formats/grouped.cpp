@@ -30,6 +30,8 @@ const Layout layouts::codes2 = integers<2>(16), layouts::codes3 = integers<3>(16
              layouts::codes4 = integers<4>(32), layouts::codes5 = integers<5>(32),
              layouts::codes6 = integers<6>(16), layouts::codes8 = integers<8>(32),
              layouts::uneven4 = layout_of(4, 32, [](int code) { return float(kUnevenLevels[code]); }),
+             layouts::float4 =
+                 layout_of(4, 32, [](int code) { return float(kFloat4Levels[code] - kFloat4Zero); }),
              layouts::float8 = layout_of(8, 32, float8_level);
 
 }  // namespace headrace

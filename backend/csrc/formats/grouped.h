@@ -20,6 +20,10 @@ namespace {
 constexpr int8_t kUnevenLevels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                       1,    13,   25,  38,  53,  69,  89,  113};
 
+// Twice what each of MXFP4's codes stands for, plus the zero.
+constexpr int kFloat4Zero = 12;
+constexpr int8_t kFloat4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
 // A unit has its codes' low bits in one plane, and any others in a second. A plane of b bits is b
 // lines, with four bytes for each column. Those hold four consecutive inputs at each shift.
 constexpr int low_bits(int bits) { return bits == 8 ? 8 : bits >= 4 ? 4 : 2; }
@@ -30,7 +34,9 @@ struct PlanePlace {
 
 constexpr PlanePlace plane_place(int bits, int quad) { return {quad * bits / 8, quad * bits % 8}; }
 
-constexpr int float_bytes(Float type) { return type == Float::f32 ? 4 : 2; }
+constexpr int float_bytes(Float type) {
+  return type == Float::f32 ? 4 : type == Float::exponent ? 1 : 2;
+}
 
 // Offsets are in bytes from the stage's start.
 struct Stage {

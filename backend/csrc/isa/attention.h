@@ -52,6 +52,14 @@ HEADRACE_INLINE Sums sums_in(const AttentionTask& task, float* memory) {
   return {memory, memory + count * task.padded_dim, memory + count * (task.padded_dim + kMaxLanes)};
 }
 
+HEADRACE_INLINE Sums empty_sums(const AttentionTask& task, float* memory) {
+  const Sums sums = sums_in(task, memory);
+  std::memset(memory, 0, (sums.peaks - memory) * sizeof(float));
+  // Finite, so that a tile of which a row sees nothing leaves it as it was.
+  for (int r = 0; r < task.tokens * task.group + kMaxLanes; ++r) sums.peaks[r] = -__FLT_MAX__;
+  return sums;
+}
+
 // The queries lie as [line][kQueryRows] lanes for each kQueryRows rows, and then a line of scales.
 HEADRACE_INLINE float* queries_of(const AttentionTask& task, int row) {
   return task.queries + (row - row % kQueryRows) * (task.padded_dim + 1) + row % kQueryRows;
@@ -209,6 +217,11 @@ KeyTile key_tile(const AttentionTask& task, int first_position) {
   return tile;
 }
 
+KeyTile sink_tile(const AttentionTask& task) {
+  const char* sinks = task.head + task.sink_block * task.block_stride;
+  return {{sinks, sinks, sinks, sinks}, 0, true};
+}
+
 template <class Codes>
 void take_queries(const AttentionTask& task, const float* queries, size_t stride) {
   for (int token = 0, row = 0; token < task.tokens; ++token) {
@@ -226,14 +239,9 @@ void take_queries(const AttentionTask& task, const float* queries, size_t stride
 template <class Codes>
 void attend(const AttentionTask& task, const Segment& segment, float* memory) {
   const int count = task.tokens * task.group;
-  const Sums sums = sums_in(task, memory);
-  std::memset(memory, 0, (sums.peaks - memory) * sizeof(float));
-  // Finite, so that a tile of which a row sees nothing leaves it as it was.
-  for (int r = 0; r < count + kMaxLanes; ++r) sums.peaks[r] = -__FLT_MAX__;
-  const char* sinks = task.head + task.sink_block * task.block_stride;
+  const Sums sums = empty_sums(task, memory);
   for (int first = segment.first; first < segment.end; first += kTileKeys) {
-    const KeyTile tile =
-        segment.sinks ? KeyTile{{sinks, sinks, sinks, sinks}, 0, true} : key_tile(task, first);
+    const KeyTile tile = segment.sinks ? sink_tile(task) : key_tile(task, first);
     KeyTile next = key_tile(task, first + kTileKeys);
     if (segment.following && first + kTileKeys >= segment.end) {
       std::memcpy(next.blocks, segment.following, sizeof next.blocks);
@@ -276,7 +284,12 @@ void finish(const AttentionTask& task, float* memory, float* out, size_t stride)
     for (int head = 0; head < task.group; ++head, ++row) {
       float *values = sums.values + row * task.padded_dim,
             *to = out + token * stride + head * task.head_dim;
-      const float inverse = 1.0f / sum_of(load(sums.weights + row * kMaxLanes));
+      float total = sum_of(load(sums.weights + row * kMaxLanes));
+      if (task.sink_logits) {
+        total += Codes::kPeakWeight *
+                 __builtin_exp2f(task.sink_logits[head] * 1.44269504f - sums.peaks[row]);
+      }
+      const float inverse = 1.0f / total;
       Codes::mix(values, task.padded_dim);
       for (int d = 0; d < task.head_dim; d += kLanes) {
         store_up_to(to + d, task.head_dim - d, load(values + d) * inverse);

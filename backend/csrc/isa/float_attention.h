@@ -9,6 +9,7 @@ namespace {
 struct FloatCodes {
   using Lanes = Vec;
   static constexpr int kPerLane = 1, kLaneBytes = 4, kScaleBytes = 0;
+  static constexpr float kPeakWeight = 1;
 
   static HEADRACE_INLINE Vec read(const char* from) { return load(from); }
   static HEADRACE_INLINE void add(Vec& sum, Vec stored, const float* factor) {

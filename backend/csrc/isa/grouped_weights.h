@@ -58,6 +58,16 @@ struct UnevenCodes : EvenCodes<8, 32> {
   }
 };
 
+struct Float4Codes : EvenCodes<4, 32> {
+  static constexpr int kZero = kFloat4Zero;
+  static HEADRACE_INLINE Bits read(const char* unit, int quad, int column) {
+    return looked_up(kFloat4Levels, EvenCodes::read(unit, quad, column));
+  }
+  static HEADRACE_INLINE Vec level(Bits quad, int input) {
+    return EvenCodes::level(quad, input) - float(kZero - EvenCodes::kZero);
+  }
+};
+
 // Its bytes are no levels, so only products in floats take it.
 struct Float8Codes : EvenCodes<8, 32> {
   static HEADRACE_INLINE Vec level(Bits quad, int input) {
@@ -74,6 +84,8 @@ struct StageScales {
                                       float zero) {
     if (scaling.type == Float::f16) return read_as<Float::f16, Group>(from, stage, scaling, zero);
     if (scaling.type == Float::bf16) return read_as<Float::bf16, Group>(from, stage, scaling, zero);
+    if (scaling.type == Float::exponent)
+      return read_as<Float::exponent, Group>(from, stage, scaling, zero);
     read_as<Float::f32, Group>(from, stage, scaling, zero);
   }
 
@@ -82,6 +94,7 @@ struct StageScales {
   static HEADRACE_INLINE Vec floats(const char* line, int index) {
     const char* at = line + index * kLanes * float_bytes(Type);
     if constexpr (Type == Float::bf16) return (Vec)(widened_halves(at) << 16);
+    if constexpr (Type == Float::exponent) return (Vec)((Bits)widened_bytes(at) << 24 >> 1);
     return Type == Float::f16 ? load_f16(at) : load(at);
   }
 

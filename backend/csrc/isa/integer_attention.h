@@ -35,6 +35,7 @@ struct IntegerCodes {
   using Lanes = Ints;
   static constexpr bool kBytes = sizeof(Code) == 1;
   static constexpr int kPerLane = 2, kLaneBytes = 2 * sizeof(Code), kScaleBytes = 4 * kBlockTokens;
+  static constexpr float kPeakWeight = kLargestWeight;
 
   static HEADRACE_INLINE Ints read(const char* from) {
     return kBytes ? load_widened(from) : load<Ints>(from);

@@ -24,6 +24,7 @@ const Format kIntegers[] = {
     grouped_format<EvenCodes<6, 16>>("codes6", layouts::codes6),
     grouped_format<EvenCodes<8, 32>, ForWholeBytes>("codes8", layouts::codes8),
     grouped_format<UnevenCodes, ForWholeBytes>("uneven4", layouts::uneven4),
+    grouped_format<Float4Codes>("float4", layouts::float4),
 };
 const CacheFormat kCaches[] = {cache_format<IntegerCodes<int16_t>>("int16"),
                                cache_format<IntegerCodes<int8_t>>("int8")};

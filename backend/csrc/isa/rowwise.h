@@ -34,13 +34,28 @@ void add_norm(const NormTask& task) {
   }
 }
 
+HEADRACE_INLINE Vec times_sigmoid(Vec x, Vec slope) {
+  return x / (1.0f + exponential(-larger(splat(-87.0f), slope)));
+}
+
 void activate(Activation kind, const float* gate, const float* up, float* out, int width) {
   for (int i = 0; i < width; i += kLanes) {
-    const Vec x = load(gate + i);
-    // Both are x * sigmoid(slope), since (1 + tanh(t)) / 2 is sigmoid(2t).
-    const Vec slope = kind == Activation::silu ? x : (x + 0.044715f * x * x * x) * 1.59576912f;
-    const Vec value = x / (1.0f + exponential(-larger(slope, splat(-87.0f))));
-    store(out + i, up ? value * load(up + i) : value);
+    Vec x = load(gate + i), slope = x, factor = up ? load(up + i) : splat(1);
+    if (kind == Activation::gelu_tanh) {
+      slope = (x + 0.044715f * x * x * x) * 1.59576912f;  // (1 + tanh(t)) / 2 is sigmoid(2t)
+    } else if (kind == Activation::sigmoid) {
+      x = splat(1);
+    } else if (kind == Activation::clamped_silu) {
+      x = smaller(x, splat(7)), slope = x * 1.702f;
+      if (up) factor = larger(splat(-7), smaller(factor, splat(7))) + 1.0f;
+    }
+    store(out + i, times_sigmoid(x, slope) * factor);
+  }
+}
+
+void soft_cap(float* x, int width, float cap) {
+  for (int i = 0; i < width; i += kLanes) {
+    store(x + i, times_sigmoid(splat(2 * cap), load(x + i) * (2 / cap)) - cap);
   }
 }
 

@@ -1,6 +1,8 @@
 // Compiled once for each instruction set, which HEADRACE_ISA names.
 #include "float_attention.h"
+#include "gated_delta.h"
 #include "grouped_floats.h"
+#include "latent_attention.h"
 #include "linear.h"
 #include "low_rank.h"
 #include "rowwise.h"
@@ -19,13 +21,18 @@ const Format kFloats[] = {
     {"codes6_in_floats", layouts::codes6, multiply_grouped_floats<EvenCodes<6, 16>>},
     {"codes8_in_floats", layouts::codes8, multiply_grouped_floats<EvenCodes<8, 32>>},
     {"uneven4_in_floats", layouts::uneven4, multiply_grouped_floats<UnevenCodes>},
+    {"float4_in_floats", layouts::float4, multiply_grouped_floats<Float4Codes>},
     {"float8_in_floats", layouts::float8, multiply_grouped_floats<Float8Codes>},
 };
-const CacheFormat kCache = cache_format<FloatCodes>("float32");
-extern const Kernels HEADRACE_ISA{{kFloats, sizeof kFloats / sizeof(Format), &kCache, 1},
+const CacheFormat kCaches[] = {cache_format<FloatCodes>("float32"),
+                               Latents<float>::format("latent_float32"),
+                               Latents<uint16_t>::format("latent_float16")};
+extern const Kernels HEADRACE_ISA{{kFloats, sizeof kFloats / sizeof(Format), kCaches, 3},
                                   rotate,
                                   add_norm,
                                   activate,
+                                  soft_cap,
+                                  gated_delta,
                                   sample,
                                   allow_only,
                                   log_softmax,

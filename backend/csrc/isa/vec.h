@@ -113,16 +113,19 @@ HEADRACE_INLINE Bits widened_halves(const void* from) {
 #endif
 }
 
-HEADRACE_INLINE Vec floats_of_bytes(const void* from) {
+HEADRACE_INLINE Ints widened_bytes(const void* from) {
 #if defined(__AVX512F__)
-  const Ints whole = (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from));
+  return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from));
 #elif defined(__AVX2__)
-  const Ints whole = (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
 #else
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
-  const Ints whole = __builtin_convertvector(load<Bytes>(from), Ints);
+  return __builtin_convertvector(load<Bytes>(from), Ints);
 #endif
-  return __builtin_convertvector(whole, Vec);
+}
+
+HEADRACE_INLINE Vec floats_of_bytes(const void* from) {
+  return __builtin_convertvector(widened_bytes(from), Vec);
 }
 
 HEADRACE_INLINE Vec load_f16(const void* from) {
@@ -191,7 +194,8 @@ HEADRACE_INLINE Vec power_series(Vec x, const float (&terms)[Terms]) {
 
 // To 2 parts in 10^7, and exactly 1 at 0.
 HEADRACE_INLINE Vec power_of_two(Vec x) {
-  constexpr float kMinimax[] = {0.00132647273f, 0.00967151305f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.0f};
+  constexpr float kMinimax[] = {0.00132647273f, 0.00967151305f, 0.0555073375f,
+                                0.240222421f,   0.693146978f,   1.0f};
   return power_series(x, kMinimax);
 }
 

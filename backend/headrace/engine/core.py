@@ -177,9 +177,9 @@ class Engine:
             result = self._result_of(step.pending)
         except Exception as error:
             # Its blocks already count as written, and any sequence with a row may share them.
+            self._unread, events = None, self._fail(self._by_row.values(), error)
             self.scheduler.kv.forget_prefixes()
-            self._unread = None
-            return self._fail(self._by_row.values(), error)
+            return events
         return self._deliver(result, step.choices)
 
     def _result_of(self, pending: Pending) -> StepResult:
@@ -246,11 +246,14 @@ class Engine:
         return events
 
     def _end_with_no_token(self, choice: Choice) -> list[Event]:
+        request = choice.request
+        if failure := request.guide and request.guide.failure:
+            events = self.abort(Abort(request, "invalid", failure))
+        else:
+            events = self.abort(Abort(request, "error", _NO_TOKEN))
         # A NaN may be in its blocks, where the next prompt like it would find it.
         self.scheduler.kv.forget_prefixes(choice.sequence)
-        if (guide := choice.request.guide) and guide.failure:
-            return self.abort(Abort(choice.request, "invalid", guide.failure))
-        return self.abort(Abort(choice.request, "error", _NO_TOKEN))
+        return events
 
     def _retire(self, choice: Choice) -> None:
         if choice.sequence.row is not None:

@@ -131,11 +131,11 @@ class InputProcessor:
 
         adapter = self.adapters.named(params.lora_name) if params.lora_name else None
         columns = self.shape.columns_for(len(prompt))._replace(adapter=adapter.id if adapter else 0)
-        request = Request(token_ids, params, adapter=adapter)
+        request, turn_ends = Request(token_ids, params, adapter=adapter), self._turn_ends(token_ids)
         for index in range(params.n):
             text = text_stream(self.text_for("stop"), request) if params.stop else None
             tokens = sequence.Sequence(token_ids, replace(spec, index=index), salt, rolls, columns)
-            tokens.priority = params.priority
+            tokens.priority, tokens.turn_ends = params.priority, turn_ends
             if index == 0 and params.prompt_logprobs is not None:
                 tokens.unscored = range(len(prompt) - 1)
             request.unfinished.append(Choice(request, index, tokens, max_tokens, capacity, text))
@@ -239,6 +239,13 @@ class InputProcessor:
             ids |= {token for token in of_turn if token in np.asarray(prompt)}
         # A configuration may name an end token that the vocabulary lacks.
         return {token for token in ids if token < self.vocab_size}
+
+    def _turn_ends(self, prompt: "array[int]") -> tuple[int, ...]:
+        """The system prompt's end, and that of the last message, for a state's snapshots."""
+        if not any(group.recurrent for group in self.limits.layout.groups):
+            return ()
+        [ends] = np.isin(np.asarray(prompt), list(self._end_tokens(prompt))).nonzero()
+        return (int(ends[0]), int(ends[-1])) if len(ends) else ()
 
     def _last_resort_end(self) -> int:
         tokenizer = self.text_for("structured output")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headrace.cache_spec import CacheGroupInfo
 from headrace.engine.export import export_model
 from headrace.engine.input_processor import checked_token_ids
 from headrace.engine.startup.backend import backend_for
@@ -68,6 +69,7 @@ class RaggedEngine:
         parts = load_model(self._options, loader, backend, rows)
         self._max_seqs, self._device = parts.max_num_seqs, backend.device.torch_device
         self._vocab_size, self._kv, self.runner = shape.vocab_size, parts.kv, parts.runner
+        self._groups = tuple(parts.cache_groups)
         self._columns = shape.columns_for(self._options.ntk_length or 0)
         self._rolls = self._options.context_overflow == "roll"
         self._max_length = _ANY_COUNT if self._rolls else self._kv.layout.max_model_len
@@ -82,6 +84,10 @@ class RaggedEngine:
     @property
     def n_kv_cache_groups(self) -> int:
         return len(self._kv.pools)
+
+    @property
+    def cache_groups(self) -> tuple[CacheGroupInfo, ...]:
+        return self._groups
 
     def put(self, uids: Iterable[Hashable], tokens: Iterable[Any]) -> Tensor:
         """Appends each list of tokens to its sequence. Returns `[len(uids), vocab]` logits."""
@@ -127,15 +133,17 @@ class RaggedEngine:
     def query(
         self, uid: Hashable, max_request_tokens: int, max_request_blocks: int
     ) -> tuple[int, int]:
-        """How many of the tokens one `put` could take now, and their new blocks in each group."""
+        """How many of the tokens one `put` could take now, and their new blocks in each group.
+
+        A recurrent group does not count, since a sequence has one block there for good.
+        """
         tokens = whole_number("max_request_tokens", _plain(max_request_tokens), 0, _ANY_COUNT)
         blocks = whole_number("max_request_blocks", _plain(max_request_blocks), 0, _ANY_COUNT)
         uid = _uid(uid)
-        if uid not in self._sequences and not self._free_rows:
+        free, places = self._room()
+        if uid not in self._sequences and not places:
             return 0, 0
-        room = (
-            self.get_remaining_block_capacity(uid) + min(blocks, *self.free_blocks) * BLOCK_TOKENS
-        )
+        room = self.get_remaining_block_capacity(uid) + min(blocks, free) * BLOCK_TOKENS
         longest = self._max_length - self._length(uid)
         tokens = min(tokens, room, longest, self._kv.layout.max_chunk)
         return tokens, self._new_blocks(uid, tokens)
@@ -167,13 +175,21 @@ class RaggedEngine:
             return SchedulingResult.BatchSequenceLimitExceeded
         if sum(lengths) > self._kv.layout.max_chunk:
             return SchedulingResult.BatchTokenLimitExceeded
-        if sum(uid not in self._sequences for uid in uids) > len(self._free_rows):
+        newcomers, (free, places) = sum(uid not in self._sequences for uid in uids), self._room()
+        if newcomers > len(self._free_rows):
             return SchedulingResult.EngineSequenceLimitExceeded
         if any(self._length(uid) + length > self._max_length for uid, length in batch):
             return SchedulingResult.SequenceTokenLimitExceeded
-        if sum(self._new_blocks(uid, length) for uid, length in batch) > min(self.free_blocks):
+        if sum(self._new_blocks(uid, length) for uid, length in batch) > free or newcomers > places:
             return SchedulingResult.KVCacheLimitExceeded
         return SchedulingResult.Success
+
+    def _room(self) -> tuple[int, int]:
+        """Free blocks for tokens, and places for new sequences."""
+        groups = list(zip(self._groups, self.free_blocks, strict=True))
+        states = [free for group, free in groups if group.kind == "recurrent"]
+        blocks = min(free for group, free in groups if group.kind != "recurrent")
+        return blocks, min([len(self._free_rows), *states])
 
     def _open(self, uid: Hashable) -> Arrival:
         row = self._free_rows.pop()

@@ -1,59 +1,22 @@
-"""The transformer: an input block, layers of two blocks each, and a head block."""
+"""The transformer: an input block, layers of blocks, and a head block."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 
 from headrace.errors import ModelError
-from headrace.models.blocks import Block, Embedding, LmHead
+from headrace.models.blocks import Embedding, LmHead, PerLayerEmbedding
 from headrace.models.blocks.block import Context
+from headrace.models.layer import Layer
 from headrace.models.rope import Rope
 from headrace.models.shape import Lengths, ModelShape
 from headrace.ops.interface import KvCache, Ops, Packed, Rows
-from headrace.weights.spec import Norm, WeightMap, Weights
+from headrace.weights.spec import Norm, WeightMap
 
 
 def rotation_of(ops: Ops, max_model_len: int, rope: Rope) -> Rows:
     stretch = "stretch" if rope.ntk else None
     return ops.rotation(rope.frequencies_for(max_model_len), rope.amplitude, stretch)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Layer:
-    """Each block reads the residual through a norm, and its result is added, perhaps normed too."""
-
-    attention_norm: Norm
-    attention: Block
-    attention_out_norm: Norm | None = None
-    mlp_norm: Norm
-    mlp: Block
-    mlp_out_norm: Norm | None = None
-
-    @property
-    def weights(self) -> Weights:
-        norms = {
-            "attention_norm": self.attention_norm,
-            "attention_out_norm": self.attention_out_norm,
-            "mlp_norm": self.mlp_norm,
-            "mlp_out_norm": self.mlp_out_norm,
-        }
-        given = {name: norm for name, norm in norms.items() if norm}
-        return self.attention.weights | self.mlp.weights | given
-
-    def forward(
-        self, ops: Ops, residual: Rows, update: Rows | None, context: Context
-    ) -> tuple[Rows, Rows]:
-        """Takes and gives the residual, and an update that the next norm adds to it."""
-        own = context.weights
-
-        def normed(x: Rows, norm: str) -> Rows:
-            return ops.add_norm(None, x, own[norm]) if norm in own else x
-
-        x = ops.add_norm(update, residual, own["attention_norm"])
-        update = normed(self.attention.forward(ops, x, context), "attention_out_norm")
-        residual = context.select(residual)
-        x = ops.add_norm(update, residual, own["mlp_norm"])
-        return residual, normed(self.mlp.forward(ops, x, context), "mlp_out_norm")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +27,7 @@ class Decoder:
     layers: list[Layer]
     final_norm: Norm
     head: LmHead
+    layer_inputs: PerLayerEmbedding | None = None
     # As in a WeightMap.
     renames: dict[str, str] = field(default_factory=dict)
     unused: str = "(?!)"
@@ -74,41 +38,59 @@ class Decoder:
         weights: Sequence[Mapping[str, Packed]],
         caches: Sequence[KvCache],
         max_model_len: int,
+        ranks: int = 1,
     ) -> Rows:
         """The head's output for the batch's outputs. `weights` follow the weight map's parts."""
         rotation = cache(partial(rotation_of, ops, max_model_len))
-        outer, unused_caches = Context(weights[0], None, rotation, lambda x: x), iter(caches)
+        outer = Context(weights[0], None, rotation, lambda x: x, ranks)
         residual, update = self.embedding.forward(ops, None, outer), None
-        for layer, own in zip(self.layers, weights[1:], strict=True):
-            kv_cache = next(unused_caches) if layer.attention.cache else None
-            select = ops.select_outputs if layer is self.layers[-1] else outer.select
-            residual, update = layer.forward(
-                ops, residual, update, Context(own, kv_cache, rotation, select)
-            )
+        inputs = self.layer_inputs and self.layer_inputs.forward(ops, residual, outer)
+        writers = [index for index, layer in enumerate(self.layers) if layer.attention.cache]
+        written = dict(zip(writers, caches, strict=True))
+
+        def layer_input(index: int) -> Rows:
+            assert self.layer_inputs
+            own = self.layer_inputs.of_layer(ops, inputs, index)
+            return own if index < writers[-1] else ops.select_outputs(own)
+
+        for index, (layer, own) in enumerate(zip(self.layers, weights[1:], strict=True)):
+            kv_cache = written[self.writer_of(index)]
+            select = ops.select_outputs if index == writers[-1] else outer.select
+            context = Context(own, kv_cache, rotation, select, ranks, partial(layer_input, index))
+            residual, update = layer.forward(ops, residual, update, context)
         x = ops.add_norm(update, residual, outer.weights["final_norm"])
         return self.head.forward(ops, x, outer)
+
+    def writer_of(self, index: int) -> int:
+        """The layer whose cache this one reads."""
+        shared = self.layers[index].attention.shares_cache_of
+        return index if shared is None else shared
 
     @property
     def weight_map(self) -> WeightMap:
         outer = self.embedding.weights | self.head.weights | {"final_norm": self.final_norm}
+        outer |= self.layer_inputs.weights if self.layer_inputs else {}
         return WeightMap(
             [outer, *(each.weights for each in self.layers)], self.renames, self.unused
         )
 
     @property
     def shape(self) -> ModelShape:
-        blocks = [block for layer in self.layers for block in (layer.attention, layer.mlp)]
+        blocks = [block for layer in self.layers for block in layer.blocks]
         ropes = [block.rope for block in blocks if block.rope]
         ntks = {rope.ntk for rope in ropes if rope.ntk}
         if len(ntks) > 1:
             raise ModelError("the model's layers differ in their dynamic NTK; give them one factor")
         obstacle = "has dynamic NTK" if ntks else None
+        caches = tuple(block.cache for block in blocks if block.cache)
+        if any(each.kind == "recurrent" for each in caches):
+            obstacle = "has recurrent layers"
         lengths = max((rope.lengths for rope in ropes), default=Lengths(0, 0))
         if learned := self.embedding.positions:
             obstacle, lengths = "has learned positions", Lengths(learned[1], learned[1])
         return ModelShape(
             vocab_size=self.embedding.vocab_size,
-            caches=tuple(block.cache for block in blocks if block.cache),
+            caches=caches,
             key_work=tuple(block.key_work for block in blocks if block.cache),
             token_work=sum(block.token_work for block in blocks),
             lengths=lengths,

@@ -1,7 +1,7 @@
 """What each matrix of a model is multiplied with on some text. Only a layer is loaded at a time."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, cast
 
 import numpy as np
@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from headrace.cache_spec import Pool
-from headrace.models.blocks.block import Context
-from headrace.models.decoder import Decoder, Layer, rotation_of
+from headrace.models.blocks.block import Block, Context
+from headrace.models.decoder import Decoder, rotation_of
 from headrace.ops.backend import Backend
 from headrace.ops.batch import Batch, Span
-from headrace.ops.interface import Activation, Ops, Packed, Routing, Rows
+from headrace.ops.interface import Activation, KvCache, Ops, Packed, Routing, Rows
+from headrace.ops.routing import route
 from headrace.step import Retention, blocks_for
 from headrace.weights.loading import Inputs, WeightReader
 
@@ -27,34 +28,56 @@ def record_inputs(
     blocks = [blocks_for(len(text)) for text in texts]
     tables = (np.cumsum([0, *blocks[:-1]])[None, :, None] + np.arange(max(blocks))).astype(np.int32)
 
+    # A recurrent state stays in one block.
+    states = np.broadcast_to(np.arange(len(texts), dtype=np.int32)[None, :, None], tables.shape)
+    tables, row_ids = np.concatenate([tables, states]), list(range(len(token_ids)))
+
     def run(forward: Callable[[Ops], Rows], ids: list[int], window: int = 0) -> Tensor:
-        spans = [Span(row, 0, len(text), (Retention(window),)) for row, text in enumerate(texts)]
-        batch = Batch(ids, spans, tables, list(range(len(ids))))
-        return backend.compile(forward, len(ids), len(ids))(batch).clone()
+        keeps = (Retention(window),) * len(tables)
+        spans = [Span(row, 0, len(text), keeps) for row, text in enumerate(texts)]
+        return backend.compile(forward, len(ids), len(ids))(
+            Batch(ids, spans, tables, row_ids)
+        ).clone()
 
-    def embed(ops: Ops) -> Rows:
-        return decoder.embedding.forward(
-            ops, None, Context(reader.packed_part(0), None, _none, _none)
-        )
+    def embed(block: Block | None, ops: Ops) -> Rows:
+        context = Context(outer, None, _none, _none)
+        embedded = decoder.embedding.forward(ops, None, context)
+        return block.forward(ops, embedded, context) if block else embedded
 
-    def through(layer: Layer, own: Mapping[str, Packed], inputs: Inputs, ops: Ops) -> Rows:
-        spec = layer.attention.cache
-        cache = spec and backend.kv_cache(spec, Pool(0, sum(blocks)))
-        context = Context(own, cache, partial(rotation_of, ops, length), lambda x: x)
-        taps = cast(Ops, _Taps(ops, backend, own, inputs))
-        residual, update = layer.forward(
-            taps, ops.embed(backend.pack_matrix(rows), None), None, context
-        )
-        ops.add_gated(residual, update, None)
+    def through(index: int, own: Mapping[str, Packed], inputs: Inputs, ops: Ops) -> Rows:
+        def fed(table: Packed) -> Rows:
+            x = ops.embed(table, None)
+            return x if decoder.writer_of(index) == index else ops.select_outputs(x)
+
+        def layer_input() -> Rows:
+            assert decoder.layer_inputs
+            return decoder.layer_inputs.of_layer(ops, fed(layer_inputs), index)
+
+        held, rotation = caches[decoder.writer_of(index)], partial(rotation_of, ops, length)
+        context = Context(own, held, rotation, lambda x: x, layer_input=layer_input)
+        taps, residual = cast(Ops, _Taps(ops, backend, own, inputs)), fed(backend.pack_matrix(rows))
+        residual, update = decoder.layers[index].forward(taps, residual, None, context)
+        if update is not None:
+            ops.add_gated(residual, update, None)
         return residual
 
-    rows = run(embed, token_ids)
+    outer = reader.packed_part(0)
+    rows, block = run(partial(embed, None), token_ids), decoder.layer_inputs
+    layer_inputs = block and backend.pack_matrix(run(partial(embed, block), token_ids))
+    outer.clear()
     yield {}
-    for number, layer in enumerate(decoder.layers, 1):
+    caches: dict[int, KvCache] = {}
+    for index in range(len(decoder.layers)):
+        read = set(map(decoder.writer_of, range(index, len(decoder.layers))))
+        caches = {writer: each for writer, each in caches.items() if writer in read}
+        spec = decoder.layers[decoder.writer_of(index)].attention.cache
+        assert spec
+        if decoder.writer_of(index) == index:
+            pool = Pool(1, len(texts)) if spec.kind == "recurrent" else Pool(0, sum(blocks))
+            caches[index] = backend.kv_cache(spec, pool)
         inputs: Inputs = {}
-        window = layer.attention.cache.window if layer.attention.cache else 0
         rows = run(
-            partial(through, layer, reader.packed_part(number), inputs), [*range(len(rows))], window
+            partial(through, index, reader.packed_part(index + 1), inputs), row_ids, spec.window
         )
         yield inputs
 
@@ -87,8 +110,13 @@ class _Taps:
     ) -> Rows:
         seen, scores = self._seen(x), self._seen(logits)
 
+        @cache
+        def chosen() -> Tensor:
+            biases = routing.biases and torch.tensor(routing.biases)
+            return route(scores[0], routing._replace(biases=biases, scales=None))[1]
+
         def routed(expert: int) -> Tensor:
-            return seen[0][(scores[0].topk(routing.top_k).indices == expert).any(1)]
+            return seen[0][(chosen() == expert).any(1)]
 
         def hidden(expert: int) -> Tensor:
             return self._hidden(routed(expert), up[expert], kind)

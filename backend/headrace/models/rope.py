@@ -1,5 +1,6 @@
 """Rotary position embeddings, for each `rope_type`."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -48,6 +49,10 @@ def _llama3(plain: Frequencies, rope: RopeParameters, trained: int) -> Rope:
     return _default(plain * (kept + (1 - kept) / rope["factor"]), rope, trained)
 
 
+def yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
 def _yarn(plain: Frequencies, rope: RopeParameters, trained: int) -> Rope:
     """Like llama3, but it blends by a pair's index, and it sharpens attention."""
     original, pairs = rope["original_max_position_embeddings"], len(plain)
@@ -56,9 +61,7 @@ def _yarn(plain: Frequencies, rope: RopeParameters, trained: int) -> Rope:
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(original / (2 * math.pi * times), rope["rope_theta"])
 
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
+    gain = functools.partial(yarn_gain, factor)
     first = pair_that_turns(rope.get("beta_fast") or 32)
     last = pair_that_turns(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
@@ -88,6 +91,12 @@ def _dynamic(plain: Frequencies, rope: RopeParameters, trained: int) -> Rope:
     return Rope(tuple(plain.tolist()), lengths, ntk=DynamicNtk(rope["factor"], trained))
 
 
+def _proportional(plain: Frequencies, rope: RopeParameters, trained: int) -> Rope:
+    """Pairs span the whole head, but only the fastest turn."""
+    turns = np.arange(len(plain)) < int(rope.get("partial_rotary_factor", 1) * len(plain))
+    return _default(plain * turns / rope.get("factor", 1), rope, trained)
+
+
 _TYPES: dict[str, Callable[[Frequencies, RopeParameters, int], Rope]] = {
     "default": _default,
     "linear": _linear,
@@ -95,12 +104,14 @@ _TYPES: dict[str, Callable[[Frequencies, RopeParameters, int], Rope]] = {
     "yarn": _yarn,
     "longrope": _longrope,
     "dynamic": _dynamic,
+    "proportional": _proportional,
 }
 
 
 def read_rope(rope: RopeParameters, head_dim: int, trained: int, partial: bool = False) -> Rope:
     """Takes transformers' `rope_parameters`. `partial` says that the family honours that factor."""
     kind, share = rope["rope_type"], rope.get("partial_rotary_factor", 1)
+    share = 1 if kind == "proportional" else share
     if kind not in _TYPES:
         raise NotTunedError(f"its rope_type is {brief(kind)}")
     if share != 1 and not partial:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from headrace.cache_spec import CacheSpec
+from headrace.cache_spec import LayerCache
 from headrace.step import Columns
 
 
@@ -23,7 +23,7 @@ class DynamicNtk(NamedTuple):
 class ModelShape:
     vocab_size: int
     # For each layer that has a cache: that, and the multiply-adds for each key that a token sees.
-    caches: tuple[CacheSpec, ...]
+    caches: tuple[LayerCache, ...]
     key_work: tuple[int, ...]
     # Multiply-adds that a token takes in all layers, apart from attention.
     token_work: int

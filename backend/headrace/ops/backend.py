@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from headrace.cache_spec import CacheSpec, Pool
+from headrace.cache_spec import LayerCache, Pool
 from headrace.ops.adapters import AdapterSlots, Capacity, PackedAdapter, Site, Update
 from headrace.ops.batch import Batch, EagerBatch
 from headrace.ops.device import Device
@@ -43,8 +43,15 @@ class Backend(SamplingOps):
         """For a matrix whose errors would do much harm, such as a router."""
         return self.pack_matrix(weight, bias)
 
-    def pack_experts(self, weights: Iterable[Weight]) -> Packed:
-        return [self.pack_matrix(weight) for weight in weights]
+    @abstractmethod
+    def pack_experts(self, weights: Iterable[Weight], biases: Tensor | None = None) -> Packed: ...
+
+    def pack_heads(self, weights: Tensor) -> Packed:
+        """For `linear_by_head`, from [heads, outputs, inputs]. They are not rounded."""
+        return self.pack_experts(weights)
+
+    @abstractmethod
+    def pack_vector(self, numbers: Tensor) -> Packed: ...
 
     def quantize(self, weight: Tensor, to: Format) -> Quantized:
         raise no_quantization(f"int{to.bits}")
@@ -61,10 +68,10 @@ class Backend(SamplingOps):
         """Any thread may call it, also during a step."""
 
     @abstractmethod
-    def block_bytes(self, spec: CacheSpec) -> int: ...
+    def block_bytes(self, spec: LayerCache) -> int: ...
 
     @abstractmethod
-    def kv_cache(self, spec: CacheSpec, pool: Pool) -> KvCache: ...
+    def kv_cache(self, spec: LayerCache, pool: Pool) -> KvCache: ...
 
     @abstractmethod
     def compile(self, forward: Callable[[Ops], Rows], max_tokens: int, max_outputs: int) -> Forward:

@@ -14,8 +14,8 @@ import numpy as np
 import numpy.typing as npt
 
 Array = npt.NDArray[Any]
-# numpy lacks bfloat16, so those arrays hold its bits.
-FloatType = Literal["float32", "float16", "bfloat16"]
+# numpy lacks bfloat16, so those arrays hold its bits. An exponent is a float32's, in a byte.
+FloatType = Literal["float32", "float16", "bfloat16", "exponent"]
 _ROWS_BYTES = 2**20
 
 
@@ -40,6 +40,7 @@ INTEGERS = {
 UNEVEN4 = Codes(
     "uneven4", 32, (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 )
+FLOAT4 = Codes("float4", 32, (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
 FLOAT8 = Codes("float8", 32, tuple(map(_float8, range(256))))
 
 
@@ -125,8 +126,8 @@ def stacked(parts: Sequence[Grouped]) -> Grouped:
 
 
 def as_float32(numbers: Array, kind: FloatType) -> Array:
-    if kind == "bfloat16":
-        return (numbers.astype(np.uint32) << 16).view(np.float32)
+    if kind in ("bfloat16", "exponent"):
+        return (numbers.astype(np.uint32) << (16 if kind == "bfloat16" else 23)).view(np.float32)
     return numbers.astype(np.float32)
 
 

@@ -9,15 +9,37 @@ Rows: TypeAlias = Any
 Packed: TypeAlias = Any
 KvCache: TypeAlias = Any
 
-Activation = Literal["silu", "gelu_tanh"]
+# The last is gpt-oss's: a steeper SiLU, with both inputs clamped and 1 added to the second.
+Activation = Literal["silu", "gelu_tanh", "sigmoid", "clamped_silu"]
+CLAMP, CLAMPED_SLOPE = 7.0, 1.702
+# Of columns.
+Runs = tuple[range, ...]
 
 
 class Routing(NamedTuple):
-    """Each row goes to its `top_k` likeliest experts, weighted by the softmax of the logits."""
+    """Each row goes to the `top_k` experts with the highest scores, and is weighted by those."""
 
     top_k: int
     # Whether the chosen ones' weights are scaled to add up to 1.
     renormalizes: bool
+    # A score is its logit's sigmoid, rather than the softmax.
+    sigmoid: bool = False
+    # Experts are chosen only from the groups whose best two scores add up highest.
+    groups: int = 1
+    top_groups: int = 1
+    # Multiplies the weights.
+    scale: float = 1.0
+    # Vectors, which the block adds: to the sigmoids only while choosing, and times the weights.
+    biases: Packed | None = None
+    scales: Packed | None = None
+
+
+class DeltaWeights(NamedTuple):
+    # [channel, tap]
+    convolution: Packed
+    log_rates: Packed
+    rate_biases: Packed
+    norm: Packed
 
 
 class Ops(ABC):
@@ -53,8 +75,20 @@ class Ops(ABC):
         return self.activate(self.linear(x, matrix), kind, gated=True)
 
     @abstractmethod
-    def norm_heads(self, qkv: Rows, queries: Packed, keys: Packed, cache: KvCache) -> None:
-        """Normalizes each query head and each key head in place."""
+    def linear_by_head(self, x: Rows, matrices: Packed) -> Rows:
+        """Each head of a row goes through a matrix of its own. They are packed as experts are."""
+
+    @abstractmethod
+    def gather(self, parts: Sequence[Rows], columns: Runs) -> Rows:
+        """Columns count on from one part to the next, and each run lies within one."""
+
+    @abstractmethod
+    def soft_cap(self, x: Rows, cap: float) -> None:
+        """Makes it `cap * tanh(x / cap)` in place."""
+
+    @abstractmethod
+    def norm_heads(self, x: Rows, norms: Sequence[tuple[int, Packed]]) -> None:
+        """Normalizes heads in place, from the first on: so many with each norm."""
 
     @abstractmethod
     def rotation(
@@ -71,8 +105,30 @@ class Ops(ABC):
         """Rotates the queries in place, and writes the rotated keys and the values to the cache."""
 
     @abstractmethod
-    def attention(self, qkv: Rows, rotation: Rows | None, cache: KvCache, scale: float) -> Rows:
-        """Causal attention of the queries in `qkv`. Keys and values come from the cache alone."""
+    def attention(
+        self,
+        qkv: Rows,
+        rotation: Rows | None,
+        cache: KvCache,
+        scale: float,
+        sink_logits: Packed | None = None,
+    ) -> Rows:
+        """Causal attention of the queries in `qkv`. Keys and values come from the cache alone.
+
+        For a latent cache, here and above, `qkv` has no values.
+        """
+
+    @abstractmethod
+    def attend_outputs(self, queries: Rows, rotation: Rows, cache: KvCache, scale: float) -> Rows:
+        """The same for the outputs' queries alone, which it rotates first."""
+
+    @abstractmethod
+    def gated_delta(self, x: Rows, gates: Rows, weights: DeltaWeights, cache: KvCache) -> Rows:
+        """Gated DeltaNet, from its convolution to its gated norm.
+
+        `x` has the queries, keys, values and output gates; and `gates` each value head's logit of
+        beta, and then its rate of decay.
+        """
 
     @abstractmethod
     def mix_experts(
@@ -81,8 +137,13 @@ class Ops(ABC):
         """For each row, the weighted sum of its experts' gated MLPs. No other expert is read."""
 
     @abstractmethod
-    def add_gated(self, total: Rows, x: Rows, gate: Rows | None) -> None:
-        """Adds `x` to `total` in place, times the sigmoid of the one number in `gate`."""
+    def add_gated(
+        self, total: Rows, x: Rows, gate: Rows | None, scale: Packed | None = None
+    ) -> None:
+        """Adds `x` to `total` in place, times the sigmoid of the one number in `gate`.
+
+        The sum is then multiplied by the one number in `scale`.
+        """
 
     @abstractmethod
     def select_outputs(self, x: Rows) -> Rows:

@@ -74,7 +74,7 @@ class ShardedModel:
 
         def record(ops: Ops) -> Rows:
             sharded = cast(Ops, _ShardedOps(ops, words[rank].start, group))
-            return model.decoder.forward(sharded, weights, caches, model.max_model_len)
+            return model.decoder.forward(sharded, weights, caches, model.max_model_len, ranks)
 
         forward = backend.compile(record, max_tokens, max_rows)
 

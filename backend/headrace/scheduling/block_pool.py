@@ -34,7 +34,12 @@ class BlockPool:
         return self._block_by_hash.get(block_hash)
 
     def publish(self, block: int, block_hash: bytes) -> None:
-        """Makes a fully written block findable, unless one with the same hash already is."""
+        """Makes a fully written block findable, unless one with the same hash is in use.
+
+        One that is not in use gives way, since it would be evicted before the blocks that follow.
+        """
+        if self._block_by_hash.get(block_hash) in self._evictable:
+            self.unpublish([block_hash])
         if self._block_by_hash.setdefault(block_hash, block) == block:
             self._hash_by_block[block] = block_hash
 

@@ -17,6 +17,8 @@ class CacheGroup:
     blocks: int
     # The work of one query on one key in all these layers, as a share of a step's budget.
     key_cost: float = 0.0
+    # Its blocks are states, of which a sequence needs one.
+    recurrent: bool = False
 
 
 def blocks_spanned(retention: Retention, chunk: int) -> int:
@@ -48,16 +50,18 @@ class CacheLayout:
         return sum(group.key_cost * held.retention.keys_seen(position) for group, held in groups)
 
     def most_blocks(self, rolls: bool) -> list[int]:
-        """The most that one sequence holds at a time, in each group."""
-        whole = blocks_for(self.max_model_len)
-        return [
-            min(group.blocks, blocks_spanned(keep, self.max_chunk) if keep.window else whole)
-            for group, keep in zip(self.groups, self.retentions(rolls), strict=True)
-        ]
+        """The most table entries that one sequence has at a time, in each group."""
+        whole, keeps = blocks_for(self.max_model_len), self.retentions(rolls)
+        spans = (blocks_spanned(keep, self.max_chunk) if keep.window else whole for keep in keeps)
+        groups = zip(self.groups, spans, strict=True)
+        return [span if group.recurrent else min(group.blocks, span) for group, span in groups]
 
     def blocks_to_slide(self, rolls: bool) -> list[int | None]:
         """The fewest with which a sequence can grow for ever; None where it keeps everything."""
-        return [blocks_spanned(keep, 1) if keep.window else None for keep in self.retentions(rolls)]
+        return [
+            1 if group.recurrent else blocks_spanned(keep, 1) if keep.window else None
+            for group, keep in zip(self.groups, self.retentions(rolls), strict=True)
+        ]
 
     def longest_held(self, rolls: bool = False) -> int | None:
         """The longest sequence that the pools can hold alone. None is any."""
@@ -67,4 +71,6 @@ class CacheLayout:
 
     @property
     def table_width(self) -> int:
-        return 1 + max(*self.most_blocks(rolls=False), *self.most_blocks(rolls=True))
+        # A state has one more entry after a snapshot.
+        spare = 1 + any(group.recurrent for group in self.groups)
+        return spare + max(*self.most_blocks(rolls=False), *self.most_blocks(rolls=True))

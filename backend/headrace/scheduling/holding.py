@@ -1,10 +1,13 @@
 """The blocks that one sequence holds in one cache group."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from headrace.scheduling.block_pool import BlockPool
 from headrace.step import BLOCK_TOKENS, Retention, blocks_for
+
+# From a block's index in the sequence to its hash, if it has one.
+HashOf = Callable[[int], bytes | None]
 
 
 class Holding:
@@ -34,12 +37,12 @@ class Holding:
     def first_sliding(self, computed: int) -> int:
         return max(self.retention.first_in_window(computed) // BLOCK_TOKENS, self._pinned)
 
-    def lacks(self, computed: int, tokens: int) -> int:
-        """Blocks to add: for all the tokens, or as far ahead as a windowed sequence holds."""
-        furthest = self._most_blocks
-        if self.retention.window:
-            furthest += self.first_sliding(computed) - self._pinned
-        return max(0, min(blocks_for(tokens), furthest) - max(self._end, blocks_for(computed)))
+    def lacks(self, computed: int, tokens: int, drafts: int = 0) -> int:
+        """Free blocks that `grow` needs. The last `drafts` of the tokens may yet be dropped."""
+        return len(self._indices_to_add(computed, tokens))
+
+    def want_snapshots(self, positions: Iterable[int]) -> None:
+        """Only a recurrent state needs them."""
 
     def start_with(self, computed: int, found: Sequence[int]) -> None:
         """Takes over the cached blocks at `needed_before(computed)`."""
@@ -48,9 +51,14 @@ class Holding:
             self._add(index, block)
         self._end = blocks_for(computed)  # a window of one token needs none of the last block
 
-    def grow(self, count: int) -> None:
-        for block in self.pool.allocate(count):
+    def grow(self, computed: int, tokens: int, drafts: int = 0) -> None:
+        for block in self.pool.allocate(self.lacks(computed, tokens)):
             self._add(self._end, block)
+
+    def publish(self, since: int, computed: int, hash_of: HashOf) -> None:
+        for index in range(since // BLOCK_TOKENS, computed // BLOCK_TOKENS):
+            if written := hash_of(index):
+                self.pool.publish(self.blocks[index], written)
 
     def slide(self, computed: int) -> None:
         """Gives back the blocks that have fallen behind the window."""
@@ -58,7 +66,7 @@ class Holding:
         while self._sliding and self._sliding[0] < first:
             self.pool.release([self.blocks.pop(self._sliding.popleft())])
 
-    def release(self) -> None:
+    def release(self, computed: int, hash_of: HashOf) -> None:
         # Last block first: the start of a prefix is the part most worth keeping.
         self.pool.release(reversed(self.blocks.values()))
 
@@ -69,6 +77,13 @@ class Holding:
     @property
     def _pinned(self) -> int:
         return 1 if self.retention.sinks else 0
+
+    def _indices_to_add(self, computed: int, tokens: int) -> range:
+        """For all the tokens, or as far ahead as a windowed sequence holds."""
+        furthest = self._most_blocks
+        if self.retention.window:
+            furthest += self.first_sliding(computed) - self._pinned
+        return range(max(self._end, blocks_for(computed)), min(blocks_for(tokens), furthest))
 
     def _add(self, index: int, block: int) -> None:
         self.blocks[index] = block

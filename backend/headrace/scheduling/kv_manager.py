@@ -1,12 +1,14 @@
 """Gives sequences their blocks in every cache group, reusing those that hold the same prefix."""
 
 from collections.abc import Iterable
+from functools import partial
 
 from headrace.scheduling.block_pool import BlockPool
 from headrace.scheduling.cache_layout import CacheLayout
 from headrace.scheduling.holding import Holding
 from headrace.scheduling.prefix_index import block_hash, cached_tokens
 from headrace.scheduling.sequence import Sequence
+from headrace.scheduling.state_holding import StateHolding, snapshot_positions
 from headrace.step import BLOCK_TOKENS
 
 
@@ -15,6 +17,7 @@ class KvManager:
         self.layout = layout
         self.pools = [BlockPool(group.blocks) for group in layout.groups]
         self._has_windows = any(group.window for group in layout.groups)
+        self._has_states = any(group.recurrent for group in layout.groups)
         self._rolling: set[Sequence] = set()
         # Each rolling sequence reserves the most it can hold, so that all can go on together.
         shares = zip(self.pools, layout.most_blocks(rolls=True), strict=True)
@@ -50,19 +53,20 @@ class KvManager:
         for holding, blocks in zip(holdings, found, strict=True):
             holding.start_with(hit, blocks)
         sequence.holdings, sequence.computed, sequence.refused_at = holdings, hit, None
+        if self._has_states and sequence.cache_salt is not None:
+            self._plan_snapshots(sequence)
         if sequence.rolls:
             self._rolling.add(sequence)
         return self.grow(sequence)
 
-    def grow(self, sequence: Sequence, extra: int = 0) -> bool:
-        """Makes room for the tokens that are next, or changes nothing."""
-        computed, tokens = sequence.computed, len(sequence.tokens) + extra
-        lacking = [(h, h.lacks(computed, tokens)) for h in sequence.holdings if h.end < tokens]
-        for holding, count in lacking:
-            if count > holding.pool.free:
-                return False
-        for holding, count in lacking:
-            holding.grow(count)
+    def grow(self, sequence: Sequence, extra: int = 0, drafts: int = 0) -> bool:
+        """Makes room for its tokens and `extra` more, or changes nothing. `drafts` come last."""
+        wanted = sequence.computed, len(sequence.tokens) + extra, drafts
+        short = [holding for holding in sequence.holdings if holding.end < wanted[1]]
+        if any(holding.lacks(*wanted) > holding.pool.free for holding in short):
+            return False
+        for holding in short:
+            holding.grow(*wanted)
         sequence.room, sequence.grown = min([holding.end for holding in sequence.holdings]), True
         return True
 
@@ -71,7 +75,7 @@ class KvManager:
         end = len(sequence.tokens) + drafts
         if not sequence.rolls and end >= self.layout.max_model_len:
             return False
-        return self.grow(sequence, drafts) and end <= sequence.room
+        return self.grow(sequence, drafts, drafts) and end <= sequence.room
 
     def advance(self, chunks: Iterable[tuple[Sequence | None, int]]) -> None:
         """Records so many tokens of each as written. Only now can others find the blocks."""
@@ -84,7 +88,7 @@ class KvManager:
 
     def release(self, sequence: Sequence) -> None:
         for holding in sequence.holdings:
-            holding.release()
+            holding.release(sequence.computed, partial(block_hash, sequence))
         sequence.holdings, sequence.computed, sequence.room = [], 0, 0
         self._rolling.discard(sequence)
 
@@ -97,16 +101,25 @@ class KvManager:
         return sequence.rolls and sequence.computed >= self.layout.max_model_len
 
     def _publish_and_slide(self, sequence: Sequence, since: int) -> None:
+        hash_of = partial(block_hash, sequence)
         for holding in sequence.holdings:
-            for index in range(since // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS):
-                if written := block_hash(sequence, index):
-                    holding.pool.publish(holding.blocks[index], written)
+            holding.publish(since, sequence.computed, hash_of)
             if holding.retention.window:
                 holding.slide(sequence.computed)
 
     def _empty_holdings(self, sequence: Sequence) -> list[Holding]:
         layout, rolls = self.layout, sequence.rolls
-        return list(map(Holding, self.pools, layout.retentions(rolls), layout.most_blocks(rolls)))
+        kinds = (StateHolding if group.recurrent else Holding for group in layout.groups)
+        groups = zip(self.pools, layout.retentions(rolls), layout.most_blocks(rolls), strict=True)
+        return [kind(*group) for kind, group in zip(kinds, groups, strict=True)]
+
+    def _plan_snapshots(self, sequence: Sequence) -> None:
+        """Also where it parts from the cached keys, since a third prompt may part there too."""
+        groups = zip(self.layout.groups, sequence.holdings, strict=True)
+        parting = cached_tokens(sequence, [held for group, held in groups if not group.recurrent])
+        positions = [parting, *sequence.turn_ends, *snapshot_positions(len(sequence.tokens))]
+        for holding in sequence.holdings:
+            holding.want_snapshots(positions)
 
     def _find(self, sequence: Sequence, holding: Holding, hit: int) -> list[int]:
         hashes = sequence.block_hashes

@@ -25,6 +25,8 @@ class Sequence:
     limit: int | None = None
     # The lower, the sooner it is admitted.
     priority: int = 0
+    # Positions up to which later prompts are likely to be the same.
+    turn_ends: tuple[int, ...] = ()
 
     # Tokens that have been through the model.
     computed: int = 0

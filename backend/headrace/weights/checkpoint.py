@@ -20,7 +20,7 @@ from headrace.weights.formats.method import FLOATS, Method, Module
 from headrace.weights.gguf import GgufFiles
 from headrace.weights.sharding import Slice
 from headrace.weights.slicing import inputs_of, outputs_of, rows_by_module
-from headrace.weights.spec import ExpertMatrices, Matrix, Norm, Weight, WeightMap, matrix_of
+from headrace.weights.spec import ExpertMatrices, Matrix, Norm, Vector, Weight, WeightMap, matrix_of
 from headrace.weights.tensors import NamedTensors
 
 _log = logging.getLogger(__name__)
@@ -64,9 +64,12 @@ def export_prefix(part: int) -> str:
 def _in_an_export(name: str, weight: Weight) -> Weight:
     """There a matrix is one [outputs, inputs] tensor, under our name for it."""
     if isinstance(weight, Norm):
-        return replace(weight, module=name)
+        return replace(weight, module=name if weight.module else "")
+    if isinstance(weight, Vector):
+        return replace(weight, tensor=f"{name}.weight")
     if isinstance(weight, ExpertMatrices):
-        return replace(weight, stacked=f"{name}.weight")
+        each = replace(weight.each, transposed=False, interleaved=0)
+        return replace(weight, each=each, stacked=f"{name}.weight")
     return replace(weight, modules={name: weight.outputs}, transposed=False, interleaved=0)
 
 
@@ -106,24 +109,32 @@ class Checkpoint:
     @cached_property
     def is_published_quantized(self) -> bool:
         """Whether another program has quantized any of its weights."""
-        matrices = (matrix_of(weight) for part in self.parts for weight in part.values())
-        modules = (m for each in matrices if each for m in self._modules(_numbered(each, 0)))
-        return any(map(self._kinds, modules))
+        weights = [weight for part in self.parts for weight in part.values()]
+        matrices = filter(None, map(matrix_of, weights))
+        modules = (m for each in matrices for m in self._modules(_numbered(each, 0)))
+        stacks = (each for each in weights if isinstance(each, ExpertMatrices))
+        return any(map(self._kinds, modules)) or any(map(self._quantized_stack, stacks))
 
     @property
     def is_quantized(self) -> bool:
         return self.is_published_quantized or any(map(self._scales_of, self._stored))
 
     def norm(self, norm: Norm) -> tuple[Tensor, Tensor | None]:
+        if not norm.module:
+            return torch.ones(norm.width), None
         weight, *bias = (self._floats(name, norm.width) for name in self._names(norm))
         return weight, bias[0] if bias else None
 
+    def vector(self, vector: Vector, shares: Sequence[range]) -> Tensor:
+        numbers = self._floats(vector.tensor, *vector.shape)
+        return torch.cat([numbers[share.start : share.stop] for share in shares])
+
     def matrix(self, matrix: Matrix, wanted: Slice) -> tuple[Stored, Tensor | None]:
         """Stacked, as [outputs, inputs]; and its bias."""
-        bias, modules = None, self._modules(matrix)
-        if wanted.has_bias:
-            biases = [self._floats(f"{each.name}.bias", each.outputs) for each in modules]
-            bias = outputs_of(matrix, wanted, biases)
+        bias, modules = (
+            self._bias(matrix, wanted) if wanted.has_bias else None,
+            self._modules(matrix),
+        )
         if self._scales_of(first := f"{modules[0].name}.weight"):
             return self._quantized(matrix, first, wanted), bias
         if any(map(self._kinds, modules)):
@@ -136,8 +147,37 @@ class Checkpoint:
             return self.matrix(_numbered(each, number), wanted)[0]
         if self._scales_of(name):
             return self._quantized(each, name, wanted, number)
-        weight = self._floats(name, experts.count, each.outputs, each.inputs)[number]
-        return outputs_of(each, wanted, [inputs_of(wanted, weight)])
+        if self._method and self._quantized_stack(experts):
+            weight = self._method.read_expert(self._stack(experts), experts.count, number)
+            rows = outputs_of(each, wanted, [torch.arange(each.outputs)])
+            return replace(weight, inputs=wanted.inputs).with_rows(rows.numpy())
+        shape = (each.inputs, each.outputs) if each.transposed else (each.outputs, each.inputs)
+        stored = self._floats(name, experts.count, *shape)[number]
+        return outputs_of(
+            each, wanted, [inputs_of(wanted, stored.T if each.transposed else stored)]
+        )
+
+    def expert_biases(self, experts: ExpertMatrices, wanted: Slice) -> Tensor | None:
+        each, count = experts.each, experts.count
+        if not wanted.has_bias:
+            return None
+        if self._is_stacked(experts):
+            biases = self._floats(experts.stacked_bias, count, each.outputs)
+            return outputs_of(each, wanted, [biases.T]).T.contiguous()
+        return torch.stack([self._bias(_numbered(each, number), wanted) for number in range(count)])
+
+    def _bias(self, matrix: Matrix, wanted: Slice) -> Tensor:
+        biases = [self._floats(f"{name}.bias", size) for name, size in matrix.modules.items()]
+        return outputs_of(matrix, wanted, biases)
+
+    def _stack(self, experts: ExpertMatrices) -> Module:
+        return Module(self._tensors, experts.stacked, experts.each.outputs, experts.each.inputs)
+
+    def _quantized_stack(self, experts: ExpertMatrices) -> list[str]:
+        """The names of its tensors, if another program has quantized it as one."""
+        if not (self._method and self._is_stacked(experts)):
+            return []
+        return self._method.stacked_names(self._stack(experts))
 
     def _plain(self, matrix: Matrix, module: Module, wanted: Slice) -> Tensor:
         name, shape = f"{module.name}.weight", (module.outputs, module.inputs)
@@ -177,7 +217,10 @@ class Checkpoint:
 
     def _names(self, weight: Weight) -> list[str]:
         if isinstance(weight, Norm):
-            return [f"{weight.module}.{kind}" for kind in ("weight", "bias")[: 1 + weight.centered]]
+            kinds = ("weight", "bias")[: 1 + weight.centered] if weight.module else ()
+            return [f"{weight.module}.{kind}" for kind in kinds]
+        if isinstance(weight, Vector):
+            return [weight.tensor]
         if isinstance(weight, Matrix):
             return [
                 f"{module.name}.{kind}"
@@ -185,7 +228,8 @@ class Checkpoint:
                 for kind in (*(self._kinds(module) or ["weight"]), *["bias"] * weight.bias)
             ]
         if self._is_stacked(weight):
-            return [weight.stacked]
+            names = self._quantized_stack(weight) or [weight.stacked]
+            return names + [weight.stacked_bias] * weight.each.bias
         return [
             n for number in range(weight.count) for n in self._names(_numbered(weight.each, number))
         ]

@@ -110,6 +110,7 @@ class GgufFiles(Method):
             return replace(
                 weight, each=each, stacked=next(iter(each.modules)).format(0) + ".weight"
             )
+        assert isinstance(weight, Matrix)  # no family that is read from GGUF has a vector
         return self._matrix(prefix, name, suffix, weight)
 
     def _matrix(self, prefix: str, name: str, suffix: str, matrix: Matrix) -> Matrix:

@@ -18,7 +18,7 @@ from headrace.weights.checkpoint import Checkpoint, Stored, export_prefix
 from headrace.weights.fitting import fitted
 from headrace.weights.formats import already_quantized
 from headrace.weights.sharding import Shard
-from headrace.weights.spec import ExpertMatrices, Matrix, Norm, Weight
+from headrace.weights.spec import ExpertMatrices, Matrix, Norm, Vector, Weight
 
 _log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 1.0
@@ -77,9 +77,16 @@ class WeightReader:
 
     def _pack(self, weight: Weight) -> Packed:
         if isinstance(weight, ExpertMatrices):
-            return self._backend.pack_experts(_alike(weight, self._experts(weight)))
+            biases = self._checkpoint.expert_biases(weight, self._shard.slice_of(weight.each))
+            return self._backend.pack_experts(_alike(weight, self._experts(weight)), biases)
+        if isinstance(weight, Vector):
+            return self._backend.pack_vector(self._vector(weight))
         if isinstance(weight, Matrix):
             matrix, bias = self._matrix(weight)
+            if weight.by_head:
+                heads = _in_floats(matrix).unflatten(0, (-1, sum(weight.by_head)))
+                keys, values = heads.split(weight.by_head, 1)
+                return self._backend.pack_heads(keys.mT), self._backend.pack_heads(values)
             if isinstance(matrix, list):
                 return self._backend.pack_parts(matrix, bias)
             if (weight.least_bits == 16 or self._keeps_floats) and isinstance(matrix, Tensor):
@@ -92,13 +99,23 @@ class WeightReader:
     def _tensors(self, weight: Weight, sample: _Sample | None) -> dict[str, Tensor | None]:
         if isinstance(weight, ExpertMatrices):
             each = [_as_stored(matrix) for matrix in self._experts(weight, sample)]
-            return {kind: torch.stack([one[kind] for one in each]) for kind in each[0]}
+            biases = self._checkpoint.expert_biases(weight, self._shard.slice_of(weight.each))
+            return {kind: torch.stack([one[kind] for one in each]) for kind in each[0]} | {
+                "bias": biases
+            }
+        if isinstance(weight, Vector):
+            return {"weight": self._vector(weight)}
+        if isinstance(weight, Norm) and not weight.module:
+            return {}
         read = (
             self._checkpoint.norm(weight)
             if isinstance(weight, Norm)
             else self._matrix(weight, sample)
         )
         return {**_as_stored(read[0]), "bias": read[1]}
+
+    def _vector(self, vector: Vector) -> Tensor:
+        return self._checkpoint.vector(vector, self._shard.shares_of(vector.cuts, vector.shape[0]))
 
     def _experts(self, experts: ExpertMatrices, sample: _Sample | None = None) -> Iterator[Stored]:
         wanted = self._shard.slice_of(experts.each)
@@ -143,6 +160,13 @@ def _alike(
                 " in which a layer's experts are all quantized alike"
             )
         yield weight
+
+
+def _in_floats(weight: Stored) -> Tensor:
+    if isinstance(weight, Grouped):
+        return torch.cat([torch.from_numpy(weight.floats(rows)) for rows in weight.pieces()])
+    assert isinstance(weight, Tensor)  # it is one module, which we never quantize
+    return weight
 
 
 def _times(bias: Tensor | None, scale: float) -> Tensor | None:

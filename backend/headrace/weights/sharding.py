@@ -1,9 +1,10 @@
 """Which slice of each matrix a rank holds. It follows from the cuts that the blocks declare."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from headrace.errors import InvalidOptionError
-from headrace.weights.spec import Matrix, WeightMap, matrix_of
+from headrace.weights.spec import Cut, Matrix, WeightMap, matrix_of
 
 
 class Slice(NamedTuple):
@@ -16,17 +17,20 @@ class Shard(NamedTuple):
     rank: int = 0
     ranks: int = 1
 
-    def slice_of(self, matrix: Matrix) -> Slice:
-        outputs, start = [], 0
-        for cut in matrix.output_cuts:
+    def shares_of(self, cuts: Sequence[Cut], size: int) -> list[range]:
+        """Of a dimension that is made of these sections, or else is not cut."""
+        shares, start = [], 0
+        for cut in cuts:
             share = cut.share(*self)
-            outputs.append(range(start + share.start, start + share.stop))
+            shares.append(range(start + share.start, start + share.stop))
             start += cut.size
+        return shares if shares and self.ranks > 1 else [range(size)]
+
+    def slice_of(self, matrix: Matrix) -> Slice:
         inputs = matrix.input_cut.share(*self) if matrix.input_cut else range(matrix.inputs)
         # Where the ranks' products are summed, only one may add the bias.
         has_bias = matrix.bias and not (matrix.input_cut and self.rank)
-        is_whole = self.ranks == 1 or not outputs
-        return Slice([range(matrix.outputs)] if is_whole else outputs, inputs, has_bias)
+        return Slice(self.shares_of(matrix.output_cuts, matrix.outputs), inputs, has_bias)
 
 
 def check_ranks(weights: WeightMap, ranks: int) -> None:

@@ -17,8 +17,9 @@ def outputs_of(matrix: Matrix, wanted: Slice, tensors: list[Tensor]) -> Tensor:
     """The wanted outputs among those of the tensors, with nothing else copied."""
     if groups := matrix.interleaved:
         sizes = [cut.size // groups for cut in matrix.output_cuts]
-        sections = tensors[0].unflatten(0, (groups, -1)).split(sizes, 1)
-        tensors = [share for section in sections for share in section]
+        sections = torch.arange(matrix.outputs).view(groups, -1).split(sizes, 1)
+        order = torch.cat([section.flatten() for section in sections])
+        return tensors[0][torch.cat([order[each.start : each.stop] for each in wanted.outputs])]
     starts = list(accumulate(map(len, tensors), initial=0))
     pieces = [
         tensor[max(outputs.start - start, 0) : outputs.stop - start]

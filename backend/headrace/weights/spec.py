@@ -44,6 +44,9 @@ class Matrix:
     interleaved: int = 0
     # The name of a weight beside it that it is, unless the checkpoint has two that differ.
     tied_to: str | None = None
+    # If each head has so many outputs for a key and then for a value, it is packed as two sets of
+    # matrices for `linear_by_head`: the keys' transposed, and the values'.
+    by_head: tuple[int, int] | None = None
 
     @property
     def outputs(self) -> int:
@@ -57,12 +60,18 @@ class ExpertMatrices:
     # In its modules' names, `{}` stands for the expert's number.
     each: Matrix
     count: int
-    # A checkpoint may instead have them all in this tensor, as [experts, outputs, inputs].
+    # A checkpoint may instead have them all in this tensor, with the experts first.
     stacked: str
+
+    @property
+    def stacked_bias(self) -> str:
+        module = self.stacked.removesuffix(".weight")
+        return f"{module}_bias" if module == self.stacked else f"{module}.bias"
 
 
 @dataclass(frozen=True)
 class Norm:
+    # Empty if it has no weight.
     module: str
     width: int
     eps: float
@@ -73,13 +82,23 @@ class Norm:
     scale: float = 1.0
 
 
-Weight = Matrix | ExpertMatrices | Norm
+@dataclass(frozen=True)
+class Vector:
+    """A small tensor that is used as it is."""
+
+    tensor: str
+    shape: tuple[int, ...]
+    # The sections of its first dimension, if ranks cut those.
+    cuts: tuple[Cut, ...] = ()
+
+
+Weight = Matrix | ExpertMatrices | Norm | Vector
 # By their names in an export. Those are released, and must never change.
 Weights = dict[str, Weight]
 
 
 def matrix_of(weight: Weight) -> Matrix | None:
-    if isinstance(weight, Norm):
+    if isinstance(weight, Norm | Vector):
         return None
     return weight.each if isinstance(weight, ExpertMatrices) else weight
 

@@ -87,7 +87,7 @@ class ModelDrafter:
         if not drafted:
             self._keep_what_was_right(shadow, target)
         own.tokens[own.computed :] = target.tokens[own.computed :] + array("i", drafted)
-        self.parts.kv.grow(own)
+        self.parts.kv.grow(own, drafts=len(drafted))
         end = min(own.computed + own.ready, shadow.written + room)
         if end <= shadow.written:
             return False

@@ -14,6 +14,7 @@ from headrace.ops.quantized import no_quantization
 from headrace.options import EngineOptions
 from headrace.store.hub import read_json
 from headrace.system import resources
+from headrace.weights.formats import read_method
 
 _HALVES = ("bfloat16", "float16")
 
@@ -63,7 +64,9 @@ def _cpu_dtype(options: EngineOptions, folder: Path) -> str:
         if options.kv_cache_dtype not in ("auto", "float32"):
             raise needs_tuned("kv_cache_dtype", options.kv_cache_dtype, reason) from None
         return "float32"
-    stays_float32 = options.dtype == "auto" and _stored_dtype(folder) not in _HALVES
+    # gpt-oss names no type, but whoever has quantized a model does not ask for float32.
+    stored = _stored_dtype(folder) or ("bfloat16" if read_method(folder) else None)
+    stays_float32 = options.dtype == "auto" and stored not in _HALVES
     return "float32" if stays_float32 else options.dtype
 
 

@@ -15,7 +15,7 @@ from headrace.engine.speculation.speculator import Speculator
 from headrace.engine.startup.backend import backend_for
 from headrace.engine.startup.model import LoadedModel, load_model, loader_for
 from headrace.engine.startup.sizing import checked_length
-from headrace.errors import InvalidOptionError, about_the_draft_model
+from headrace.errors import about_the_draft_model
 from headrace.models.loader import ModelLoader, find_loader
 from headrace.ops.backend import Backend
 from headrace.options import EngineOptions
@@ -52,8 +52,6 @@ def build_engine_on(
     defaults: GenerationDefaults,
     tokenizer: Tokenizer | None,
 ) -> tuple[InputProcessor, Engine]:
-    if options.speculative and not all(each.can_rewind for each in loader.shape.caches):
-        raise InvalidOptionError("speculative needs a cache that can drop drafts; leave it out")
     adapters = AdapterRegistry(options, loader.weight_map, backend.queues_work)
     # The draft model goes first, since the other's cache takes the memory that is left.
     draft = _draft_model(options, loader, backend, tokenizer)

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import mul
 
 import torch
 
-from headrace.cache_spec import Pool
+from headrace.cache_spec import CacheGroupInfo, Pool
 from headrace.engine.limits import Limits, why_not_roll
 from headrace.engine.startup.sizing import checked_length, plan_cache
 from headrace.engine.startup.warm_up import warm_up
@@ -42,6 +41,7 @@ class LoadedModel:
     max_num_seqs: int
     ranks: Leader | None
     adapters: AdapterHost | None
+    cache_groups: list[CacheGroupInfo]
 
     def failure(self) -> str | None:
         """Why it can run no more steps, if so."""
@@ -115,12 +115,19 @@ def load_model(
     if rolls and (reason := limits.why_no_room_to_roll()):
         raise InvalidOptionError(reason)
     blocks = [group.blocks for group in layout.groups]
-    runner, sizes = runner_for(layout, blocks), map(backend.block_bytes, shape.caches)
+    runner, groups = runner_for(layout, blocks), []
+    for number, group in enumerate(layout.groups):
+        own = [spec for spec, its in zip(shape.caches, layer_groups, strict=True) if its == number]
+        window, size = 0 if group.recurrent else group.window, sum(map(backend.block_bytes, own))
+        groups.append(CacheGroupInfo(own[0].kind, len(own), window, group.blocks, size))
     _log.info(
-        "Engine: %s, up to %d tokens a sequence, KV cache of %s tokens (%.2f GB when full)",
+        "Engine: %s, up to %d tokens a sequence, KV cache of %s tokens%s (%.2f GB when full)",
         backend.description,
         limits.sequence_tokens,
-        " and ".join(str(count * BLOCK_TOKENS) for count in blocks),
-        sum(map(mul, (blocks[group] for group in layer_groups), sizes)) / 1e9,
+        " and ".join(
+            str(each.blocks * BLOCK_TOKENS) for each in layout.groups if not each.recurrent
+        ),
+        "".join(f" and {each.blocks} recurrent states" for each in layout.groups if each.recurrent),
+        sum(each.blocks * each.block_bytes for each in groups) / 1e9,
     )
-    return LoadedModel(shape, backend, limits, KvManager(layout), runner, seqs, ranks, host)
+    return LoadedModel(shape, backend, limits, KvManager(layout), runner, seqs, ranks, host, groups)

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from headrace.cache_spec import CacheSpec
+from headrace.cache_spec import CacheSpec, LayerCache
 from headrace.errors import InvalidOptionError, ModelError
 from headrace.models.shape import Lengths, ModelShape
 from headrace.ops.device import CacheRoom
@@ -19,6 +19,8 @@ from headrace.step import BLOCK_TOKENS, Retention, blocks_for
 
 # Hundredths of a second on a small CPU. Cutting a step below this gains no smoothness.
 _LEAST_ATTENTION_MULTIPLY_ADDS = 2e9
+# So that even one sequence at a time can keep those of a few conversations.
+_SPARE_SNAPSHOTS = 16
 
 
 def checked_length(options: EngineOptions, lengths: Lengths) -> int:
@@ -35,14 +37,17 @@ def plan_cache(
     options: EngineOptions,
     sequences: int,
     chunk: int,
-    block_bytes: Callable[[CacheSpec], int],
+    block_bytes: Callable[[LayerCache], int],
     room: CacheRoom,
 ) -> tuple[CacheLayout, list[int]]:
     """The layout, and the group of each of the shape's caches."""
     length, tokens = checked_length(options, shape.lengths), options.kv_cache_tokens
     # A window that no sequence can outgrow is no window.
-    caches = [each if each.window < length else replace(each, window=0) for each in shape.caches]
-    specs = sorted(dict.fromkeys(caches), key=lambda spec: spec.window)
+    caches = [
+        replace(each, window=0) if isinstance(each, CacheSpec) and each.window >= length else each
+        for each in shape.caches
+    ]
+    specs = sorted(dict.fromkeys(caches), key=lambda spec: (spec.kind == "recurrent", spec.window))
 
     def useful(window: int) -> int:
         if tokens is not None and not window:
@@ -50,15 +55,31 @@ def plan_cache(
         keep = Retention(window) if window else rolling_retention(length)
         return sequences * blocks_spanned(keep, chunk)
 
-    def key_cost(spec: CacheSpec) -> float:
+    def key_cost(spec: LayerCache) -> float:
         """A step may spend as much on attention as its tokens cost in matrix products."""
         work = sum(each for own, each in zip(caches, shape.key_work, strict=True) if own == spec)
         return work / max(chunk * shape.token_work, _LEAST_ATTENTION_MULTIPLY_ADDS)
 
     sizes = [caches.count(spec) * block_bytes(spec) for spec in specs]
-    blocks = pool_blocks(tokens, [useful(spec.window) for spec in specs], sizes, room)
-    groups = (CacheGroup(s.window, n, key_cost(s)) for s, n in zip(specs, blocks, strict=True))
+    paged = sum(spec.kind != "recurrent" for spec in specs)
+    running = min(sequences, blocks_for(tokens)) if tokens else sequences
+    states = state_blocks(running, sum(sizes[paged:]), room) if specs[paged:] else 0
+    left = CacheRoom(*(each - states * sum(sizes[paged:]) for each in room))
+    blocks = pool_blocks(tokens, [useful(s.window) for s in specs[:paged]], sizes[:paged], left)
+    blocks += [states] * len(specs[paged:])
+    groups = (
+        CacheGroup(spec.window, count, key_cost(spec), spec.kind == "recurrent")
+        for spec, count in zip(specs, blocks, strict=True)
+    )
     return CacheLayout(tuple(groups), length, chunk), list(map(specs.index, caches))
+
+
+def state_blocks(sequences: int, block_bytes: int, room: CacheRoom) -> int:
+    """One for each sequence and as many snapshots, in at most half the room.
+
+    A sequence that starts from a snapshot needs two.
+    """
+    return max(2, min(2 * sequences + _SPARE_SNAPSHOTS, room.default // 2 // block_bytes))
 
 
 def pool_blocks(

@@ -4,7 +4,22 @@ from headrace.models.blocks.attention import Attention
 from headrace.models.blocks.block import Block
 from headrace.models.blocks.embedding import Embedding
 from headrace.models.blocks.experts import Experts
+from headrace.models.blocks.gated_delta import GatedDelta
+from headrace.models.blocks.latent_attention import LatentAttention
 from headrace.models.blocks.lm_head import LmHead
 from headrace.models.blocks.mlp import Mlp, activation_named
+from headrace.models.blocks.per_layer_input import InputGate, PerLayerEmbedding
 
-__all__ = ["Attention", "Block", "Embedding", "Experts", "LmHead", "Mlp", "activation_named"]
+__all__ = [
+    "Attention",
+    "Block",
+    "Embedding",
+    "Experts",
+    "GatedDelta",
+    "InputGate",
+    "LatentAttention",
+    "LmHead",
+    "Mlp",
+    "PerLayerEmbedding",
+    "activation_named",
+]

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import NamedTuple
 
-from headrace.cache_spec import CacheSpec
+from headrace.cache_spec import LayerCache
 from headrace.models.rope import Rope
-from headrace.ops.interface import KvCache, Ops, Packed, Rows
+from headrace.ops.interface import KvCache, Ops, Packed, Rows, Runs
 from headrace.weights.spec import Matrix, Weights
 
 
@@ -16,20 +17,33 @@ class Context(NamedTuple):
     cache: KvCache
     # Layers with the same rope share one.
     rotation: Callable[[Rope], Rows]
-    # A block with a cache calls this once that is written. In the last layer, it drops the rows
-    # whose logits nobody reads.
+    # A block with a cache calls this once that is written. In the last layer that has one, it
+    # drops the rows whose logits nobody reads.
     select: Callable[[Rows], Rows]
+    # The heads are shared among so many.
+    ranks: int = 1
+    # What per-layer embeddings have for this layer.
+    layer_input: Callable[[], Rows] = lambda: None
+
+
+@cache
+def side_by_side(heads: int, head_dim: int, part: range) -> Runs:
+    """The same columns of each head."""
+    starts = range(0, heads * head_dim, head_dim)
+    return tuple(range(start + part.start, start + part.stop) for start in starts)
 
 
 class Block(ABC):
     rope: Rope | None = None
+    # The index of an earlier layer whose cache it reads.
+    shares_cache_of: int | None = None
 
     @property
     @abstractmethod
     def weights(self) -> Weights: ...
 
     @property
-    def cache(self) -> CacheSpec | None:
+    def cache(self) -> LayerCache | None:
         return None
 
     @property

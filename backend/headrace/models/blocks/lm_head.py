@@ -13,6 +13,7 @@ class LmHead(Block):
     vocab_size: int
     width: int
     tied: bool
+    soft_cap: float | None = None
 
     @property
     def weights(self) -> Weights:
@@ -26,4 +27,7 @@ class LmHead(Block):
         return {"head": head}
 
     def forward(self, ops: Ops, x: Rows, context: Context) -> Rows:
-        return ops.linear(x, context.weights["head"])
+        logits = ops.linear(x, context.weights["head"])
+        if self.soft_cap:
+            ops.soft_cap(logits, self.soft_cap)
+        return logits

@@ -32,6 +32,8 @@ class Mlp(Block):
     bias: bool = False
     # Stored as [inputs, outputs].
     transposed: bool = False
+    # Stored as a row of the gate and a row of the up projection in turn.
+    interleaved: bool = False
 
     @property
     def matrices(self) -> tuple[Matrix, Matrix]:
@@ -39,7 +41,14 @@ class Mlp(Block):
         ins = dict.fromkeys(self.in_modules, self.hidden * len(cuts) // len(self.in_modules))
         outs, turned = {self.out_module: self.width}, self.transposed
         return (
-            Matrix(ins, self.width, self.bias, output_cuts=cuts, transposed=turned),
+            Matrix(
+                ins,
+                self.width,
+                self.bias,
+                output_cuts=cuts,
+                transposed=turned,
+                interleaved=self.hidden * self.interleaved,
+            ),
             Matrix(outs, self.hidden, self.bias, input_cut=cuts[0], transposed=turned),
         )
 

@@ -14,12 +14,19 @@ from headrace.weights.sharding import check_ranks
 # By `model_type`, the file and its function. A file whose configuration transformers does not know
 # also has `read_config`.
 FAMILIES = {
+    "deepseek_v3": "deepseek_v3.describe",
     "gemma3": "gemma3.describe_text_part",
     "gemma3_text": "gemma3.describe",
+    "gemma4": "gemma4.describe",
+    "gemma4_text": "gemma4.describe",
+    "gemma4_unified": "gemma4.describe",
+    "gemma4_unified_text": "gemma4.describe",
     "gpt2": "gpt2.describe",
+    "gpt_oss": "gpt_oss.describe",
     "granite": "granite.describe",
     "granitemoe": "granite_moe.describe",
     "internlm2": "internlm2.describe",
+    "kimi_k2": "kimi_k2.describe",
     "llama": "llama.describe",
     "mistral": "mistral.describe",
     "mixtral": "mixtral.describe",
@@ -27,7 +34,12 @@ FAMILIES = {
     "qwen2": "qwen2.describe",
     "qwen2_moe": "qwen2_moe.describe",
     "qwen3": "qwen3.describe",
+    "qwen3_5": "qwen3_5.describe",
+    "qwen3_5_moe": "qwen3_5.describe_moe",
+    "qwen3_5_moe_text": "qwen3_5.describe_moe",
+    "qwen3_5_text": "qwen3_5.describe",
     "qwen3_moe": "qwen3_moe.describe",
+    "qwen3_next": "qwen3_5.describe_next",
     "smollm3": "smollm3.describe",
     "starcoder2": "starcoder2.describe",
 }

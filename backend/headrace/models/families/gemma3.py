@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +18,13 @@ def describe(config: Any) -> Decoder:
         if getattr(config, name, None):
             raise NotTunedError(f"it sets {name}")
     mlp = partial(llama.mlp, activation=activation_named(config.hidden_activation))
+    return compose(config, attention, mlp, norm)
+
+
+def compose(
+    config: Any, attention: llama.Builder, mlp: llama.Builder, norm: Callable[[Any, str], Norm]
+) -> Decoder:
+    """Each block has a norm after it too."""
     model = llama.compose(config, attention, mlp, norm)
     layers = [
         replace(
@@ -33,11 +41,8 @@ def describe(config: Any) -> Decoder:
 
 def describe_text_part(config: Any) -> Decoder:
     """From 4B up, Gemma 3 is published with a vision tower, which text does not need."""
-    return replace(
-        describe(config.text_config),
-        renames={r"^language_model\.": "", r"^model\.language_model\.": "model."},
-        unused=r"vision_tower\.|multi_modal_projector\.",
-    )
+    model = describe(config.text_config)
+    return llama.as_published(config, model, r"vision_tower\.|multi_modal_projector\.")
 
 
 def norm(config: Any, module: str) -> Norm:

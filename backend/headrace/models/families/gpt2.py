@@ -1,7 +1,8 @@
 from typing import Any
 
 from headrace.models.blocks import Attention, Embedding, LmHead, Mlp, activation_named
-from headrace.models.decoder import Decoder, Layer
+from headrace.models.decoder import Decoder
+from headrace.models.layer import Layer
 from headrace.weights.spec import Norm
 
 

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from headrace.models.decoder import Decoder, Layer
+from headrace.models.decoder import Decoder
 from headrace.models.families import llama
+from headrace.models.layer import Layer
 
 
 def read_config(raw: dict[str, Any]) -> Any:

@@ -1,11 +1,13 @@
 """Llama, in pieces that most other families use too."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from headrace.errors import NotTunedError, brief
 from headrace.models.blocks import Attention, Block, Embedding, LmHead, Mlp, activation_named
-from headrace.models.decoder import Decoder, Layer
+from headrace.models.decoder import Decoder
+from headrace.models.layer import Layer
 from headrace.models.rope import read_rope
 from headrace.weights.spec import Norm
 
@@ -47,8 +49,9 @@ def mlp(config: Any, index: int, name: str = "mlp", **changes: Any) -> Mlp:
     name = f"model.layers.{index}.{name}"
     if "activation" not in changes:
         changes["activation"] = activation_named(config.hidden_act)
+    if "hidden" not in changes:
+        changes["hidden"] = config.intermediate_size
     usual: dict[str, Any] = {
-        "hidden": config.intermediate_size,
         "in_modules": (f"{name}.gate_proj", f"{name}.up_proj"),
         "out_module": f"{name}.down_proj",
     }
@@ -87,4 +90,16 @@ def compose(
         # A checkpoint of the model without its head leaves this off the names.
         renames={"^": "model."},
         unused=r"\.inv_freq$",
+    )
+
+
+def as_published(config: Any, model: Decoder, unused: str) -> Decoder:
+    """A checkpoint may wrap the model in one with towers that text does not need."""
+    tied = model.head.tied or config.tie_word_embeddings
+    wrapped = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
+    return replace(
+        model,
+        head=replace(model.head, tied=tied),
+        renames=wrapped | model.renames,
+        unused=f"{model.unused}|{unused}",
     )

@@ -1,6 +1,7 @@
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import astuple
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -8,21 +9,26 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from headrace.cache_spec import CacheSpec, Pool
+from headrace.cache_spec import LayerCache, Pool, StateSpec
 from headrace.errors import InvalidOptionError
-from headrace.ops.adapters import Adapted, AdapterSlots, Capacity, PackedAdapter, Site, Update
+from headrace.ops.adapters import AdapterSlots, Capacity, PackedAdapter, Site, Update
 from headrace.ops.backend import Backend, Forward, Weight
 from headrace.ops.batch import Batch, EagerBatch
 from headrace.ops.cpu import adapters
 from headrace.ops.cpu.arithmetic import Arithmetic
 from headrace.ops.cpu.grouped import orders_of, pack_grouped
 from headrace.ops.cpu.native import native
+from headrace.ops.cpu.ops import RecordingOps
 from headrace.ops.device import HostDevice
 from headrace.ops.grouped import Grouped
-from headrace.ops.interface import Activation, KvCache, Ops, Packed, Routing, Rows
+from headrace.ops.interface import (
+    KvCache,
+    Ops,
+    Packed,
+    Rows,
+)
 from headrace.ops.quantized import Format, Quantized
 from headrace.ops.sampling import Edits, TopLogprobs
-from headrace.step import Columns
 
 
 def instruction_sets() -> list[str]:
@@ -40,73 +46,6 @@ def _stored(weight: Tensor) -> tuple[Any, str, int]:
 
 def _floats(bias: Tensor | None) -> Any:
     return None if bias is None else bias.float().numpy()
-
-
-class RecordingOps(Ops):
-    """Appends each op to a native program. Its `Rows` are handles, with no values yet."""
-
-    def __init__(self, program: Any) -> None:
-        self._program = program
-        self._exchanges: list[tuple[Callable[[Tensor], None], Any]] = []
-
-    def embed(
-        self,
-        tokens: Packed,
-        positions: Packed | None,
-        scale: float = 1,
-        first_id: int | None = None,
-    ) -> Rows:
-        return self._program.embed(tokens, positions, scale, first_id)
-
-    def linear(self, x: Rows, matrix: Packed) -> Rows:
-        return self._product(x, matrix, None)
-
-    def gated_linear(self, x: Rows, matrix: Packed, kind: Activation) -> Rows:
-        return self._product(x, matrix, native.Activation[kind])
-
-    def _product(self, x: Rows, matrix: Packed, gate: Any) -> Rows:
-        parts, site = matrix if isinstance(matrix, Adapted) else (matrix, None)
-        return self._program.linear(x, parts if isinstance(parts, list) else [parts], gate, site)
-
-    def add_norm(self, update: Rows | None, residual: Rows, norm: Packed) -> Rows:
-        return self._program.add_norm(update, residual, norm)
-
-    def activate(self, x: Rows, kind: Activation, gated: bool) -> Rows:
-        return self._program.activate(x, native.Activation[kind], gated)
-
-    def norm_heads(self, qkv: Rows, queries: Packed, keys: Packed, cache: KvCache) -> None:
-        self._program.norm_heads(qkv, queries, keys, cache)
-
-    def rotation(
-        self, frequencies: Sequence[float], amplitude: float = 1.0, stretch: str | None = None
-    ) -> Rows:
-        column = Columns._fields.index(stretch) if stretch else None
-        return self._program.rotation(frequencies, amplitude, column)
-
-    def rotate_and_store(self, qkv: Rows, rotation: Rows | None, cache: KvCache) -> None:
-        self._program.rotate_and_store(qkv, rotation, cache)
-
-    def attention(self, qkv: Rows, rotation: Rows | None, cache: KvCache, scale: float) -> Rows:
-        return self._program.attention(qkv, rotation, cache, scale)
-
-    def mix_experts(
-        self, x: Rows, logits: Rows, up: Packed, down: Packed, routing: Routing, kind: Activation
-    ) -> Rows:
-        return self._program.mix_experts(x, logits, up, down, *routing, native.Activation[kind])
-
-    def add_gated(self, total: Rows, x: Rows, gate: Rows | None) -> None:
-        self._program.add_gated(total, x, gate)
-
-    def select_outputs(self, x: Rows) -> Rows:
-        return self._program.select_outputs(x)
-
-    def exchange(self, x: Rows, change: Callable[[Tensor], None]) -> None:
-        self._program.pause(x, len(self._exchanges))
-        self._exchanges.append((change, self._program.array(x)))
-
-    def on_pause(self, number: int, rows: int) -> None:
-        change, array = self._exchanges[number]
-        change(torch.from_numpy(array[:rows]))
 
 
 class CpuBackend(Backend):
@@ -147,7 +86,7 @@ class CpuBackend(Backend):
 
     def pack_matrix(self, weight: Weight, bias: Tensor | None = None) -> Packed:
         if isinstance(weight, Grouped):
-            return self._pack_grouped([weight], bias)[0]
+            return self._pack_grouped([weight], [bias])[0]
         if isinstance(weight, Tensor):
             kind = self.arithmetic.format_of(weight.dtype)
             return self._processor.pack(_raw(weight), kind, weight.shape[1], None, _floats(bias))
@@ -164,18 +103,27 @@ class CpuBackend(Backend):
             for part, own in zip(parts, biases, strict=True)
         ]
 
-    def pack_experts(self, weights: Iterable[Weight]) -> Packed:
+    def pack_experts(self, weights: Iterable[Weight], biases: Tensor | None = None) -> Packed:
         first = next(rest := iter(weights))
         every: Any = chain([first], rest)
+        own = repeat(None) if biases is None else biases
         if isinstance(first, Grouped):
-            return self._pack_grouped(list(every), None)
-        return super().pack_experts(every)
+            return self._pack_grouped(list(every), own)
+        return list(map(self.pack_matrix, every, own))
 
-    def _pack_grouped(self, weights: Sequence[Grouped], bias: Tensor | None) -> list[Packed]:
+    def pack_heads(self, weights: Tensor) -> Packed:
+        return list(map(self.pack_exactly, weights))
+
+    def pack_vector(self, numbers: Tensor) -> Packed:
+        return numbers.flatten().tolist()
+
+    def _pack_grouped(
+        self, weights: Sequence[Grouped], biases: Iterable[Tensor | None]
+    ) -> list[Packed]:
         kind = self.arithmetic.format_of_codes(weights[0].scheme.codes)
         return [
             pack_grouped(self._processor, kind, weight, order, _floats(bias))
-            for weight, order in zip(weights, orders_of(weights), strict=True)
+            for weight, order, bias in zip(weights, orders_of(weights), biases, strict=False)
         ]
 
     def adapter_slots(self, sites: Sequence[Site], capacity: Capacity) -> AdapterSlots:
@@ -198,11 +146,17 @@ class CpuBackend(Backend):
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Packed:
         return native.Norm(weight.tolist(), [] if bias is None else bias.tolist(), eps, centered)
 
-    def block_bytes(self, spec: CacheSpec) -> int:
-        return int(self._processor.block_bytes(self.arithmetic.cache, spec.heads, spec.head_dim))
+    def block_bytes(self, spec: LayerCache) -> int:
+        if isinstance(spec, StateSpec):
+            return int(native.StateCache.block_bytes(*astuple(spec)[1:]))
+        kind = self.arithmetic.format_of_cache(spec)
+        return int(self._processor.block_bytes(kind, spec.heads, spec.head_dim))
 
-    def kv_cache(self, spec: CacheSpec, pool: Pool) -> KvCache:
-        return self._processor.kv_cache(self.arithmetic.cache, *pool, spec.heads, spec.head_dim)
+    def kv_cache(self, spec: LayerCache, pool: Pool) -> KvCache:
+        if isinstance(spec, StateSpec):
+            return native.StateCache(*pool, *astuple(spec))
+        kind = self.arithmetic.format_of_cache(spec)
+        return self._processor.kv_cache(kind, *pool, spec.heads, spec.head_dim)
 
     def compile(self, forward: Callable[[Ops], Rows], max_tokens: int, max_outputs: int) -> Forward:
         program = native.Program(self._processor, max_tokens, max_outputs)

@@ -5,7 +5,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from headrace.cache_spec import CacheSpec, Pool
+from headrace.cache_spec import LayerCache, Pool, StateSpec
 from headrace.ops.adapters import AdapterSlots, Capacity, PackedAdapter, Site, Update
 from headrace.ops.backend import Backend, Forward, Weight
 from headrace.ops.batch import Batch, EagerBatch
@@ -13,11 +13,11 @@ from headrace.ops.cuda import adapters
 from headrace.ops.cuda.device import Gpu
 from headrace.ops.cuda.kernel_set import KernelSet
 from headrace.ops.cuda.metadata import POSITION, AttentionMetadata, DeviceState
-from headrace.ops.cuda.operands import Cache, Linear, NormWeights
+from headrace.ops.cuda.operands import Cache, Linear, NormWeights, States
 from headrace.ops.cuda.ops import CudaOps
 from headrace.ops.cuda.program import Program, graph_sizes
 from headrace.ops.grouped import Grouped
-from headrace.ops.interface import Ops
+from headrace.ops.interface import KvCache, Ops
 from headrace.ops.quantized import Quantized, no_quantization
 from headrace.ops.sampling import Edits, TopLogprobs
 from headrace.step import BLOCK_TOKENS
@@ -56,15 +56,27 @@ class CudaBackend(Backend):
         shift = None if bias is None else bias.to(self._place, torch.float32, copy=True)
         return NormWeights(weight.to(self._place, torch.float32, copy=True), shift, eps, centered)
 
-    def pack_experts(self, weights: Iterable[Weight]) -> Tensor:
-        return torch.stack([self.pack_matrix(weight).weight for weight in weights])
+    def pack_experts(self, weights: Iterable[Weight], biases: Tensor | None = None) -> Linear:
+        stacked = torch.stack([self.pack_matrix(weight).weight for weight in weights])
+        return Linear(stacked, None if biases is None else biases.to(stacked, copy=True))
 
-    def block_bytes(self, spec: CacheSpec) -> int:
-        return 2 * spec.heads * BLOCK_TOKENS * spec.head_dim * self.dtype.itemsize
+    def pack_vector(self, numbers: Tensor) -> Tensor:
+        return numbers.flatten().to(self._place, torch.float32, copy=True)
 
-    def kv_cache(self, spec: CacheSpec, pool: Pool) -> Cache:
-        shape = (2, pool.blocks, spec.heads, BLOCK_TOKENS, spec.head_dim)
-        return Cache(pool.group, *torch.empty(shape, dtype=self.dtype, device=self._place))
+    def block_bytes(self, spec: LayerCache) -> int:
+        if isinstance(spec, StateSpec):
+            _, _, *tensors = States.empty(spec, Pool(0, 1), self.dtype, torch.device("meta"))
+            return sum(tensor.nbytes for tensor in tensors)
+        sections = 1 if spec.kind == "latent" else 2
+        return sections * spec.heads * BLOCK_TOKENS * spec.head_dim * self.dtype.itemsize
+
+    def kv_cache(self, spec: LayerCache, pool: Pool) -> KvCache:
+        if isinstance(spec, StateSpec):
+            return States.empty(spec, pool, self.dtype, self._place)
+        sections = 1 if spec.kind == "latent" else 2
+        shape = (sections, pool.blocks, spec.heads, BLOCK_TOKENS, spec.head_dim)
+        tensors = torch.empty(shape, dtype=self.dtype, device=self._place).unbind()
+        return Cache(pool.group, tensors[0], tensors[-1])
 
     def compile(
         self, forward: Callable[[Ops], Tensor], max_tokens: int, max_outputs: int

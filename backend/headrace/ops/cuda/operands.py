@@ -2,7 +2,11 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from headrace.cache_spec import Pool, StateSpec
+from headrace.step import BLOCK_TOKENS
 
 
 class Linear(NamedTuple):
@@ -22,7 +26,12 @@ class Cache(NamedTuple):
     group: int
     # Each [block, head, token, dimension], so that a head's part of a block is one piece.
     keys: Tensor
+    # In a latent cache, the very same tensor.
     values: Tensor
+
+    @property
+    def is_latent(self) -> bool:
+        return self.values is self.keys
 
     @property
     def heads(self) -> int:
@@ -35,7 +44,32 @@ class Cache(NamedTuple):
     def split(self, qkv: Tensor) -> tuple[Tensor, ...]:
         """Views of the queries, the keys and the values, each [token, head, dimension]."""
         heads = qkv.unflatten(1, (-1, self.head_dim))
-        return tuple(heads.split([heads.shape[1] - 2 * self.heads, self.heads, self.heads], 1))
+        first = heads.shape[1] - (2 - self.is_latent) * self.heads
+        return heads[:, :first], heads[:, first : first + self.heads], heads[:, -self.heads :]
+
+
+class States(NamedTuple):
+    """A recurrent layer's cache. Each tensor begins [block, value head]."""
+
+    group: int
+    spec: StateSpec
+    # From before the block's first token, in float32.
+    states: Tensor
+    # The query, key, value and two gates of its tokens, after those of the `taps - 1` before them.
+    inputs: Tensor
+    # The block's place in its sequence.
+    indices: Tensor
+
+    @classmethod
+    def empty(
+        cls, spec: StateSpec, pool: Pool, dtype: torch.dtype, device: torch.device
+    ) -> "States":
+        def tensor(kind: torch.dtype, *shape: int) -> Tensor:
+            return torch.zeros(pool.blocks, spec.value_heads, *shape, dtype=kind, device=device)
+
+        states = tensor(torch.float32, spec.key_dim, spec.value_dim)
+        inputs = tensor(dtype, spec.taps - 1 + BLOCK_TOKENS, 2 * spec.key_dim + spec.value_dim + 2)
+        return cls(pool.group, spec, states, inputs, tensor(torch.int32))
 
 
 def rotated_pairs(rotation: Tensor | None) -> int:

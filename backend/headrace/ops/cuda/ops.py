@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import cast
 
 import numpy as np
 import torch
@@ -14,8 +15,9 @@ from headrace.ops.cuda import fallback
 from headrace.ops.cuda.device import Gpu
 from headrace.ops.cuda.kernel_set import KernelSet
 from headrace.ops.cuda.metadata import POSITION, ROW, SINK_SHIFT, AttentionMetadata
-from headrace.ops.cuda.operands import Cache, Linear, NormWeights, rotated_pairs
-from headrace.ops.interface import Activation, Ops, Routing
+from headrace.ops.cuda.operands import Cache, Linear, NormWeights, States, rotated_pairs
+from headrace.ops.interface import Activation, DeltaWeights, Ops, Routing, Runs
+from headrace.ops.routing import route
 
 
 class CudaOps(Ops):
@@ -65,10 +67,21 @@ class CudaOps(Ops):
         self._norm(None if update is None else update[:, None], residual[:, None], norm, out)
         return out
 
-    def norm_heads(
-        self, qkv: Tensor, queries: NormWeights, keys: NormWeights, cache: Cache
-    ) -> None:
-        for heads, norm in zip(cache.split(qkv), (queries, keys), strict=False):
+    def linear_by_head(self, x: Tensor, matrices: Linear) -> Tensor:
+        heads = torch.unflatten(x, 1, (len(matrices.weight), -1)).transpose(0, 1)
+        return torch.bmm(heads, matrices.weight.mT).transpose(0, 1).flatten(1)
+
+    def gather(self, parts: Sequence[Tensor], columns: Runs) -> Tensor:
+        joined = torch.cat(list(parts), 1) if parts[1:] else parts[0]
+        return torch.index_select(joined, 1, _indices(self._metadata.state.device, columns))
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        x.copy_((x.float() / cap).tanh_().mul_(cap))
+
+    def norm_heads(self, x: Tensor, norms: Sequence[tuple[int, NormWeights]]) -> None:
+        for count, norm in norms:
+            width = count * len(norm.weight)
+            heads, x = x[:, :width].unflatten(1, (count, -1)), x[:, width:]
             self._norm(None, heads, norm, heads)
 
     def activate(self, x: Tensor, kind: Activation, gated: bool) -> Tensor:
@@ -93,34 +106,72 @@ class CudaOps(Ops):
         kernel = self._kernel("rotate_and_store", *_heads(qkv, rotation, cache))
         kernel(self._metadata, qkv, rotation, cache)
 
-    def attention(self, qkv: Tensor, rotation: Tensor | None, cache: Cache, scale: float) -> Tensor:
-        kernel = self._kernel("attention", *_heads(qkv, rotation, cache))
-        out: Tensor = kernel(self._metadata, qkv, rotation, cache, scale)
+    def attention(
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        cache: Cache,
+        scale: float,
+        sink_logits: Tensor | None = None,
+    ) -> Tensor:
+        shape, operands = (
+            _heads(qkv, rotation, cache),
+            (self._metadata, qkv, rotation, cache, scale),
+        )
+        if cache.is_latent:
+            return cast(Tensor, self._kernel("latent_attention", *shape)(*operands))
+        kernel = self._kernel("attention", sink_logits is not None, *shape)
+        return cast(Tensor, kernel(*operands, sink_logits))
+
+    def attend_outputs(
+        self, queries: Tensor, rotation: Tensor, cache: Cache, scale: float
+    ) -> Tensor:
+        """The kernel takes whole spans, so any other token gets the last output's query."""
+        outputs, count = self._metadata.outputs, len(queries)
+        if not count:
+            return queries
+        heads = fallback.turned(queries.unflatten(1, (-1, cache.head_dim)), rotation[outputs, :2])
+        # A graph's spare outputs are token 0 too, and come after the real one.
+        places = outputs.new_full([len(rotation)], count - 1)
+        places.scatter_reduce_(0, outputs, torch.arange(count, device=places.device), "amin")
+        qkv = functional.pad(heads, (0, 0, 0, 2 * cache.heads)).flatten(1)[places]
+        return self.select_outputs(self.attention(qkv, rotation, cache, scale))
+
+    def gated_delta(self, x: Tensor, gates: Tensor, weights: DeltaWeights, cache: States) -> Tensor:
+        kernel = self._kernel("gated_delta", cache.spec)
+        out: Tensor = kernel(self._metadata, x, gates, weights, cache)
         return out
 
     def mix_experts(
         self,
         x: Tensor,
         logits: Tensor,
-        up: Tensor,
-        down: Tensor,
+        up: Linear,
+        down: Linear,
         routing: Routing,
         kind: Activation,
     ) -> Tensor:
-        shares, chosen = logits.float().softmax(-1).topk(routing.top_k)
-        if routing.renormalizes:
-            shares /= shares.sum(-1, keepdim=True)
+        (shares, chosen), count = route(logits, routing), len(up.weight)
         # Padding goes past the last expert, so that nothing is read for it.
-        chosen = chosen.masked_fill(self._metadata.tokens[: len(x), ROW, None] < 0, len(up))
-        experts, order = chosen.flatten().sort()
-        bounds = torch.searchsorted(experts, torch.arange(len(up) + 1, device=x.device))
-        hidden = self._kernel("grouped_linear", *up.shape)(x, up, order, bounds, routing.top_k)
-        hidden = self.activate(hidden, kind, gated=True)
-        answers = self._kernel("grouped_linear", *down.shape)(hidden, down, order, bounds, 1)
-        return torch.bmm(shares.to(x.dtype)[:, None], answers.unflatten(0, chosen.shape))[:, 0]
+        is_padding = self._metadata.tokens[: len(x), ROW, None] < 0
+        experts, order = chosen.masked_fill(is_padding, count).flatten().sort()
+        bounds = torch.searchsorted(experts, torch.arange(count + 1, device=x.device))
 
-    def add_gated(self, total: Tensor, x: Tensor, gate: Tensor | None) -> None:
+        def multiplied(rows: Tensor, matrices: Linear, copies: int) -> Tensor:
+            kernel = self._kernel("grouped_linear", *matrices.weight.shape)
+            y: Tensor = kernel(rows, matrices.weight, order, bounds, copies)
+            return y if matrices.bias is None else y.add_(matrices.bias[chosen.flatten()])
+
+        hidden = self.activate(multiplied(x, up, routing.top_k), kind, gated=True)
+        answers = multiplied(hidden, down, 1).unflatten(0, chosen.shape)
+        return torch.bmm(shares.to(x.dtype)[:, None], answers)[:, 0]
+
+    def add_gated(
+        self, total: Tensor, x: Tensor, gate: Tensor | None, scale: Tensor | None = None
+    ) -> None:
         total += x if gate is None else x * gate.sigmoid()
+        if scale is not None:
+            total *= scale
 
     def select_outputs(self, x: Tensor) -> Tensor:
         self._has_selected = True
@@ -135,10 +186,15 @@ class CudaOps(Ops):
 
 
 def _heads(qkv: Tensor, rotation: Tensor | None, cache: Cache) -> tuple[int, ...]:
-    return qkv.shape[1], cache.heads, cache.head_dim, rotated_pairs(rotation)
+    return qkv.shape[1], cache.heads, cache.head_dim, rotated_pairs(rotation), cache.is_latent
 
 
 @cache
 def _on_device(device: Gpu, frequencies: tuple[float, ...]) -> Tensor:
     """Kept for good, since graphs hold its address."""
     return device.upload(np.array([frequencies, np.linspace(0, 1, len(frequencies))]))
+
+
+@cache
+def _indices(device: Gpu, columns: Runs) -> Tensor:
+    return device.upload(np.concatenate([np.arange(r.start, r.stop, r.step) for r in columns]))

@@ -32,6 +32,10 @@ class Tile(NamedTuple):
     least_keys: int
 
 
+# For a kernel that takes each span in one piece.
+WHOLE_SPANS = [Tile(short, 2**30, 0, 0, 0, 0, 1, 2**62) for short in (True, False)]
+
+
 def padded(size: int) -> int:
     """Tiles come in powers of two, and a product needs 16 on each side."""
     return max(16, 1 << (size - 1).bit_length())
@@ -72,6 +76,8 @@ def tiles_for(
         return tile(True, 16, 16), tile(False, 32 if row_bytes <= 512 else 16, 16)
     if row_bytes <= 256:
         return tile(True, 16, 64), tile(False, 128, 128 if has_wgmma else 64)
+    if row_bytes > 512:
+        return tile(True, 16, 32), tile(False, 32, 32)
     return tile(True, 16, 32), tile(False, *((128, 64) if has_wgmma else (64, 32)))
 
 

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from headrace.cache_spec import Pool, StateSpec
 from headrace.ops.batch import Batch, Span
 from headrace.ops.cuda import fallback
 from headrace.ops.cuda.device import Gpu
 from headrace.ops.cuda.metadata import AttentionMetadata, DeviceState
-from headrace.ops.cuda.operands import Cache, NormWeights
-from headrace.ops.interface import Activation
+from headrace.ops.cuda.operands import Cache, NormWeights, States
+from headrace.ops.interface import Activation, DeltaWeights
 from headrace.ops.sampling import Draw
 from headrace.step import BLOCK_TOKENS, Retention, blocks_for, table_entry
 
@@ -62,17 +63,44 @@ class Trials:
     def activate(
         self, kernel: Kernel, width: int, kind: Activation, gated: bool
     ) -> Sequence[Tensor]:
-        return [kernel(self._random(3, width), kind, gated)]
+        return [kernel(4 * self._random(3, width), kind, gated)]
 
     def rotate_and_store(self, kernel: Kernel, *shape: int) -> Sequence[Tensor]:
         metadata, qkv, rotation, cache = self._attention_inputs(*shape)
         kernel(metadata, qkv, rotation, cache)
         return cache.split(qkv)[0], cache.keys, cache.values
 
-    def attention(self, kernel: Kernel, *shape: int) -> Sequence[Tensor]:
+    def attention(self, kernel: Kernel, has_sinks: bool, *shape: int) -> Sequence[Tensor]:
         metadata, qkv, rotation, cache = self._attention_inputs(*shape)
+        sinks = 4 * self._random(cache.split(qkv)[0].shape[1]).float() if has_sinks else None
         # Sharp, so that a wrong key shows.
+        return [kernel(metadata, qkv, rotation, cache, 3 * cache.head_dim**-0.5, sinks)]
+
+    def latent_attention(self, kernel: Kernel, *shape: int) -> Sequence[Tensor]:
+        metadata, qkv, rotation, cache = self._attention_inputs(*shape)
         return [kernel(metadata, qkv, rotation, cache, 3 * cache.head_dim**-0.5)]
+
+    def gated_delta(self, kernel: Kernel, spec: StateSpec) -> Sequence[Tensor]:
+        """Blocks open in place, in a new place and from a snapshot, and one is taken up midway."""
+        heads, values = spec.value_heads, spec.value_heads * spec.value_dim
+        channels, place = 2 * spec.key_heads * spec.key_dim + values, self._device.torch_device
+        rates, biases = self._random(2, heads).float() - 1
+        norm = NormWeights(self._random(spec.value_dim).float(), None, 1e-2, False)
+        weights = DeltaWeights(self._random(channels * spec.taps).float(), rates, biases, norm)
+        cache, results = States.empty(spec, Pool(0, 4), self._dtype, place), []
+        tables = np.array([[[0, 0, 0], [1, 2, 0], [0, 3, 0]]], np.int32)
+        for spans in (
+            [Span(0, 0, 26), Span(1, 0, 16)],
+            [Span(0, 26, 1), Span(1, 16, 1), Span(2, 16, 2)],
+        ):
+            batch = Batch([0] * sum(span.length for span in spans), spans, tables, [])
+            metadata, tokens = (
+                AttentionMetadata(DeviceState(self._device, batch), batch),
+                len(batch.token_ids),
+            )
+            x, gates = self._random(tokens, channels + values), self._random(tokens, 2 * heads)
+            results.append(kernel(metadata, x, gates, weights, cache))
+        return results
 
     def grouped_linear(
         self, kernel: Kernel, experts: int, outputs: int, inputs: int
@@ -94,12 +122,13 @@ class Trials:
         return [kernel(logits, self._device.upload(np.array([*draws, Draw()], np.float64)))]
 
     def _attention_inputs(
-        self, width: int, kv_heads: int, head_dim: int, pairs: int
+        self, width: int, kv_heads: int, head_dim: int, pairs: int, is_latent: int
     ) -> tuple[AttentionMetadata, Tensor, Tensor | None, Cache]:
         # Deep enough that a prompt's tile is split, which the interpreter would take minutes over.
         batch = _batch(depth=131 if self._device.torch_device.type == "cpu" else 4500)
         blocks, tokens = int(batch.block_tables.max()) + 1, len(batch.token_ids)
-        cache = Cache(0, *self._random(2, blocks, kv_heads, BLOCK_TOKENS, head_dim))
+        keys, values = self._random(2, blocks, kv_heads, BLOCK_TOKENS, head_dim)
+        cache = Cache(0, keys, keys if is_latent else values)
         angles = self._random(tokens, 2, pairs).float()
         rotation = fallback.cosines_and_sines(angles) if pairs else None
         metadata = AttentionMetadata(DeviceState(self._device, batch), batch)

@@ -11,6 +11,7 @@ from headrace.weights.formats.compressed_tensors import CompressedTensors
 from headrace.weights.formats.fp8 import Fp8
 from headrace.weights.formats.gptq import Gptq
 from headrace.weights.formats.method import Method
+from headrace.weights.formats.mxfp4 import Mxfp4
 
 # By `quant_method`.
 _METHODS: dict[str, Callable[[dict[str, Any]], Method]] = {
@@ -19,6 +20,7 @@ _METHODS: dict[str, Callable[[dict[str, Any]], Method]] = {
     "fbgemm_fp8": Fp8,
     "fp8": Fp8,
     "gptq": Gptq,
+    "mxfp4": Mxfp4,
 }
 
 

@@ -154,6 +154,13 @@ class Method(ABC):
     @abstractmethod
     def read(self, module: Module) -> Grouped: ...
 
+    def stacked_names(self, stack: Module) -> list[str]:
+        """If it quantizes a layer's experts in one tensor, the names that this then has."""
+        return []
+
+    def read_expert(self, stack: Module, count: int, number: int) -> Grouped:
+        raise NotImplementedError
+
 
 def check_setting(settings: Mapping[str, Any], name: str, allowed: Sequence[object]) -> Any:
     """One that is left out has the first of those values."""

@@ -4,15 +4,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.ops.interface import Activation
+from headrace.ops.interface import CLAMP, CLAMPED_SLOPE, Activation
 
 _COLUMNS = 1024
+_CLAMP, _CLAMPED_SLOPE = tl.constexpr(CLAMP), tl.constexpr(CLAMPED_SLOPE)
 
 
 def activate(x: Tensor, kind: Activation, gated: bool) -> Tensor:
     width = x.shape[1] // (1 + gated)
     out = x.new_empty(len(x), width)
-    _activate[len(x), triton.cdiv(width, _COLUMNS)](x, out, width, kind == "silu", gated, _COLUMNS)
+    _activate[len(x), triton.cdiv(width, _COLUMNS)](x, out, width, kind, gated, _COLUMNS)
     return out
 
 
@@ -21,7 +22,7 @@ def _activate(
     x: tl.tensor,
     out: tl.tensor,
     width: tl.tensor,
-    SILU: tl.constexpr,
+    KIND: tl.constexpr,
     GATED: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -29,9 +30,16 @@ def _activate(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside, source = column < width, x + token * width * (2 if GATED else 1) + column
     gate = tl.load(source, inside, 0).to(tl.float32)
-    # GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z.
-    steep = gate if SILU else 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
-    result = gate * tl.sigmoid(steep)
+    steep = gate
+    if KIND == "gelu_tanh":  # (1 + tanh(z)) / 2 is the sigmoid of 2z
+        steep = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+    elif KIND == "clamped_silu":
+        gate = tl.minimum(gate, _CLAMP, tl.PropagateNan.ALL)
+        steep = gate * _CLAMPED_SLOPE
+    result = tl.sigmoid(steep) if KIND == "sigmoid" else gate * tl.sigmoid(steep)
     if GATED:
-        result *= tl.load(source + width, inside, 0).to(tl.float32)
+        up = tl.load(source + width, inside, 0).to(tl.float32)
+        if KIND == "clamped_silu":
+            up = tl.clamp(up, -_CLAMP, _CLAMP, tl.PropagateNan.ALL) + 1
+        result *= up
     tl.store(out + token * width + column, result, inside)

@@ -20,10 +20,16 @@ _SPLIT, _SPLITS = tl.constexpr(tiling.SPLIT), tl.constexpr(tiling.SPLITS)
 _PIECE_FIELDS = tl.constexpr(tiling.PIECE_FIELDS)
 # Finite, so that a row which has seen no key yet gives no NaN.
 _NO_PEAK = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def attention(
-    metadata: AttentionMetadata, qkv: Tensor, rotation: Tensor | None, cache: Cache, scale: float
+    metadata: AttentionMetadata,
+    qkv: Tensor,
+    rotation: Tensor | None,
+    cache: Cache,
+    scale: float,
+    sink_logits: Tensor | None = None,
 ) -> Tensor:
     device, tables = metadata.state.device, metadata.state.block_tables
     kv_heads, head_dim, dims = cache.heads, cache.head_dim, tiling.padded(cache.head_dim)
@@ -38,7 +44,17 @@ def attention(
         shares = qkv.new_empty((split_pieces, kv_heads, tile.rows, dims), dtype=torch.float32)
         weights = shares.new_empty(shares.shape[:3])
         _attention[len(work.pieces), kv_heads](
-            *(qkv, rotation, cache.keys, cache.values, out, shares, weights, work.pieces),
+            *(
+                qkv,
+                rotation,
+                sink_logits,
+                cache.keys,
+                cache.values,
+                out,
+                shares,
+                weights,
+                work.pieces,
+            ),
             *(metadata.tokens, metadata.tokens.shape[1], tables, cache.group, *tables.shape[1:]),
             *(scale * math.log2(math.e), kv_heads, sharers, head_dim, dims, tile.rows, tile.keys),
             HALF=rotated_pairs(rotation),
@@ -54,6 +70,7 @@ def attention(
 def _attention(
     qkv: tl.tensor,
     rotation: tl.tensor,
+    sink_logits: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
@@ -98,6 +115,9 @@ def _attention(
     query_heads = qkv + ((token * (sharers + 2) * kv_heads + head) * HEAD_DIM)[:, None]
     peak = tl.full([ROWS], _NO_PEAK, tl.float32)
     total, mix = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, DIMS], tl.float32)
+    if sink_logits is not None:
+        peak = tl.where(split == 0, tl.load(sink_logits + head) * _LOG2_E, peak)
+        total += (split == 0).to(tl.float32)
 
     # In the loops, positions count from the first block that is read, and so fit 32 bits.
     window = tl.where(window > 0, window, 2**31 - 1)
@@ -114,7 +134,7 @@ def _attention(
     whole_low = tl.minimum(tl.maximum(whole_low, low), high)
     whole_high = tl.maximum(tl.minimum((first + 1) // KEYS, high), whole_low)
 
-    queries = _load_heads(query_heads, None, HEAD_DIM, DIMS)
+    queries = load_heads(query_heads, None, HEAD_DIM, DIMS)
     for tile in range(whole_low, whole_high):
         key = tile * KEYS + tl.arange(0, KEYS)
         slots = _slots(key, None, table, first_entry, table_width, block_size, HEAD_DIM)
@@ -138,7 +158,7 @@ def _attention(
         sink = tl.arange(0, BLOCK)
         slots = tl.load(table).to(tl.int64) * block_size + sink * HEAD_DIM
         peak, total, mix = _absorb(
-            _facing_sinks(query_heads, rotation, token, HEAD_DIM, DIMS, HALF),
+            facing_sinks(query_heads, rotation, token, HEAD_DIM, DIMS, HALF),
             *(keys, values, slots),
             *(scale, peak, total, mix, (sink < sinks) & (sink < start + count)),
             (sink < sinks)[None, :] & (sink[None, :] <= (start + ahead)[:, None]),
@@ -173,13 +193,13 @@ def _absorb(
     HEAD_DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One tile of keys into the online softmax. A slot that is not held may have anything in it."""
-    tile = _load_heads(keys + slots[:, None], held, HEAD_DIM, queries.shape[1])
+    tile = load_heads(keys + slots[:, None], held, HEAD_DIM, queries.shape[1])
     scores = tl.dot(queries, tl.trans(tile), input_precision="ieee")
     if seen is not None:
         scores = tl.where(seen, scores, -float("inf"))
     higher = tl.maximum(peak, tl.max(scores, 1) * scale)
     shrink, odds = tl.exp2(peak - higher), tl.exp2(scores * scale - higher[:, None])
-    tile = _load_heads(values + slots[:, None], held, HEAD_DIM, queries.shape[1])
+    tile = load_heads(values + slots[:, None], held, HEAD_DIM, queries.shape[1])
     mix = tl.dot(odds.to(tile.dtype), tile, mix * shrink[:, None], input_precision="ieee")
     return higher, total * shrink + tl.sum(odds, 1), mix
 
@@ -202,7 +222,7 @@ def _slots(
 
 
 @triton.jit
-def _load_heads(
+def load_heads(
     heads: tl.tensor, wanted: tl.tensor, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr
 ) -> tl.tensor:
     dim = tl.arange(0, DIMS)[None, :]
@@ -216,7 +236,7 @@ def _load_heads(
 
 
 @triton.jit
-def _facing_sinks(
+def facing_sinks(
     heads: tl.tensor,
     rotation: tl.tensor,
     token: tl.tensor,
@@ -225,7 +245,7 @@ def _facing_sinks(
     HALF: tl.constexpr,
 ) -> tl.tensor:
     """The queries, turned back to where they stand against the sinks."""
-    queries = _load_heads(heads, None, HEAD_DIM, DIMS)
+    queries = load_heads(heads, None, HEAD_DIM, DIMS)
     if rotation is not None:
         dim = tl.arange(0, DIMS)[None, :]
         partners = tl.load(heads + (dim + HALF) % (2 * HALF), dim < 2 * HALF, 0)

@@ -15,11 +15,12 @@ def rotate_and_store(
     metadata: AttentionMetadata, qkv: Tensor, rotation: Tensor | None, cache: Cache
 ) -> None:
     heads, tables = qkv.shape[1] // cache.head_dim, metadata.state.block_tables
+    sections = 2 - cache.is_latent
     half = rotated_pairs(rotation) or triton.cdiv(cache.head_dim, 2)
     _rotate_and_store[len(qkv), triton.cdiv(heads, _HEADS)](
-        *(qkv, rotation, cache.keys, cache.values, heads - 2 * cache.heads, cache.heads),
+        *(qkv, rotation, cache.keys, cache.values, heads - sections * cache.heads, cache.heads),
         *(metadata.tokens, metadata.tokens.shape[1], tables, cache.group, *tables.shape[1:]),
-        *(cache.head_dim, half, _HEADS, triton.next_power_of_2(half)),
+        *(cache.head_dim, half, _HEADS, triton.next_power_of_2(half), sections),
     )
 
 
@@ -41,6 +42,7 @@ def _rotate_and_store(
     HALF: tl.constexpr,
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
+    SECTIONS: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     row = tl.load(tokens + token * fields + ROW)
@@ -50,7 +52,7 @@ def _rotate_and_store(
     table = tables + (group * table_rows + row) * table_width
     block = tl.load(table + table_entry(position, table_width)).to(tl.int64)
 
-    heads, pair = query_heads + 2 * kv_heads, tl.arange(0, PAIRS)[None, :]
+    heads, pair = query_heads + SECTIONS * kv_heads, tl.arange(0, PAIRS)[None, :]
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     is_query, is_value = head < query_heads, head >= query_heads + kv_heads
     has_low = (head < heads) & (pair < HALF)

@@ -1,0 +1,58 @@
+"""Qwen3.5 and later, and Qwen3-Next: most layers have Gated DeltaNet in the place of attention."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from headrace.cache_spec import StateSpec
+from headrace.errors import NotTunedError, brief
+from headrace.models.blocks import Block, GatedDelta
+from headrace.models.decoder import Decoder
+from headrace.models.families import gemma3, llama, qwen2_moe, qwen3
+from headrace.models.rope import read_rope
+
+
+def describe(config: Any) -> Decoder:
+    return _compose(config, llama.mlp)
+
+
+def describe_moe(config: Any) -> Decoder:
+    def experts(config: Any, index: int) -> Block:
+        return qwen2_moe.with_shared_expert(config, index, qwen2_moe.experts(config, index, True))
+
+    return _compose(config, experts)
+
+
+def describe_next(config: Any) -> Decoder:
+    return _compose(config, qwen2_moe.mlp, interleaved=True)
+
+
+def _compose(published: Any, mlp: llama.Builder, interleaved: bool = False) -> Decoder:
+    if "full_attention" not in published.get_text_config().layer_types:
+        raise NotTunedError("it has no layer with attention")
+    mixer = partial(_mixer, interleaved=interleaved)
+    model = llama.compose(published.get_text_config(), mixer, mlp, gemma3.norm)
+    return llama.as_published(published, model, r"(^|\.)(visual|mtp)\.")
+
+
+def _mixer(config: Any, index: int, interleaved: bool) -> Block:
+    if config.layer_types[index] != "linear_attention":
+        # With text alone, the three axes of its rotation are at one position.
+        settings, length = config.rope_parameters, config.max_position_embeddings
+        rope = read_rope(settings, config.head_dim, length, partial=True)
+        return replace(qwen3.attention(config, index, norm_offset=1.0, rope=rope), gated=True)
+    if config.hidden_act not in ("silu", "swish"):
+        raise NotTunedError(f"its activation is {brief(config.hidden_act)}")
+    return GatedDelta(
+        module=f"model.layers.{index}.linear_attn",
+        width=config.hidden_size,
+        state=StateSpec(
+            config.linear_num_key_heads,
+            config.linear_num_value_heads,
+            config.linear_key_head_dim,
+            config.linear_value_head_dim,
+            config.linear_conv_kernel_dim,
+        ),
+        eps=config.rms_norm_eps,
+        interleaved=interleaved,
+    )
