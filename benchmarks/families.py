@@ -21,7 +21,7 @@ _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def write_model(name: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     published_shapes.write_random(name, folder)
-    for file in hub.fetch_tokenizer(_TOKENIZER).glob("tokenizer*.json"):
+    for file in hub.fetch_description(_TOKENIZER).glob("tokenizer*.json"):
         shutil.copyfile(file, folder / file.name)
 
 

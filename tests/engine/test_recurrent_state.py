@@ -47,7 +47,7 @@ def test_a_second_turn_goes_on_from_the_answer_or_from_before_a_dropped_thought(
 
 
 def test_a_second_conversation_goes_on_from_the_system_prompt(ask):
-    system = [*random_prompt(100), END]
+    system = [END, *random_prompt(100), END]
     assert [ask([*system, *random_prompt(90, seed), END])[0] for seed in range(2)] == [0, 96]
 
 
@@ -56,7 +56,7 @@ def test_prompts_that_part_anywhere_repeat_little_and_a_third_nothing(ask):
     assert [ask(document + random_prompt(100, seed))[0] for seed in range(3)] == [0, 1344, 1488]
 
 
-def test_a_sequence_holds_one_state_and_snapshots_stay_within_their_pool(hybrid):
+def test_a_sequence_holds_one_state_and_briefly_a_snapshot(hybrid):
     llm = LLM(hybrid, max_num_seqs=1, max_num_batched_tokens=64)
     pool, held = llm.engine.scheduler.kv.pools[1], []
     llm.engine.add(llm.input_processor.prepare(random_prompt(900), SamplingParams(max_tokens=99)))
@@ -64,8 +64,14 @@ def test_a_sequence_holds_one_state_and_snapshots_stay_within_their_pool(hybrid)
         llm.engine.step()
         held.append(pool.used)
     assert max(held) == 2 and set(held[-70:-1]) == {1}
-    llm.generate([random_prompt(40, seed) for seed in range(30)], PARAMS)
-    assert len(pool._references) == pool.size == 18
+
+
+def test_snapshots_take_memory_in_proportion_to_the_kv_cache(hybrid):
+    llm = LLM(hybrid, kv_cache_tokens=2048)
+    for seed in range(30):
+        llm.generate([random_prompt(40, seed)], PARAMS)
+    pool = llm.engine.scheduler.kv.pools[1]
+    assert pool.size == 128 + 20 and 20 <= len(pool._references) <= 22
 
 
 def test_sequences_take_turns_where_states_are_scarce(hybrid, monkeypatch):

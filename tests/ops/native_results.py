@@ -16,6 +16,7 @@ CODES = {
     "codes6": 16,
     "codes8": 32,
     "uneven4": 32,
+    "float4": 32,
 }
 ROWS, INPUTS, GROUPED_INPUTS, OUTPUTS = 45, 300, 320, 128
 TABLE = np.arange(40, dtype=np.int32).reshape(1, 1, -1)
@@ -94,7 +95,7 @@ def results_of(native, isa):
         # Whole numbers, which lose nothing to rounding, however many bits that has.
         x = np.sign(normal(ROWS, GROUPED_INPUTS))
         yield kind, whatever_the_chunks(x, lambda p, x, m=parts, s=site: p.linear(x, m, None, s))
-    for kind in ("float32", "int16", "int8"):
+    for kind in ("float32", "int16", "int8", "latent_float16"):
 
         def attend(program, qkv, kind=kind):
             cache = processor.kv_cache(kind, 0, TABLE.size, 1, 32)
@@ -103,6 +104,16 @@ def results_of(native, isa):
             return program.attention(qkv, rotation, cache, 0.2)
 
         yield f"{kind} cache", whatever_the_chunks(normal(530, 4 * 32), attend)
+
+    def gated_delta(program, x):
+        rows, gates = (program.gather([x], [run]) for run in [(0, 120, 1), (120, 4, 1)])
+        cache, norm = (
+            native.StateCache(0, TABLE.size, 1, 2, 20, 20, 4),
+            native.Norm([1.0] * 20, [], 0.1, False),
+        )
+        return program.gated_delta(rows, gates, normal(320).tolist(), [-3, 0], [0, 1], norm, cache)
+
+    yield "gated delta", whatever_the_chunks(normal(ROWS, 124), gated_delta)
     norm = native.Norm(normal(INPUTS).tolist(), [], 1e-5, False)
     yield "norm", whatever_the_chunks(normal(ROWS, INPUTS), lambda p, x: p.add_norm(None, x, norm))
     logits, logprobs = 3 * normal(2, 999), np.empty((2, 999), np.float32)

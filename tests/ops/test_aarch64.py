@@ -91,7 +91,11 @@ def test_the_kernels_give_what_they_give_here(system, library, processor, sets, 
         for name, ours in native_results.results_of(native, alike[0] if alike else "portable"):
             # A last bit can move an input to its next code.
             tolerance = (
-                0.1 if name == "int8_rotated" and not alike else 2e-3 if "int" in name else 1e-4
+                0.1
+                if name == "int8_rotated" and not alike
+                else 2e-3
+                if re.search("int|latent", name)
+                else 1e-4
             )
             np.testing.assert_allclose(
                 theirs[f"{isa}: {name}"], ours, tolerance, tolerance, err_msg=name

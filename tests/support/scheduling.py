@@ -138,7 +138,7 @@ class Rig:
     ):
         self.seqs, self.budget = seqs, budget
         groups = tuple(CacheGroup(window, blocks, key_cost) for window in windows)
-        groups += (CacheGroup(StateSpec.window, states, recurrent=True),) * bool(states)
+        groups += (CacheGroup(StateSpec.window, states, snapshots=4),) * bool(states)
         layout = CacheLayout(groups, length, budget)
         self.scheduler = Scheduler(KvManager(layout), seqs)
         self.runner = FakeRunner(layout.table_width, bool(states))

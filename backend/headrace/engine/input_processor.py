@@ -22,7 +22,7 @@ from headrace.models.shape import ModelShape
 from headrace.options import EngineOptions
 from headrace.sampling_params import SamplingParams, StructuredOutputsParams
 from headrace.scheduling import sequence
-from headrace.step import SamplingSpec
+from headrace.step import BLOCK_TOKENS, SamplingSpec
 from headrace.text.calls.learning import Spelling, learn_spelling
 from headrace.text.conversation.probes import TOOL, find_renderer
 from headrace.text.incremental import CONTEXT_TOKENS
@@ -245,6 +245,7 @@ class InputProcessor:
         if not any(group.recurrent for group in self.limits.layout.groups):
             return ()
         [ends] = np.isin(np.asarray(prompt), list(self._end_tokens(prompt))).nonzero()
+        ends = ends[ends >= BLOCK_TOKENS]  # a prompt may begin with an end token
         return (int(ends[0]), int(ends[-1])) if len(ends) else ()
 
     def _last_resort_end(self) -> int:

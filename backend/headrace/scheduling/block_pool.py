@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, most_cached: int | None = None) -> None:
+        """With `most_cached` free blocks that a prefix may hit, it touches no further memory."""
+        self.size, self._most_cached = size, most_cached or size
         # Blocks are numbered as they are first needed, so a large pool's memory stays untouched.
         self._references: list[int] = []
         # Free blocks with nothing worth keeping. They are reused before any other.
@@ -78,7 +79,7 @@ class BlockPool:
     def _take_free(self) -> int:
         if self._empty:
             return self._empty.pop()
-        if len(self._references) < self.size:
+        if len(self._references) < self.size and len(self._evictable) < self._most_cached:
             self._references.append(0)
             return len(self._references) - 1
         block, _ = self._evictable.popitem(last=False)

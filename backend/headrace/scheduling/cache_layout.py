@@ -17,8 +17,12 @@ class CacheGroup:
     blocks: int
     # The work of one query on one key in all these layers, as a share of a step's budget.
     key_cost: float = 0.0
-    # Its blocks are states, of which a sequence needs one.
-    recurrent: bool = False
+    # If its blocks are states, of which a sequence needs one: the snapshots worth memory.
+    snapshots: int | None = None
+
+    @property
+    def recurrent(self) -> bool:
+        return self.snapshots is not None
 
 
 def blocks_spanned(retention: Retention, chunk: int) -> int:

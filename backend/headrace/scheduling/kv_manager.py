@@ -15,7 +15,7 @@ from headrace.step import BLOCK_TOKENS
 class KvManager:
     def __init__(self, layout: CacheLayout) -> None:
         self.layout = layout
-        self.pools = [BlockPool(group.blocks) for group in layout.groups]
+        self.pools = [BlockPool(group.blocks, group.snapshots) for group in layout.groups]
         self._has_windows = any(group.window for group in layout.groups)
         self._has_states = any(group.recurrent for group in layout.groups)
         self._rolling: set[Sequence] = set()

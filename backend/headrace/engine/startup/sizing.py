@@ -20,7 +20,9 @@ from headrace.step import BLOCK_TOKENS, Retention, blocks_for
 # Hundredths of a second on a small CPU. Cutting a step below this gains no smoothness.
 _LEAST_ATTENTION_MULTIPLY_ADDS = 2e9
 # So that even one sequence at a time can keep those of a few conversations.
-_SPARE_SNAPSHOTS = 16
+_LEAST_SNAPSHOTS = 16
+# A snapshot is of use only while the keys before it are cached too.
+_TOKENS_A_SNAPSHOT = 512
 
 
 def checked_length(options: EngineOptions, lengths: Lengths) -> int:
@@ -63,23 +65,23 @@ def plan_cache(
     sizes = [caches.count(spec) * block_bytes(spec) for spec in specs]
     paged = sum(spec.kind != "recurrent" for spec in specs)
     running = min(sequences, blocks_for(tokens)) if tokens else sequences
-    states = state_blocks(running, sum(sizes[paged:]), room) if specs[paged:] else 0
+    snapshots = _LEAST_SNAPSHOTS + (tokens // _TOKENS_A_SNAPSHOT if tokens else sequences)
+    states = state_blocks(running + snapshots, sum(sizes[paged:]), room) if specs[paged:] else 0
     left = CacheRoom(*(each - states * sum(sizes[paged:]) for each in room))
     blocks = pool_blocks(tokens, [useful(s.window) for s in specs[:paged]], sizes[:paged], left)
     blocks += [states] * len(specs[paged:])
     groups = (
-        CacheGroup(spec.window, count, key_cost(spec), spec.kind == "recurrent")
+        CacheGroup(
+            spec.window, count, key_cost(spec), snapshots if spec.kind == "recurrent" else None
+        )
         for spec, count in zip(specs, blocks, strict=True)
     )
     return CacheLayout(tuple(groups), length, chunk), list(map(specs.index, caches))
 
 
-def state_blocks(sequences: int, block_bytes: int, room: CacheRoom) -> int:
-    """One for each sequence and as many snapshots, in at most half the room.
-
-    A sequence that starts from a snapshot needs two.
-    """
-    return max(2, min(2 * sequences + _SPARE_SNAPSHOTS, room.default // 2 // block_bytes))
+def state_blocks(useful: int, block_bytes: int, room: CacheRoom) -> int:
+    """In at most half the room. A sequence that starts from a snapshot needs two."""
+    return max(2, min(useful, room.default // 2 // block_bytes))
 
 
 def pool_blocks(
