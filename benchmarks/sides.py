@@ -11,13 +11,15 @@ from typing import Any, Protocol
 import aiohttp
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Mxfp4Config
 
 from benchmarks.workloads import Job
 from headrace import RaggedEngine, SamplingParams
 from headrace.engine.request import Abort
 from headrace.engine.startup.engine import build_engine
 from headrace.options import EngineOptions
+from headrace.weights.formats import read_method
+from headrace.weights.formats.mxfp4 import Mxfp4
 from headrace_client import AsyncClient
 
 
@@ -151,7 +153,12 @@ class TransformersGenerate:
 
     def __init__(self, folder: Path, dtype: str) -> None:
         self.name = f"transformers {dtype}"
-        self._model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
+        settings = {"dtype": getattr(torch, dtype)}
+        if isinstance(read_method(folder), Mxfp4):  # or it would fetch kernels from the hub
+            settings["quantization_config"] = Mxfp4Config(dequantize=True)
+        self._model: Any = AutoModelForCausalLM.from_pretrained(folder, **settings).to(
+            settings["dtype"]
+        )
 
     def run(self, jobs: list[Job], concurrency: int) -> float:
         # Batching answers of like length together wastes the least, so it gets that advantage.

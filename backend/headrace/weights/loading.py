@@ -35,12 +35,8 @@ class WeightReader:
     ) -> None:
         self._checkpoint, self._backend, self._shard = checkpoint, backend, shard
         self._format = QUANTIZATIONS.get(quantization)
-        # There a small error sends a token to another expert. The experts themselves, which are
-        # most of the weights, cause the least of that, so a back end may round only those.
         weights = (each for part in checkpoint.parts for each in part.values())
-        has_experts = any(isinstance(each, ExpertMatrices) for each in weights)
-        # And what a quantized checkpoint has left in floats stays so.
-        self._keeps_floats = has_experts or checkpoint.is_published_quantized
+        self._has_experts = any(isinstance(each, ExpertMatrices) for each in weights)
         if self._format and checkpoint.is_published_quantized:
             raise already_quantized(quantization)
         if checkpoint.is_published_quantized:
@@ -54,7 +50,8 @@ class WeightReader:
         return packed
 
     def packed_part(self, number: int) -> dict[str, Packed]:
-        return {name: self._pack(weight) for name, weight in self._checkpoint.parts[number].items()}
+        part = self._checkpoint.parts[number]
+        return {name: self._pack(weight, self._keeps_floats(name)) for name, weight in part.items()}
 
     def exported(self, fit_on: Iterable[Inputs] | None = None) -> Iterator[dict[str, Tensor]]:
         """The tensors of each file of an export. int4 weights are fitted on each part's inputs."""
@@ -75,7 +72,15 @@ class WeightReader:
                 next_report = time.monotonic() + _PROGRESS_SECONDS
             yield number
 
-    def _pack(self, weight: Weight) -> Packed:
+    def _keeps_floats(self, name: str) -> bool:
+        """What a quantized checkpoint has left in floats stays so.
+
+        In a mixture, a small error sends a token to another expert. The experts themselves, which
+        are most of the weights, cause the least of that, and the head causes none.
+        """
+        return self._checkpoint.is_published_quantized or (self._has_experts and name != "head")
+
+    def _pack(self, weight: Weight, keeps_floats: bool) -> Packed:
         if isinstance(weight, ExpertMatrices):
             biases = self._checkpoint.expert_biases(weight, self._shard.slice_of(weight.each))
             return self._backend.pack_experts(_alike(weight, self._experts(weight)), biases)
@@ -89,7 +94,7 @@ class WeightReader:
                 return self._backend.pack_heads(keys.mT), self._backend.pack_heads(values)
             if isinstance(matrix, list):
                 return self._backend.pack_parts(matrix, bias)
-            if (weight.least_bits == 16 or self._keeps_floats) and isinstance(matrix, Tensor):
+            if (weight.least_bits == 16 or keeps_floats) and isinstance(matrix, Tensor):
                 return self._backend.pack_exactly(matrix, bias)
             return self._backend.pack_matrix(matrix, bias)
         stored, bias = self._checkpoint.norm(weight)
