@@ -11,7 +11,8 @@ from typing import Any, Protocol
 import aiohttp
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, Mxfp4Config
+from transformers import AutoModelForCausalLM
+from transformers.utils.quantization_config import Mxfp4Config
 
 from benchmarks.workloads import Job
 from headrace import RaggedEngine, SamplingParams

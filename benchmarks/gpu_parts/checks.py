@@ -12,6 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, logging
 
 from benchmarks.gpu_parts.models import decoder_of, engine_for, generate, random_prompts
 from benchmarks.gpu_parts.sizes import TOY, Sizes
+from headrace.cache_spec import StateSpec
 from headrace.engine.request import Token
 from headrace.models.loader import TunedModel
 from headrace.ops.cuda.backend import CudaBackend
@@ -52,10 +53,20 @@ def _kernels_agree(device: Gpu, sizes: Sizes) -> bool:
     kernels = KernelSet(device, sizes.dtype)
     heads = [(4, 2, 8, 0)]
     if sizes is not TOY:
-        heads = [(12, 12, 64, 0), (28, 4, 128, 64), (32, 8, 80, 30), (8, 4, 256, 128)]
+        heads = [
+            (12, 12, 64, 0),
+            (28, 4, 128, 64),
+            (32, 8, 80, 30),
+            (8, 4, 256, 128),
+            (8, 1, 512, 256),
+        ]
+        kernels.get("gated_delta", StateSpec(16, 32, 128, 128, 4))
+        for name in ("rotate_and_store", "latent_attention"):
+            kernels.get(name, 17 * 576, 1, 576, 32, True)
     for queries, keys, head_dim, pairs in heads:
-        for name in ("rotate_and_store", "attention"):
-            kernels.get(name, (queries + 2 * keys) * head_dim, keys, head_dim, pairs)
+        shape = (queries + 2 * keys) * head_dim, keys, head_dim, pairs, False
+        kernels.get("rotate_and_store", *shape)
+        kernels.get("attention", head_dim == 64, *shape)
         kernels.get("norm", queries, head_dim, False, False, False)
     kernels.get("norm", 1, 768, True, True, True)
     kernels.get("activate", 3072, "gelu_tanh", False)

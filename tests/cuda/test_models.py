@@ -32,7 +32,7 @@ def expected_logprobs(folder, prompt, token_ids):
     return logits.log_softmax(-1)
 
 
-# Between them, these use every op in every way.
+# Between them, these use the common ops in every way. The op cases have the rest.
 QUICK = ("gemma3", "gpt2", "tiny_qwen2_moe", "tiny_phi4")
 
 

@@ -8,7 +8,7 @@ import pytest
 from headrace import EngineError, SamplingParams
 from headrace.engine.request import Abort
 from headrace.execution.runner import Pending
-from tests.support.checkpoints import tiny_gemma3, tiny_llama
+from tests.support.checkpoints import tiny_gemma3, tiny_gemma4, tiny_llama, tiny_qwen3_5
 from tests.support.cuda import assert_same_answers, cpu_llm, cuda_llm, graph_replays
 from tests.support.engines import assert_idle, random_prompt, stats
 
@@ -46,6 +46,15 @@ def test_it_gives_the_plain_loops_tokens_through_stops_and_preemptions(tmp_path,
     assert {each.finish_reason for each in expected} == {"stop", "length", "capacity"}
     assert stats(llm).preemptions > 0 and stats(llm).prefix_cache_hit_tokens > 0
     assert graph_replays(llm) > 100
+    assert_idle(llm)
+
+
+@pytest.mark.parametrize("write", [tiny_qwen3_5, pytest.param(tiny_gemma4, marks=pytest.mark.slow)])
+def test_so_it_does_with_states_and_with_shared_caches(tmp_path, write):
+    llm, work = cuda_llm(write(tmp_path), **CRAMPED), (PROMPTS[:5], PARAMS[:5])
+    assert_same_answers(llm.generate(*work), cpu_llm(tmp_path, **CRAMPED).generate(*work))
+    assert stats(llm).preemptions > 0 and stats(llm).prefix_cache_hit_tokens > 0
+    assert graph_replays(llm) > 50
     assert_idle(llm)
 
 

@@ -14,6 +14,7 @@ from headrace.ops.cuda.device import HostDouble
 from headrace.ops.device import CacheRoom
 from headrace.options import SourceOptions
 from headrace.store.source import Source
+from tests.support.checkpoints import OTHER_BLOCKS
 from tests.support.cuda import assert_same_answers, cpu_llm, cuda_llm, graph_replays
 from tests.support.engines import stats
 
@@ -44,11 +45,19 @@ def test_the_experts_kernel_passes_its_check():
     assert ".kernels." in kernels.get("grouped_linear", 3, 70, 40).__module__
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("write", OTHER_BLOCKS[2:])
+def test_the_kernels_of_other_blocks_pass_their_checks(tmp_path, write):
+    llm = cuda_llm(write(tmp_path))
+    assert_serves_right(llm, tmp_path)
+    assert not kernels_of(llm).failures and graph_replays(llm) > 0
+
+
 def test_a_kernel_that_is_a_little_wrong_is_replaced_loudly(tiny, caplog, monkeypatch):
     from headrace.ops.cuda.kernels import attention
 
     right = attention.attention
-    monkeypatch.setattr(attention, "attention", lambda *given: right(*given[:-1], given[-1] * 1.01))
+    monkeypatch.setattr(attention, "attention", lambda *given: right(*given[:4], given[4] * 1.01))
     monkeypatch.setattr(
         type(find_gpu()), "record", lambda *_: pytest.fail("a fallback is in a graph")
     )

@@ -78,6 +78,9 @@ FAMILIES = {
     "gemma3": (checkpoints.tiny_gemma3, {}),
     "no gate": (lambda folder: tiny_model(folder, "starcoder2"), {}),
     "gate in one pass": (lambda folder: tiny_llama(folder, intermediate_size=128), {}),
+    "hybrid": (checkpoints.tiny_qwen3_5, {}),
+    "shared caches": (checkpoints.tiny_gemma4, {"exclude_modules": ["per_layer_model_projection"]}),
+    "latent": (checkpoints.tiny_deepseek, {"target_modules": ["q_a_proj", "q_b_proj", "o_proj"]}),
     "beside experts": (checkpoints.tiny_qwen2_moe, {"target_modules": ["q_proj", "o_proj"]}),
 }
 
