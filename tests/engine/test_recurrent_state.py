@@ -56,6 +56,12 @@ def test_prompts_that_part_anywhere_repeat_little_and_a_third_nothing(ask):
     assert [ask(document + random_prompt(100, seed))[0] for seed in range(3)] == [0, 1344, 1488]
 
 
+def test_sequences_of_a_request_wait_for_a_snapshot_at_a_chunks_end(hybrid):
+    llm = LLM(hybrid, max_num_batched_tokens=32)
+    llm.generate([random_prompt(70)], SamplingParams(n=3, max_tokens=1))
+    assert stats(llm).prefix_cache_hit_tokens == 2 * 64
+
+
 def test_a_sequence_holds_one_state_and_briefly_a_snapshot(hybrid):
     llm = LLM(hybrid, max_num_seqs=1, max_num_batched_tokens=64)
     pool, held = llm.engine.scheduler.kv.pools[1], []

@@ -80,7 +80,7 @@ def test_what_cannot_run_right_is_refused_by_name_from_its_configuration(
 
 def test_a_variant_that_is_not_tuned_and_has_sinks_is_refused(tmp_path):
     transformers.AutoConfig.for_model("gpt_oss", swiglu_limit=5.0).save_pretrained(tmp_path)
-    with pytest.raises(ModelError, match="attention sinks"):
+    with pytest.raises(ModelError, match=r"since its swiglu_limit.*attention sinks"):
         LLM(tmp_path)
 
 

@@ -174,6 +174,27 @@ def test_kimi_k2_is_a_deepseek(tmp_path):
     assert distance(tmp_path, model) < 1e-3
 
 
+@pytest.mark.parametrize(
+    ("name", "field", "value"),
+    [
+        ("qwen3.5-0.8b", "linear_num_key_heads", 0),
+        ("qwen3.5-0.8b", "linear_num_value_heads", 24),
+        ("qwen3.5-0.8b", "linear_conv_kernel_dim", 17),
+        ("gemma-4-26b-a4b", "sliding_window", 0),
+        ("gemma-4-26b-a4b", "top_k_experts", 129),
+        ("gpt-oss-20b", "num_experts_per_tok", 0),
+        ("deepseek-v3.1", "n_group", None),
+        ("deepseek-v3.1", "scoring_func", "softmax"),
+    ],
+)
+def test_a_wrong_field_is_named(name, field, value, tmp_path):
+    config = published_shapes.write_config(name, tmp_path)["config"]
+    config.get("text_config", config)[field] = value
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ModelError, match=f"{field} is {value!r} in config.json; it must be"):
+        read_decoder(tmp_path)
+
+
 def test_a_latent_cache_refuses_eight_bits(tmp_path):
     with pytest.raises(InvalidOptionError, match="kv_cache_dtype is 'int8', but this model caches"):
         LLM(checkpoints.tiny_deepseek(tmp_path), kv_cache_dtype="int8")

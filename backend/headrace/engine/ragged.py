@@ -38,7 +38,9 @@ _REMEDIES = {
     SchedulingResult.EngineSequenceLimitExceeded: "flush some, or raise max_tracked_sequences",
     SchedulingResult.BatchSequenceLimitExceeded: "put fewer sequences, or raise max_num_seqs",
     SchedulingResult.BatchTokenLimitExceeded: "put fewer tokens, or raise max_num_batched_tokens",
-    SchedulingResult.KVCacheLimitExceeded: "flush a sequence, or raise kv_cache_tokens",
+    SchedulingResult.KVCacheLimitExceeded: (
+        "flush a sequence, or raise kv_cache_tokens if it is not a recurrent state that is lacking"
+    ),
     SchedulingResult.SequenceTokenLimitExceeded: "raise max_model_len, or set context_overflow",
 }
 

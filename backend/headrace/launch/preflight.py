@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from headrace.errors import ModelError, NotTunedError, about_the_adapter, about_the_draft_model
-from headrace.models.families import check_fallback, read_decoder
+from headrace.models.families import check_fallback, read_decoder, trying_fallback
 from headrace.options import EngineOptions
 from headrace.store import hub
 from headrace.store.source import Source
@@ -61,7 +61,8 @@ def _check(source: Source, ranks: int = 1) -> None:
         read_decoder(source.folder, ranks)
     except NotTunedError as reason:
         check_fallback(source, reason)
-        _survey(source)
+        with trying_fallback(source.folder, reason):
+            _survey(source)
     if source.options.quantization != "none" and read_method(source.folder):
         raise already_quantized(source.options.quantization)
 

@@ -22,6 +22,15 @@ def understanding(folder: Path) -> Iterator[None]:
         raise ModelError(f"cannot use {folder / 'config.json'}: {reason}") from error
 
 
+def counted(config: Any, name: str, least: int = 1, most: int = 2**30) -> int:
+    """A field that transformers would let be null, or any number."""
+    value = getattr(config, name)
+    if not isinstance(value, int) or not least <= value <= most:
+        wanted = f"at least {least}" if most == 2**30 else f"from {least} to {most}"
+        raise ModelError(f"{name} is {brief(value)} in config.json; it must be {wanted}")
+    return value
+
+
 def runs_own_code(folder: Path, trusted: bool) -> bool:
     """Only if transformers lacks the model: a checkpoint's copy is often too old for it."""
     from transformers import CONFIG_MAPPING  # slow to import

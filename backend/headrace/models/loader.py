@@ -11,7 +11,7 @@ from headrace.cache_spec import Pool
 from headrace.errors import NotTunedError
 from headrace.models.adapters import RankAdapters
 from headrace.models.decoder import Decoder
-from headrace.models.families import check_fallback, read_decoder
+from headrace.models.families import check_fallback, read_decoder, trying_fallback
 from headrace.models.shape import ModelShape
 from headrace.ops.adapters import Capacity
 from headrace.ops.backend import Backend, Forward
@@ -95,7 +95,8 @@ def find_loader(source: Source) -> ModelLoader:
         from headrace.models.fallback.survey import survey
 
         check_fallback(source, reason)
-        shape = survey(folder, trusted)
+        with trying_fallback(folder, reason):
+            shape = survey(folder, trusted)
         path = f"transformers' modules over paged attention, since {reason}"
         return ModelLoader(
             shape, path, lambda backend, _: load_fallback(folder, trusted, shape, files(), backend)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from headrace.errors import NotTunedError, brief
+from headrace.errors import ModelError, NotTunedError, brief
 from headrace.models.shape import DynamicNtk, Lengths
 
 Frequencies = npt.NDArray[np.float64]
@@ -114,6 +114,10 @@ def read_rope(rope: RopeParameters, head_dim: int, trained: int, partial: bool =
     share = 1 if kind == "proportional" else share
     if kind not in _TYPES:
         raise NotTunedError(f"its rope_type is {brief(kind)}")
+    if not 0 < share <= 1:
+        raise ModelError(
+            f"partial_rotary_factor is {share} in config.json; it must be above 0 and at most 1"
+        )
     if share != 1 and not partial:
         raise NotTunedError("it has a partial_rotary_factor")
     rotated = int(head_dim * share)

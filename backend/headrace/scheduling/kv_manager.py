@@ -18,6 +18,8 @@ class KvManager:
         self.pools = [BlockPool(group.blocks, group.snapshots) for group in layout.groups]
         self._has_windows = any(group.window for group in layout.groups)
         self._has_states = any(group.recurrent for group in layout.groups)
+        # A snapshot is made as the token after it opens the next block.
+        self.lag = int(self._has_states)
         self._rolling: set[Sequence] = set()
         # Each rolling sequence reserves the most it can hold, so that all can go on together.
         shares = zip(self.pools, layout.most_blocks(rolls=True), strict=True)

@@ -47,11 +47,14 @@ def cached_tokens(sequence: Sequence, holdings: list[Holding]) -> int:
     return best
 
 
-def about_to_hit(sequence: Sequence, writers: Iterable[Sequence]) -> bool:
-    """Whether the block that one of `writers` fills next is one that this sequence could reuse."""
+def about_to_hit(sequence: Sequence, writers: Iterable[Sequence], lag: int) -> bool:
+    """Whether the block that one of `writers` fills next is one that this sequence could reuse.
+
+    A full block can be found only `lag` tokens later.
+    """
     reusable = _reusable_blocks(sequence)
     for writer in writers:
-        index = writer.computed // BLOCK_TOKENS
+        index = max(writer.computed - lag, 0) // BLOCK_TOKENS
         written = block_hash(writer, index) if index < reusable else None
         if written is not None and written == block_hash(sequence, index):
             return True

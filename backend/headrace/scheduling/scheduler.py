@@ -95,7 +95,7 @@ class Scheduler:
             if not self.kv.can_reserve(sequence):
                 continue
             # Sequences with one prompt let the first compute it, and then share its blocks.
-            if is_new and about_to_hit(sequence, self.running):
+            if is_new and about_to_hit(sequence, self.running, self.kv.lag):
                 reserved_rows += 1
                 continue
             if not self.kv.admit(sequence):

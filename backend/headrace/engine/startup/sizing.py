@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import mul
 
 from headrace.cache_spec import CacheSpec, LayerCache
 from headrace.errors import InvalidOptionError, ModelError
@@ -66,9 +67,13 @@ def plan_cache(
     paged = sum(spec.kind != "recurrent" for spec in specs)
     running = min(sequences, blocks_for(tokens)) if tokens else sequences
     snapshots = _LEAST_SNAPSHOTS + (tokens // _TOKENS_A_SNAPSHOT if tokens else sequences)
-    states = state_blocks(running + snapshots, sum(sizes[paged:]), room) if specs[paged:] else 0
-    left = CacheRoom(*(each - states * sum(sizes[paged:]) for each in room))
+    state_bytes = sum(sizes[paged:])
+    states = state_blocks(running + snapshots, state_bytes, room.default // 2) if state_bytes else 0
+    left = CacheRoom(*(each - states * state_bytes for each in room))
     blocks = pool_blocks(tokens, [useful(s.window) for s in specs[:paged]], sizes[:paged], left)
+    if state_bytes:  # they also get what the others leave
+        unused = room.default - sum(map(mul, blocks, sizes))
+        states = max(states, state_blocks(running + snapshots, state_bytes, unused))
     blocks += [states] * len(specs[paged:])
     groups = (
         CacheGroup(
@@ -79,9 +84,9 @@ def plan_cache(
     return CacheLayout(tuple(groups), length, chunk), list(map(specs.index, caches))
 
 
-def state_blocks(useful: int, block_bytes: int, room: CacheRoom) -> int:
-    """In at most half the room. A sequence that starts from a snapshot needs two."""
-    return max(2, min(useful, room.default // 2 // block_bytes))
+def state_blocks(useful: int, block_bytes: int, room: int) -> int:
+    """A sequence that starts from a snapshot needs two."""
+    return max(2, min(useful, room // block_bytes))
 
 
 def pool_blocks(

@@ -33,7 +33,8 @@ class Experts(Block):
                 f"n_group is {groups} and topk_group is {top_groups} in config.json; the first must"
                 f" divide the {self.count} experts, and the second must be from 1 to the first"
             )
-        if not 0 < top_k <= (most := self.count // groups * top_groups):
+        most = self.count // groups * top_groups
+        if not 0 < top_k <= most:
             wanted = f"it must be from 1 to the number of experts, {most}"
             raise ModelError(f"num_experts_per_tok is {top_k} in config.json; {wanted}")
 

@@ -1,5 +1,7 @@
 """One small file for each `model_type`, which composes the model from blocks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
@@ -78,6 +80,20 @@ def check_fallback(source: Source, reason: NotTunedError) -> None:
     ):
         if (value := getattr(source.options, option, unset)) != unset:
             raise needs_tuned(option, value, reason)
+
+
+@contextmanager
+def trying_fallback(folder: Path, reason: NotTunedError) -> Iterator[None]:
+    """If that refuses a model of a tuned family, the cause is what kept it from the tuned path."""
+    try:
+        yield
+    except ModelError as refusal:
+        if read_json(folder / "config.json")["model_type"] not in FAMILIES:
+            raise
+        raise ModelError(
+            f"the model does not run on the tuned decoder since {reason};"
+            f" and without that, {refusal}"
+        ) from None
 
 
 def needs_tuned(option: str, value: object, reason: NotTunedError) -> InvalidOptionError:

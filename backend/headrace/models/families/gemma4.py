@@ -10,6 +10,7 @@ from headrace.models.blocks import (
     PerLayerEmbedding,
     activation_named,
 )
+from headrace.models.configuration import counted
 from headrace.models.decoder import Decoder
 from headrace.models.families import gemma3, llama
 from headrace.models.layer import Layer, ScaledLayer
@@ -17,8 +18,7 @@ from headrace.models.rope import read_rope
 from headrace.ops.interface import Routing
 from headrace.weights.spec import Norm, Vector
 
-# Layers that share a cache are published with weights for keys and values all the same.
-_UNUSED = r"(^|\.)((vision|audio)_(tower|embedder)|embed_(vision|audio))\.|self_attn\.[kv]_"
+_TOWERS = r"(^|\.)((vision|audio)_(tower|embedder)|embed_(vision|audio))\."
 
 
 def describe(published: Any) -> Decoder:
@@ -31,7 +31,10 @@ def describe(published: Any) -> Decoder:
         layer_inputs=_layer_inputs(config),
         renames=model.renames | {r"\.router\.scale$": ".router.scale.weight"},
     )
-    return llama.as_published(published, model, _UNUSED)
+    # Layers that share a cache are published with weights for keys and values all the same.
+    readers = range(_writers(config), config.num_hidden_layers)
+    spare = (rf"\.layers\.{index}\.self_attn\.[kv]_" for index in readers)
+    return llama.as_published(published, model, "|".join([_TOWERS, *spare]))
 
 
 def _attention(config: Any, index: int) -> Attention:
@@ -59,7 +62,7 @@ def _attention(config: Any, index: int) -> Attention:
 
 
 def _writers(config: Any) -> int:
-    return int(config.num_hidden_layers - config.num_kv_shared_layers)
+    return int(config.num_hidden_layers) - counted(config, "num_kv_shared_layers", 0)
 
 
 def _mlp(config: Any, index: int) -> Mlp:
@@ -86,13 +89,13 @@ def _layer(config: Any, index: int, plain: Layer) -> Layer:
         layer = replace(layer, input_gate=gate)
     if not getattr(config, "enable_moe_block", False):
         return layer
-    hidden = config.moe_intermediate_size
+    hidden, count = counted(config, "moe_intermediate_size"), counted(config, "num_experts")
     experts = Experts(
         expert=llama.mlp(config, index, "experts.{}", hidden=hidden, activation=activation),
-        count=config.num_experts,
+        count=count,
         stacked=(f"{name}.experts.gate_up_proj", f"{name}.experts.down_proj"),
         router_module=f"{name}.router.proj",
-        routing=Routing(config.top_k_experts, renormalizes=True),
+        routing=Routing(counted(config, "top_k_experts", most=count), renormalizes=True),
         scales_tensor=f"{name}.router.per_expert_scale",
     )
     return replace(

@@ -6,6 +6,7 @@ from typing import Any
 
 from headrace.errors import NotTunedError, brief
 from headrace.models.blocks import Attention, Block, Embedding, LmHead, Mlp, activation_named
+from headrace.models.configuration import counted
 from headrace.models.decoder import Decoder
 from headrace.models.layer import Layer
 from headrace.models.rope import read_rope
@@ -63,7 +64,7 @@ def window_of(config: Any, index: int) -> int:
     kind = config.layer_types[index]
     if kind not in ("full_attention", "sliding_attention"):
         raise NotTunedError(f"it has a layer of type {brief(kind)}")
-    return int(config.sliding_window) if kind == "sliding_attention" else 0
+    return counted(config, "sliding_window") if kind == "sliding_attention" else 0
 
 
 def compose(

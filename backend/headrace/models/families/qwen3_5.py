@@ -5,11 +5,13 @@ from functools import partial
 from typing import Any
 
 from headrace.cache_spec import StateSpec
-from headrace.errors import NotTunedError, brief
+from headrace.errors import ModelError, NotTunedError, brief
 from headrace.models.blocks import Block, GatedDelta
+from headrace.models.configuration import counted
 from headrace.models.decoder import Decoder
 from headrace.models.families import gemma3, llama, qwen2_moe, qwen3
 from headrace.models.rope import read_rope
+from headrace.step import BLOCK_TOKENS
 
 
 def describe(config: Any) -> Decoder:
@@ -36,23 +38,29 @@ def _compose(published: Any, mlp: llama.Builder, interleaved: bool = False) -> D
 
 
 def _mixer(config: Any, index: int, interleaved: bool) -> Block:
-    if config.layer_types[index] != "linear_attention":
+    if (kind := config.layer_types[index]) == "full_attention":
         # With text alone, the three axes of its rotation are at one position.
         settings, length = config.rope_parameters, config.max_position_embeddings
         rope = read_rope(settings, config.head_dim, length, partial=True)
         return replace(qwen3.attention(config, index, norm_offset=1.0, rope=rope), gated=True)
+    if kind != "linear_attention":
+        raise NotTunedError(f"it has a layer of type {brief(kind)}")
     if config.hidden_act not in ("silu", "swish"):
         raise NotTunedError(f"its activation is {brief(config.hidden_act)}")
+    sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
+    key_heads, value_heads, key_dim, value_dim = (
+        counted(config, f"linear_{size}", most=1024) for size in sizes
+    )
+    taps = counted(config, "linear_conv_kernel_dim", most=BLOCK_TOKENS)
+    if value_heads % key_heads:
+        raise ModelError(
+            f"linear_num_value_heads is {value_heads} in config.json; it must be a multiple of"
+            f" linear_num_key_heads, {key_heads}"
+        )
     return GatedDelta(
         module=f"model.layers.{index}.linear_attn",
         width=config.hidden_size,
-        state=StateSpec(
-            config.linear_num_key_heads,
-            config.linear_num_value_heads,
-            config.linear_key_head_dim,
-            config.linear_value_head_dim,
-            config.linear_conv_kernel_dim,
-        ),
+        state=StateSpec(key_heads, value_heads, key_dim, value_dim, taps),
         eps=config.rms_norm_eps,
         interleaved=interleaved,
     )
