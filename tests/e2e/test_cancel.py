@@ -97,9 +97,10 @@ def test_a_closed_generate_stream_stops_within_a_few_responses(smollm):
     assert smollm.metric("generated_tokens_total") - before < 100
 
 
-def test_cancels_that_race_with_endings_and_errors(script):
+@pytest.mark.parametrize("rounds", [5, pytest.param(30, marks=pytest.mark.slow)])
+def test_cancels_that_race_with_endings_and_errors(script, rounds):
     rng = random.Random(0)
-    for _ in range(30):
+    for _ in range(rounds):
         fields = [
             {"max_tokens": rng.choice([-1, 1, 5, 500]), "ignore_eos": True} for _ in range(10)
         ]

@@ -29,6 +29,7 @@ class TritonPythonModel(EngineModel):
 """
 
 
+@pytest.mark.slow
 def test_an_engine_whose_loop_has_failed_is_not_ready(scripted, tmp_path):
     write_repository(tmp_path / "models", {"model": str(scripted)})
     engine = tmp_path / "models" / "engine" / "1"

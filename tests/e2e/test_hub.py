@@ -148,10 +148,8 @@ def test_such_a_mirror_serves_a_lone_tokenizer_file_and_says_what_is_wrong(hub, 
     assert "is gated; accept its terms" in gated and "cannot be reached" in down
 
 
-@pytest.mark.parametrize(
-    ("unlisted", "failing"),
-    [(None, "/api/"), pytest.param("5" * 40, "/resolve/", marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("unlisted", "failing"), [(None, "/api/"), ("5" * 40, "/resolve/")])
 def test_a_cached_model_starts_while_the_hub_is_half_down(hub, tiny, scripted, unlisted, failing):
     hub.models, hub.unlisted_commit = {"owner/model": {"main": tiny}}, unlisted
     asked = "fetch_weights('owner/model', fetch_description('owner/model'))[0].parent.name"

@@ -123,6 +123,7 @@ def test_too_large_a_body_is_refused_before_it_is_sent(narrow):
         assert link.recv(4096).startswith(b"HTTP/1.1 413")
 
 
+@pytest.mark.slow
 def test_short_prompts_overtake_a_huge_one_in_the_tokenizer(smollm):
     with ThreadPoolExecutor(1) as thread:
         huge = thread.submit(smollm.client.generate, "lorem ipsum 1 " * 590_000)
@@ -136,6 +137,7 @@ def test_short_prompts_overtake_a_huge_one_in_the_tokenizer(smollm):
     assert overtakers >= 10
 
 
+@pytest.mark.slow
 def test_a_grammar_that_is_too_slow_to_follow_fails_alone(smollm):
     fields = {"prompt": "a", "max_tokens": 200, "ignore_eos": True}
     expected = smollm.client.generate(**fields).text

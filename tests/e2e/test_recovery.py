@@ -60,7 +60,11 @@ def assert_fails_and_comes_back(triton, fail, cause):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [("hang", "no progress for 7 s"), ("die", "the thread was told to end")]
+    ("fault", "cause"),
+    [
+        ("hang", "no progress for 7 s"),
+        pytest.param("die", "the thread was told to end", marks=pytest.mark.slow),
+    ],
 )
 def test_service_comes_back_after_the_engines_thread_fails(narrow, fault, cause):
     errors = assert_fails_and_comes_back(narrow, lambda: narrow.cause(fault), cause)
@@ -68,7 +72,10 @@ def test_service_comes_back_after_the_engines_thread_fails(narrow, fault, cause)
     assert fault != "hang" or "faulty_forward" in narrow.log()
 
 
-@pytest.mark.parametrize("model", ["tokenizer", "engine", "detokenizer"])
+@pytest.mark.parametrize(
+    "model",
+    ["engine", *(pytest.param(m, marks=pytest.mark.slow) for m in ("tokenizer", "detokenizer"))],
+)
 def test_service_comes_back_after_a_process_is_killed(narrow, model):
     assert_fails_and_comes_back(narrow, narrow.process_of(model).kill, f"{model!r} has died")
 
@@ -84,6 +91,7 @@ def test_a_gateway_that_dies_is_replaced_and_triton_goes_on(narrow):
     assert "Restarting the gateway" in narrow.log() and narrow.process_of("engine") == engine
 
 
+@pytest.mark.slow
 def test_a_crash_is_named_by_its_signal_and_a_cleaned_temporary_folder_does_no_harm(narrow):
     triton = narrow.process_of("engine").parent()
     [models] = [word for word in triton.cmdline() if word.startswith("--model-repository=")]

@@ -161,6 +161,7 @@ def test_a_call_that_was_cut_short_can_be_sent_back(guarded):
     assert again.choices[0].finish_reason == "tool_calls"
 
 
+@pytest.mark.slow
 def test_a_call_in_special_tokens_is_read_and_one_in_a_thought_is_not(tmp_path):
     with served(thinking_llama(tmp_path), "--stream-delay-ms=0") as triton:
         content, calls, reason = ask(triton, "count", temperature=0)

@@ -61,7 +61,7 @@ def smollm():
     return LLM(SMOLLM, max_model_len=512)
 
 
-@pytest.mark.parametrize("model", ["smollm", "babbler"])
+@pytest.mark.parametrize("model", [pytest.param("smollm", marks=pytest.mark.slow), "babbler"])
 def test_200_sampled_answers_all_validate(request, model):
     llm = request.getfixturevalue(model)
     params = [

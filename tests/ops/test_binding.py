@@ -189,7 +189,7 @@ def test_ops_in_any_order_on_any_buffers(processor):
                 rows[4:6],
                 [[0.5] * 8] * 5 + [[]],
                 *[[[0.5] * 2] * 5 + [[]]] * 2,
-                norms[:1],
+                [norms[0], *[native.Norm([1.0] * 2, [], 1e-5, True)] * 3],
                 states,
             ],
             "mix_experts": [

@@ -26,10 +26,11 @@ ACTIONS = st.one_of(
 
 
 @pytest.mark.parametrize("ahead", [False, True])
-def test_no_block_is_lost_or_wrongly_shared_and_every_request_ends_once(ahead):
+@pytest.mark.parametrize("examples", [500, pytest.param(1500, marks=pytest.mark.slow)])
+def test_no_block_is_lost_or_wrongly_shared_and_every_request_ends_once(ahead, examples):
     seen = Counter()
 
-    @settings(max_examples=1500)
+    @settings(max_examples=examples)
     @given(
         st.integers(1, 14),
         st.sampled_from([(0,), (0,), (20,), (0, 7), (0, 33)]),
@@ -81,7 +82,7 @@ def test_no_block_is_lost_or_wrongly_shared_and_every_request_ends_once(ahead):
         seen["awaited tokens, if ahead"] += bool(rig.runner.awaited) == ahead
 
     run()
-    assert min(seen.values()) >= 10, seen
+    assert min(seen.values()) >= examples // 150, seen
 
 
 def test_a_long_prompt_is_cut_to_fit_beside_a_running_decode():

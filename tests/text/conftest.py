@@ -1,8 +1,12 @@
 import re
 
+import pytest
+
 from tests.support.templates import every_template
 
 _THINKS = re.compile(r"</?think>|<\|muse>|<\|channel")
+# Each template costs a tokenizer, so the quick run leaves out those that are like another.
+_SLOW = ("mentions tools", "users and bots", "takes parts", "one bare call", "key and value")
 
 
 def pytest_generate_tests(metafunc):
@@ -12,4 +16,8 @@ def pytest_generate_tests(metafunc):
     kinds = {"template": templates, "thinking_template": thinking, "channel_template": channels}
     for name, some in kinds.items():
         if name in metafunc.fixturenames:
-            metafunc.parametrize(name, some.values(), ids=some, scope="module")
+            cases = [
+                pytest.param(text, id=id, marks=[pytest.mark.slow] * id.startswith(_SLOW))
+                for id, text in some.items()
+            ]
+            metafunc.parametrize(name, cases, scope="module")
