@@ -1,8 +1,12 @@
-"""The host's time for one step of 256 streams on the GPU path: plan, inputs and results."""
+"""The host's time for one step of 256 streams on the GPU path: plan, inputs and results.
+
+Then the same for steps that hold a prompt beside 32 streams, which replay a graph too.
+"""
 
 import random
 import time
 from statistics import mean, quantiles
+from typing import Any, cast
 
 from benchmarks.idle import FIRST_ID, VOCAB_SIZE, idle_engine
 from headrace import SamplingParams
@@ -33,11 +37,35 @@ def step_seconds(params: SamplingParams, steps: int) -> list[float]:
     return seconds
 
 
+def mixed_step_seconds() -> list[float]:
+    input_processor, engine = idle_engine(EngineOptions(), step_seconds=0)
+    rng, seconds = random.Random(0), []
+
+    def add(tokens: int, max_tokens: int) -> None:
+        prompt = rng.choices(range(FIRST_ID, VOCAB_SIZE), k=tokens)
+        engine.add(input_processor.prepare(prompt, SamplingParams(max_tokens=max_tokens)))
+
+    for _ in range(32):
+        add(8, 400)
+    for _ in range(300):
+        add(rng.randint(32, 480), 1)
+        start = time.perf_counter()
+        engine.step()
+        seconds.append(time.perf_counter() - start)
+    assert cast(Any, engine.runner).forward.replays >= len(seconds)
+    return seconds[10:]
+
+
+def _show(name: str, seconds: list[float]) -> None:
+    taken = [1e3 * each for each in seconds]
+    cuts = quantiles(taken, n=100)
+    print(f"{name}: mean {mean(taken):.2f} ms, median {cuts[49]:.2f}, P99 {cuts[98]:.2f}")
+
+
 def main() -> None:
     for name, params in _CASES.items():
-        taken = [1e3 * each for each in step_seconds(params, _STEPS)]
-        cuts = quantiles(taken, n=100)
-        print(f"{name}: mean {mean(taken):.2f} ms, median {cuts[49]:.2f}, P99 {cuts[98]:.2f}")
+        _show(name, step_seconds(params, _STEPS))
+    _show("a prompt beside decodes", mixed_step_seconds())
 
 
 if __name__ == "__main__":

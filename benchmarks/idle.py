@@ -24,8 +24,7 @@ from headrace.ops.cuda.backend import CudaBackend
 from headrace.ops.cuda.device import HostDouble
 from headrace.ops.cuda.kernel_set import KernelSet
 from headrace.ops.cuda.metadata import AttentionMetadata
-from headrace.ops.cuda.tiling import tiles_for
-from headrace.ops.interface import Ops
+from headrace.ops.cuda.tiling import tile_for
 from headrace.ops.sampling import Edits, TopLogprobs
 from headrace.options import EngineOptions
 from headrace.text.tokenizer import Tokenizer
@@ -66,18 +65,20 @@ class _IdleGpu(HostDouble):
 
 
 class _IdleKernels(KernelSet):
-    def get(self, name: str, *shape: Hashable) -> Callable[..., Tensor]:
+    def get(self, name: str, *shape: Hashable, label: str | None = None) -> Callable[..., Any]:
         return self._attention if name == "attention" else lambda logits, draws: logits[:, 0].long()
 
-    def _attention(self, metadata: AttentionMetadata, *_: object) -> Tensor:
+    def _attention(self, metadata: AttentionMetadata, *given: Any) -> None:
         """Asks for the work lists that Llama-3.1-8B's heads need."""
-        for tile in tiles_for(4, 8, 128, 2, (9, 0), _IdleGpu.multiprocessors):
-            metadata.work(tile)
-        return FIRST_ID + (metadata.token_ids()[:, None] + 1 - FIRST_ID) % (VOCAB_SIZE - FIRST_ID)
+        *_, out, short = given
+        metadata.work(tile_for(short, 4, 8, 128, 2, (9, 0), 132, _IdleGpu.shared_memory))
+        out[:, 0] = FIRST_ID + (metadata.token_ids() + 1 - FIRST_ID) % (VOCAB_SIZE - FIRST_ID)
 
 
 class _IdleBackend(CudaBackend):
     """A row of logits is one number, the next id. So there is nothing to edit or to rank."""
+
+    has_graphs = False  # nor to check
 
     def edit(self, logits: Tensor, edits: Edits) -> None:
         pass
@@ -92,9 +93,10 @@ class _IdleModel:
     def compile(
         self, backend: Backend, pools: Sequence[Pool], max_tokens: int, max_outputs: int
     ) -> Callable[[Batch], Tensor]:
-        qkv, cache = torch.empty(0, 6), backend.kv_cache(CacheSpec(1, 1), Pool(0, 1))
+        cache = backend.kv_cache(CacheSpec(1, 1), Pool(0, 1))
 
-        def forward(ops: Ops) -> Any:
+        def forward(ops: Any) -> Any:
+            qkv = ops.embed(backend.pack_matrix(torch.ones(1, 3)), None, first_id=0)
             return ops.select_outputs(ops.attention(qkv, None, cache, 1.0))
 
         return backend.compile(forward, max_tokens, max_outputs)

@@ -42,6 +42,10 @@ class OverloadedError(HeadraceError):
         super().__init__(f"the server is overloaded: {reason}; try again shortly")
 
 
+class GraphError(HeadraceError):
+    """A CUDA graph could not be recorded."""
+
+
 class ModelError(HeadraceError):
     """A model cannot be found, read or run."""
 

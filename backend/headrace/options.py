@@ -128,7 +128,7 @@ class SourceOptions(Options, frozen=True):
 
 class EngineOptions(SourceOptions, frozen=True):
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where the model runs; auto takes a GPU if torch sees one."""
+    """Where the model runs; auto takes a GPU if the machine has one."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The arithmetic. On a GPU, auto is float16 for a float16 checkpoint, else bfloat16. On a CPU,
     auto gives a 16-bit checkpoint 16-bit integer products, and keeps a float32 one in float32."""
@@ -146,7 +146,7 @@ class EngineOptions(SourceOptions, frozen=True):
     max_num_seqs: Annotated[int | None, "128 on a CPU, 256 on a GPU", whole(1, 65536)] = None
     """Most sequences that run at once; others wait."""
     max_num_batched_tokens: Annotated[
-        int | None, "512 on a CPU, 8192 on a GPU", whole(1, 2**20)
+        int | None, "512 on a CPU; on a GPU 8192 from 70 GiB up, else 2048", whole(1, 2**20)
     ] = None
     """Most tokens in one step. A lower value keeps inter-token latency down during prefill."""
     kv_cache_tokens: Annotated[int | None, "half of the free memory on a CPU"] = None

@@ -35,6 +35,7 @@ def main(
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for rank 0 to act on
     logging.basicConfig(format="%(message)s")
     _log.setLevel(logging.CRITICAL if local else logging.INFO)
+    logging.getLogger("headrace.ops.cuda").setLevel(logging.WARNING)
 
     lifeline = _connect(host.strip("[]"), int(port), 0 if local else JOIN_SECONDS)
     inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()

@@ -66,7 +66,8 @@ def _kernels_agree(device: Gpu, sizes: Sizes) -> bool:
     for queries, keys, head_dim, pairs in heads:
         shape = (queries + 2 * keys) * head_dim, keys, head_dim, pairs, False
         kernels.get("rotate_and_store", *shape)
-        kernels.get("attention", head_dim == 64, *shape)
+        for short in (True, False):
+            kernels.get("attention", short, head_dim == 64, *shape)
         kernels.get("norm", queries, head_dim, False, False, False)
     kernels.get("norm", 1, 768, True, True, True)
     kernels.get("activate", 3072, "gelu_tanh", False)

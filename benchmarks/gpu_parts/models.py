@@ -50,6 +50,7 @@ def engine_for(
 ) -> tuple[InputProcessor, Engine]:
     loader = ModelLoader(model.decoder.shape, "the tuned decoder", lambda *_: model)
     parts = build_engine_on(backend, loader, EngineOptions(**options), GenerationDefaults(), None)
+    parts[1].vitals.self_check()
     if backend.kernels.failures:
         raise RuntimeError(f"kernels failed their checks: {backend.kernels.failures}")
     return parts

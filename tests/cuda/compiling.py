@@ -23,6 +23,12 @@ from headrace.ops.interface import DeltaWeights, Routing
 from headrace.ops.sampling import Draw
 from tests.support.reference import Unchecked
 
+# Bytes that a thread block may have, from the CUDA programming guide.
+SHARED_MEMORY = {
+    each: 1024 * size
+    for each, size in {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}.items()
+}
+
 
 class AbsentDriver:
     def __init__(self, architecture):
@@ -118,6 +124,7 @@ def main(cases):
         triton.runtime.driver.set_active(AbsentDriver(architecture))
         device = HostDouble()
         device.capability = divmod(architecture, 10)
+        device.shared_memory = SHARED_MEMORY[architecture]
         backend = CudaBackend(device, getattr(torch, dtype), graphs=False)
         backend.kernels = Unchecked("triton")
         launch_everything(backend, *model)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from headrace.engine.startup import model
 from headrace.ops.cuda import backend
 from tests.support.reference import Unchecked
 
@@ -13,7 +14,13 @@ def quiet_padding():
 
 
 @pytest.fixture
-def on_kernels(monkeypatch):
+def no_self_check(monkeypatch):
+    """It takes the interpreter some seconds."""
+    monkeypatch.setattr(model, "check_graphs", lambda *_: None)
+
+
+@pytest.fixture
+def on_kernels(monkeypatch, no_self_check):
     """Engines use the kernels with no check, so a wrong one fails the test and is not replaced."""
     monkeypatch.setattr(backend, "KernelSet", lambda *_: Unchecked("triton"))
 

@@ -10,10 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from headrace.ops.cuda.tiling import padded
+from tests.cuda.compiling import SHARED_MEMORY
 
 pytestmark = pytest.mark.triton_kernels
-# Bytes that a thread block may have, from the CUDA programming guide.
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 KERNELS = {"_norm", "_activate", "_rotate_and_store", "_attention", "_merge", "_sample"}
 KERNELS.add("_grouped_linear")
 # They are launched beside heads of 512, which Gemma 4 has.
@@ -37,7 +36,7 @@ def assert_compiles(cases, folder):
     for each in compiled:
         architecture, dtype, _, _, head_dim, _ = each["case"]
         assert each["shared"] <= SHARED_MEMORY[architecture], each
-        if each["kernel"] == "_attention" and head_dim % 8 == 0:
+        if each["kernel"] == "_attention" and head_dim % 8 == 0 and architecture >= 80:
             assert each["async_loads"], each
         if architecture == 90 and dtype != "float32" and each["rows"] >= 64:
             assert each["wgmma"], each
@@ -69,5 +68,7 @@ def test_every_configuration_compiles(tmp_path, architecture, dtype):
 
 
 @pytest.mark.slow
-def test_tiles_shrink_for_a_card_with_less_shared_memory(tmp_path):
-    assert_compiles([(89, "bfloat16", 8, 2, size, True) for size in (128, 256, 512)], tmp_path)
+@pytest.mark.parametrize("architecture", [75, 89, 100, 120])
+def test_tiles_fit_other_cards(tmp_path, architecture):
+    dtype, sizes = ("float16", (128, 256)) if architecture == 75 else ("bfloat16", (128, 256, 512))
+    assert_compiles([(architecture, dtype, 8, 2, size, True) for size in sizes], tmp_path)

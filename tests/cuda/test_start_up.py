@@ -53,17 +53,23 @@ def test_the_kernels_of_other_blocks_pass_their_checks(tmp_path, write):
     assert not kernels_of(llm).failures and graph_replays(llm) > 0
 
 
-def test_a_kernel_that_is_a_little_wrong_is_replaced_loudly(tiny, caplog, monkeypatch):
+@pytest.mark.parametrize("wrong", [pytest.param("decode", marks=pytest.mark.slow), "prefill"])
+@pytest.mark.usefixtures("no_self_check")
+def test_a_kernel_that_is_a_little_wrong_is_replaced_loudly(tiny, caplog, monkeypatch, wrong):
     from headrace.ops.cuda.kernels import attention
 
-    right = attention.attention
-    monkeypatch.setattr(attention, "attention", lambda *given: right(*given[:4], given[4] * 1.01))
-    monkeypatch.setattr(
-        type(find_gpu()), "record", lambda *_: pytest.fail("a fallback is in a graph")
-    )
+    right, recorded = attention.attention, []
+
+    def kernel(*given):
+        right(*given[:4], given[4] * (1.01 if given[-1] == (wrong == "decode") else 1), *given[5:])
+
+    monkeypatch.setattr(attention, "attention", kernel)
+    monkeypatch.setattr(type(find_gpu()), "record", lambda _, work: recorded.append(work) or work)
     llm = cuda_llm(tiny)
-    assert "kernel attention FAILED its check (ArithmeticError" in caplog.text
-    assert list(kernels_of(llm).failures) == ["attention"]
+    assert f"kernel {wrong} attention FAILED its check (ArithmeticError" in caplog.text
+    assert list(kernels_of(llm).failures) == [f"{wrong} attention"]
+    assert stats(llm).gpu_kernels_failed == 1
+    assert bool(recorded) == (wrong == "prefill")  # decodes keep their graphs
     assert_serves_right(llm, tiny)
 
 
@@ -72,7 +78,7 @@ def test_with_no_kernel_language_it_serves_on_torch(tiny, caplog, monkeypatch):
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "triton", None)
     llm = cuda_llm(tiny)
-    assert len(kernels_of(llm).failures) == 5 and "import of triton halted" in caplog.text
+    assert len(kernels_of(llm).failures) == 6 and "import of triton halted" in caplog.text
     assert_serves_right(llm, tiny)
 
 

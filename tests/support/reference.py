@@ -13,12 +13,10 @@ from headrace.ops.quantized import INT4, INT8_ROTATED, Quantized
 class Unchecked:
     """All kernels or all fallbacks, so that the one can never stand in for the other."""
 
-    failures = ()
-
     def __init__(self, kind):
-        self.kind = kind
+        self.kind, self.failures = kind, {}
 
-    def get(self, name, *shape):
+    def get(self, name, *shape, label=None):
         if self.kind == "fallback":
             return getattr(fallback, name)
         return getattr(import_module(f"headrace.ops.cuda.kernels.{name}"), name)

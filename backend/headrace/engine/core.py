@@ -11,6 +11,7 @@ from headrace.engine.speculation.speculator import Speculator
 from headrace.engine.stats import Latencies, Stats
 from headrace.errors import EngineError, first_line
 from headrace.execution.runner import Pending, Runner
+from headrace.ops.backend import GRAPHS
 from headrace.scheduling.costs import StepCosts
 from headrace.scheduling.scheduler import Scheduler
 from headrace.scheduling.sequence import Sequence
@@ -33,6 +34,10 @@ class Vitals(NamedTuple):
     stall_seconds: int = 60
     # Whether it computes on the cores that Triton and the clients need too.
     shares_cores: bool = True
+    # To be called once, by the thread that will step, before any request.
+    self_check: Callable[[], None] = lambda: None
+    # What a GPU does without, and why.
+    failures: Mapping[str, str] = {}
 
 
 class _Step(NamedTuple):
@@ -133,6 +138,8 @@ class Engine:
             draft_tokens=self.speculator.drafted if self.speculator else 0,
             accepted_draft_tokens=self.speculator.accepted if self.speculator else 0,
             lora_loads=self.gate.loads if self.gate else 0,
+            gpu_kernels_failed=len(self.vitals.failures.keys() - {GRAPHS}),
+            gpu_graphs_failed=int(GRAPHS in self.vitals.failures),
         )
 
     def _requests_running(self) -> int:

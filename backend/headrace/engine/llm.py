@@ -28,6 +28,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         resolved = EngineOptions.resolve({"model": model, **options})
         self.input_processor, self.engine = build_engine(resolved)
+        self.engine.vitals.self_check()
         self._lock = threading.Lock()
         self._lora_sources: dict[str, object] = {}
 

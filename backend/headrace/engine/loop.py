@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 
 from headrace.engine.admission import Admission
@@ -51,8 +52,10 @@ class EngineLoop:
         self._stats = Stats()
         # Once set, the engine is left alone, and every request ends with this.
         self._end: tuple[AbortReason, str] | None = None
+        self._checked: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, name="headrace-engine", daemon=True)
         self._thread.start()
+        self._checked.result()
         self._watchdog = Watchdog(self._progress, engine.vitals.stall_seconds, self._on_stall)
 
     @property
@@ -104,6 +107,12 @@ class EngineLoop:
 
     def _run(self) -> None:
         engine = self._engine
+        try:
+            engine.vitals.self_check()
+        except BaseException as error:
+            self._checked.set_exception(error)
+            return
+        self._checked.set_result(None)
         try:
             self._tell([])
             while self._take_messages():

@@ -69,6 +69,7 @@ class RaggedEngine:
         rows, shape = self._options.max_tracked_sequences, loader.shape
         backend = backend_for(self._options, self._source.folder)
         parts = load_model(self._options, loader, backend, rows)
+        parts.self_check()
         self._max_seqs, self._device = parts.max_num_seqs, backend.device.torch_device
         self._vocab_size, self._kv, self.runner = shape.vocab_size, parts.kv, parts.runner
         self._groups = tuple(parts.cache_groups)

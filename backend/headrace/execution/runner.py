@@ -51,6 +51,8 @@ class ModelRunner:
         self._columns = [Columns()] * rows
         self.sampler = Sampler(backend, rows)
         self.backend = backend
+        # Whether a GPU must do without its graphs.
+        self.eager = False
 
     def progress(self) -> int:
         """A count that rises during a step. Any thread may ask."""
@@ -99,7 +101,8 @@ class ModelRunner:
         latest = self.sampler.latest
         awaited = latest.token_ids if latest and min(token_ids) < 0 else None
         changed = self._enter(plan.new_blocks)
-        return self.forward(Batch(token_ids, spans, self._block_tables, outputs, changed, awaited))
+        tables = self._block_tables
+        return self.forward(Batch(token_ids, spans, tables, outputs, changed, awaited, self.eager))
 
     def _enter(self, new_blocks: Sequence[NewBlock]) -> list[int]:
         """Writes blocks into the tables, and gives their flat indices."""

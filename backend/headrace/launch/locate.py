@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from headrace.errors import LaunchError
+from headrace.system import gpus
 
 _IN_NVIDIA_IMAGE = "/opt/tritonserver/bin/tritonserver"
 _PYTHON = sysconfig.get_python_version()
@@ -24,7 +25,7 @@ class TritonCommand:
 def find_triton(scratch: Path) -> TritonCommand:
     """An installed tritonserver, else the embedded one, which needs files in `scratch`."""
     if installed := shutil.which("tritonserver") or shutil.which(_IN_NVIDIA_IMAGE):
-        return TritonCommand([installed], _environment(), installed)
+        return TritonCommand([installed, *_sparing_gpus()], _environment(), installed)
     return embedded_triton(scratch)
 
 
@@ -60,7 +61,16 @@ def embedded_triton(scratch: Path) -> TritonCommand:
     environment = _environment()
     _prepend(environment, "LD_LIBRARY_PATH", libraries, home.parent / "nvidia_pytriton.libs")
     arguments = [str(server / "bin" / "tritonserver"), f"--backend-directory={backend.parent}"]
+    arguments += [*_sparing_gpus(), "--allow-gpu-metrics=false"]  # its DCGM is too old
     return TritonCommand(arguments, environment, "embedded Triton")
+
+
+def _sparing_gpus() -> list[str]:
+    """Triton would take a context and a pool on every card, though only the engine uses one."""
+    pools = [f"--cuda-memory-pool-byte-size={card}:0" for card in range(gpus.card_count())]
+    return (
+        [*pools, "--pinned-memory-pool-byte-size=0", "--enable-peer-access=false"] if pools else []
+    )
 
 
 def _libpython() -> Path:

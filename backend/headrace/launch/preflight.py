@@ -10,6 +10,7 @@ from headrace.models.families import check_fallback, read_decoder, trying_fallba
 from headrace.options import EngineOptions
 from headrace.store import hub
 from headrace.store.source import Source
+from headrace.system import gpus
 from headrace.text.tokenizer import Tokenizer
 from headrace.weights.formats import already_quantized, read_method
 from headrace.weights.lora.config import read_config
@@ -17,6 +18,8 @@ from headrace.weights.lora.config import read_config
 
 def fetch_checked(options: EngineOptions, show: Callable[[str], None]) -> EngineOptions:
     """The same options with folders for names, so that Triton's processes need no network."""
+    if options.device != "cpu" and gpus.card_count():
+        _ask_torch("headrace.engine.startup.backend")
     sources = checked_sources(options)
     folders: dict[str, object] = {"lora_modules": checked_adapters(options)}
     folders |= {"model": sources[0].location, "tokenizer": sources[0].tokenizer_folder}
@@ -61,18 +64,18 @@ def _check(source: Source, ranks: int = 1) -> None:
         read_decoder(source.folder, ranks)
     except NotTunedError as reason:
         check_fallback(source, reason)
+        trusted = str(source.options.trust_remote_code)
         with trying_fallback(source.folder, reason):
-            _survey(source)
+            _ask_torch("headrace.models.fallback.survey", str(source.folder), trusted)
     if source.options.quantization != "none" and read_method(source.folder):
         raise already_quantized(source.options.quantization)
 
 
-def _survey(source: Source) -> None:
+def _ask_torch(module: str, *arguments: str) -> None:
     """In another process, since torch would stay in this one's memory for as long as it serves."""
-    command = [sys.executable, "-m", "headrace.models.fallback.survey", str(source.folder)]
-    command.append(str(source.options.trust_remote_code))
+    command = [sys.executable, "-m", module, *arguments]
     # Not in the user's folder, whose files would shadow our imports.
     done = subprocess.run(command, capture_output=True, text=True, cwd="/")
     if done.returncode:
         said = (done.stdout.strip() or done.stderr.strip()).splitlines()
-        raise ModelError(said[-1] if said else f"checking the model ended with {done.returncode}")
+        raise ModelError(said[-1] if said else f"{module} ended with {done.returncode}")

@@ -9,7 +9,9 @@ from headrace.triton_models.contracts.tensors import LOG_PREFIX
 
 _ENTRY = re.compile(r"(?P<level>[IWEF])\d{4} \S+ +\d+ \S+\] (?P<message>.*)")
 # Triton reports these as errors on every machine without a GPU.
-_HARMLESS = re.compile(r"CUDA|CudaDriver|NVML|DCGM|pinned (system )?memory")
+_HARMLESS = re.compile(
+    r"CudaDriverHelper|NVML|DCGM|CUDA (device count|memory pool)|pinned (system )?memory"
+)
 _ALARMING = re.compile(r"error|corrupt|terminate called|invalid pointer", re.IGNORECASE)
 _FRESH_SECONDS = 2
 
@@ -37,6 +39,8 @@ class TritonLog:
                 self._own_error = self._own_error or message
             elif not self._verbose:
                 self._show(message)
+        elif line.startswith("WARNING: the GPU") and not self._verbose:  # from another rank
+            self._show(line)
         elif is_error and message.strip() and not _HARMLESS.search(message):
             self._note(message.strip().splitlines()[0], from_triton=entry is not None)
 

@@ -28,6 +28,7 @@ class Decoder:
     final_norm: Norm
     head: LmHead
     layer_inputs: PerLayerEmbedding | None = None
+    overflows_float16: bool = False
     # As in a WeightMap.
     renames: dict[str, str] = field(default_factory=dict)
     unused: str = "(?!)"

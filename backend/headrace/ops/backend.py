@@ -1,7 +1,7 @@
 """What a back end provides. Each keeps weights, activations and the KV cache in its own form."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from headrace.ops.sampling import SamplingOps
 # From a batch to the rows of its outputs.
 Forward = Callable[[Batch], Tensor]
 Weight = Tensor | Quantized | Grouped
+# Their key among a back end's failures.
+GRAPHS = "graphs"
 
 
 class Backend(SamplingOps):
@@ -27,6 +29,8 @@ class Backend(SamplingOps):
     dtype = torch.float32
     # Whether calls only queue work on a device. Only then may a batch have awaited tokens.
     queues_work = False
+    # The default of max_num_batched_tokens.
+    step_tokens = 512
 
     @abstractmethod
     def pack_matrix(self, weight: Weight, bias: Tensor | None = None) -> Packed:
@@ -86,3 +90,15 @@ class Backend(SamplingOps):
     def progress(self) -> int:
         """A count that rises op by op, if it can tell. Any thread may ask."""
         return 0
+
+    @property
+    def failures(self) -> Mapping[str, str]:
+        """Why each kernel that it does without has failed, and its graphs if they have."""
+        return {}
+
+    @property
+    def has_graphs(self) -> bool:
+        return False
+
+    def give_up_graphs(self, reason: str) -> None:
+        raise NotImplementedError

@@ -54,6 +54,8 @@ class Batch:
     changed: list[int] | None = None
     # The last step's samples, which the `step.AWAITED` ones among the token ids stand for.
     awaited: Tensor | None = None
+    # Whether a GPU must launch it op by op.
+    eager: bool = False
 
 
 class EagerBatch(NamedTuple):

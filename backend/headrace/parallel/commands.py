@@ -31,7 +31,7 @@ def send_step(group: Group, batch: Batch) -> None:
     awaited = batch.awaited
     group.send(
         [
-            [Command.STEP, 0 if awaited is None else len(awaited), *tables.shape],
+            [Command.STEP, 0 if awaited is None else len(awaited), batch.eager, *tables.shape],
             *(batch.token_ids, batch.outputs, changed, tables.take(changed)),
             [spans.rows, spans.starts, spans.lengths],
             spans.retentions,
@@ -50,7 +50,7 @@ class StepReader:
         self._tables: npt.NDArray[np.int32] | None = None
 
     def batch(self, arrays: list[Any]) -> Batch:
-        (_, count, *shape), token_ids, outputs, changed, blocks, places, keeps, bits = arrays
+        (_, count, eager, *shape), token_ids, outputs, changed, blocks, places, keeps, bits = arrays
         if self._tables is None:
             self._tables = np.zeros(shape, np.int32)
         self._tables.put(changed, blocks)
@@ -65,7 +65,13 @@ class StepReader:
             awaited = torch.empty(int(count), dtype=torch.int64, device=self._device)
             self._group.from_rank_0(awaited)
         return Batch(
-            token_ids.tolist(), spans, self._tables, outputs.tolist(), changed.tolist(), awaited
+            token_ids.tolist(),
+            spans,
+            self._tables,
+            outputs.tolist(),
+            changed.tolist(),
+            awaited,
+            bool(eager),
         )
 
 

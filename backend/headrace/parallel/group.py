@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from datetime import timedelta
 from itertools import accumulate, pairwise
 from typing import Any
@@ -17,6 +18,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from headrace.errors import EngineError, first_line
 from headrace.system.allocator import keep_for_ever
 
 # Its type stubs lack the store, and NCCL's usual constructor.
@@ -56,7 +58,33 @@ class Group:
                 own = distributed.PrefixStore("nccl", store)
                 self._nccl = distributed.ProcessGroupNCCL(own, rank, size)
                 keep_for_ever(self._nccl)  # ending it waits for every graph that uses it
-                self.sum(torch.zeros(1, device=device))  # it connects at its first use
+            self._prove_nccl(device)
+
+    def _prove_nccl(self, device: torch.device) -> None:
+        """It connects at its first use, which over a faulty link hangs or sums wrong."""
+
+        def add_up() -> None:
+            try:
+                with torch.cuda.device(device):
+                    self.sum(own := torch.full([1], self.rank + 1.0, device=device))
+                    total.set_result(own.item())
+            except BaseException as error:
+                total.set_exception(error)
+
+        total, right = Future[float](), self.size * (self.size + 1) / 2
+        threading.Thread(target=add_up, daemon=True).start()
+        if not wait([total], CONNECT.total_seconds()).done:
+            problem = f"gave no answer in {CONNECT.total_seconds():.0f} s"
+        elif error := total.exception():
+            problem = f"failed ({first_line(error)})"
+        elif total.result() != right:
+            problem = f"gave {total.result():g} for {right:g}"
+        else:
+            return
+        raise EngineError(
+            f"NCCL's first sum over the ranks {problem}; try NCCL_P2P_DISABLE=1, and"
+            " NCCL_DEBUG=INFO to see why"
+        )
 
     def sum(self, rows: Tensor) -> None:
         """In place. On the host in rank order, so that a row's bits depend on nothing else."""

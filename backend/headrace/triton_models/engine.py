@@ -18,7 +18,7 @@ from headrace.triton_models.metrics import Metrics
 from headrace.triton_models.multi_lora import with_listed_adapters
 from headrace.triton_models.queries import answer_query
 from headrace.triton_models.request_handler import RequestHandler
-from headrace.triton_models.startup import loading
+from headrace.triton_models.startup import loading, reporting
 from headrace.triton_models.transport.arrays import read_rows
 from headrace.triton_models.transport.call import OpenCalls, TritonCall
 from headrace.triton_models.transport.errors import as_error
@@ -47,7 +47,10 @@ class EngineModel:
             before_last=self._metrics.publish,
             on_backlog=lambda relays: self._board.post(backlog=relays),
         )
-        self._loop = EngineLoop(engine, self._report, options.max_queued_requests, self._board.post)
+        with reporting():
+            self._loop = EngineLoop(
+                engine, self._report, options.max_queued_requests, self._board.post
+            )
         self._metrics.count_refused = self._count_refused
         self._handler = RequestHandler(options, input_processor, self._loop, self._outbox)
 

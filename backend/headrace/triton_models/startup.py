@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import triton_python_backend_utils as pb_utils
 
-from headrace.errors import HeadraceError, InvalidOptionError
+from headrace.errors import HeadraceError, InvalidOptionError, first_line
 from headrace.system.logs import SafeFormatter
 from headrace.triton_models.contracts.tensors import LOG_PREFIX
 
@@ -29,11 +29,21 @@ def loading(args: dict[str, str]) -> Iterator[dict[str, str]]:
     _log.handlers, _log.propagate = [handler], False
     _log.setLevel(logging.INFO)
     parameters = json.loads(args["model_config"]).get("parameters", {})
-    try:
+    with reporting():
         yield {name: value["string_value"] for name, value in parameters.items()}
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Any error reaches the launcher, which would otherwise know only that a model did not load."""
+    try:
+        yield
     except HeadraceError as error:
         _log.error("%s", error)
         raise pb_utils.TritonModelException(str(error)) from None
+    except Exception as error:
+        _log.error("%s: %s (--verbose shows where)", type(error).__name__, first_line(error))
+        raise
 
 
 def other_model(args: dict[str, str], parameters: dict[str, str], parameter: str) -> str:

@@ -1,6 +1,7 @@
 """Chooses the back end that the options ask for."""
 
 import os
+import sys
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from headrace.ops.cuda.device import CudaDevice, Gpu, HostDouble
 from headrace.ops.quantized import no_quantization
 from headrace.options import EngineOptions
 from headrace.store.hub import read_json
-from headrace.system import resources
+from headrace.system import gpus, resources
 from headrace.weights.formats import read_method
 
 _HALVES = ("bfloat16", "float16")
@@ -21,7 +22,7 @@ _HALVES = ("bfloat16", "float16")
 
 def backend_for(options: EngineOptions, folder: Path, gpu: int | None = None) -> Backend:
     """`gpu` is the device's number, if it is not to be the current one."""
-    wants_gpu = gpu is not None or torch.cuda.is_available()
+    wants_gpu = gpu is not None or torch.cuda.is_available() or gpus.card_count() > 0
     if options.device == "cpu" or (options.device == "auto" and not wants_gpu):
         # Late, so that the GPU path runs from a tree in which nothing was compiled.
         from headrace.ops.cpu.backend import CpuBackend
@@ -40,6 +41,12 @@ def backend_for(options: EngineOptions, folder: Path, gpu: int | None = None) ->
         raise no_quantization(options.quantization)
     device = find_gpu(gpu, options.gpu_memory_utilization)
     dtype = _usual_dtype(device, folder) if options.dtype == "auto" else options.dtype
+    if dtype == "float16" and _overflows_float16(folder):
+        if options.dtype == "float16":
+            raise InvalidOptionError(
+                "dtype is 'float16', in which this model overflows; use bfloat16 or float32"
+            )
+        dtype = "float32"
     graphs = not options.enforce_eager
     return CudaBackend(device, getattr(torch, dtype), graphs)
 
@@ -49,9 +56,12 @@ def find_gpu(gpu: int | None = None, utilization: float = 0.9) -> Gpu:
         return HostDouble()
     if not torch.cuda.is_available():
         cause = "sees no GPU" if torch.version.cuda else "was built without CUDA"
+        remedy = "install a CUDA build on a machine with an NVIDIA driver"
+        if gpus.card_count() and torch.version.cuda:
+            remedy = f"update the NVIDIA driver to one for CUDA {torch.version.cuda}"
+        wish = "this machine has an NVIDIA card" if gpus.card_count() else "device is 'cuda'"
         raise InvalidOptionError(
-            f"device is 'cuda', but this torch ({torch.__version__}) {cause}; install a CUDA build"
-            " on a machine with an NVIDIA driver, or pass --device cpu"
+            f"{wish}, but this torch ({torch.__version__}) {cause}; {remedy}, or pass --device cpu"
         )
     return CudaDevice(torch.cuda.current_device() if gpu is None else gpu, utilization)
 
@@ -80,9 +90,24 @@ def _usual_dtype(device: Gpu, folder: Path) -> str:
     )
 
 
+def _overflows_float16(folder: Path) -> bool:
+    try:
+        return read_decoder(folder).overflows_float16
+    except NotTunedError:
+        return False
+
+
 def _stored_dtype(folder: Path) -> object:
     config = read_json(folder / "config.json")
     config = (config.get("text_config") or {}) | {
         name: each for name, each in config.items() if each
     }
     return config.get("dtype") or config.get("torch_dtype")
+
+
+if __name__ == "__main__":  # for the launcher, which stays free of torch
+    try:
+        find_gpu()
+    except InvalidOptionError as refusal:
+        print(refusal)
+        sys.exit(1)

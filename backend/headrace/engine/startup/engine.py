@@ -64,7 +64,14 @@ def build_engine_on(
     scheduler = Scheduler(parts.kv, parts.max_num_seqs, budget)
     # A GPU shows no progress until its whole step is done.
     stall_seconds = options.stall_timeout or (30 if backend.queues_work else 7)
-    vitals = Vitals(parts.failure, parts.runner.progress, stall_seconds, not backend.queues_work)
+    vitals = Vitals(
+        parts.failure,
+        parts.runner.progress,
+        stall_seconds,
+        not backend.queues_work,
+        parts.self_check,
+        backend.failures,
+    )
     if not (target or options.speculative):
         return processor, Engine(
             scheduler, parts.runner, None, None, backend.queues_work, vitals, gate

@@ -10,6 +10,7 @@ import torch
 
 from headrace.cache_spec import CacheGroupInfo, Pool
 from headrace.engine.limits import Limits, why_not_roll
+from headrace.engine.startup.self_check import check_graphs
 from headrace.engine.startup.sizing import checked_length, plan_cache
 from headrace.engine.startup.warm_up import warm_up
 from headrace.errors import InvalidOptionError, ModelError
@@ -46,6 +47,10 @@ class LoadedModel:
     def failure(self) -> str | None:
         """Why it can run no more steps, if so."""
         return (self.ranks.failure() if self.ranks else None) or self.backend.device.failure()
+
+    def self_check(self) -> None:
+        if self.backend.has_graphs:
+            check_graphs(self.runner, self.kv.layout, self.shape.vocab_size)
 
 
 def loader_for(source: Source, options: EngineOptions) -> ModelLoader:
@@ -92,7 +97,7 @@ def load_model(
     cache_room = ranks.cache_room if ranks else backend.device.cache_room
 
     seqs = options.max_num_seqs or (256 if backend.queues_work else 128)
-    chunk = options.max_num_batched_tokens or (8192 if backend.queues_work else 512)
+    chunk = options.max_num_batched_tokens or backend.step_tokens
     plan = partial(plan_cache, shape, options, rows or seqs, chunk, backend.block_bytes)
     layout, layer_groups = plan(cache_room())
 

@@ -36,7 +36,7 @@ def compose(
         for index, layer in enumerate(model.layers)
     ]
     embedding = replace(model.embedding, scale=config.hidden_size**0.5)
-    return replace(model, embedding=embedding, layers=layers)
+    return replace(model, embedding=embedding, layers=layers, overflows_float16=True)
 
 
 def describe_text_part(config: Any) -> Decoder:

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headrace.cache_spec import LayerCache, Pool, StateSpec
 from headrace.ops.adapters import AdapterSlots, Capacity, PackedAdapter, Site, Update
-from headrace.ops.backend import Backend, Forward, Weight
+from headrace.ops.backend import GRAPHS, Backend, Forward, Weight
 from headrace.ops.batch import Batch, EagerBatch
 from headrace.ops.cuda import adapters
 from headrace.ops.cuda.device import Gpu
@@ -31,6 +31,19 @@ class CudaBackend(Backend):
         self.dtype, self._place, self._graphs = dtype, device.torch_device, graphs
         self.kernels = KernelSet(device, dtype)
         self.description = f"{str(dtype).removeprefix('torch.')} on {device.name}"
+        # A smaller card would lose too much of its cache to a larger step, and stall over it.
+        self.step_tokens = 8192 if device.total_memory >= 70 * 2**30 else 2048
+
+    @property
+    def failures(self) -> Mapping[str, str]:
+        return self.kernels.failures
+
+    @property
+    def has_graphs(self) -> bool:
+        return self._graphs
+
+    def give_up_graphs(self, reason: str) -> None:
+        self.kernels.report(GRAPHS, reason)
 
     def pack_matrix(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         if isinstance(weight, Quantized):
@@ -81,7 +94,7 @@ class CudaBackend(Backend):
     def compile(
         self, forward: Callable[[Ops], Tensor], max_tokens: int, max_outputs: int
     ) -> Forward:
-        sizes = graph_sizes(min(max_tokens, max_outputs)) if self._graphs else []
+        sizes = graph_sizes(max_tokens, max_outputs) if self._graphs else []
         return Program(self.device, self.kernels, forward, sizes)
 
     def eager(self) -> Callable[[Batch], EagerBatch]:

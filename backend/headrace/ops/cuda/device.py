@@ -9,7 +9,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from headrace.errors import ModelError, first_line
+from headrace.errors import GraphError, first_line
 from headrace.ops.device import CacheRoom, Device, HostDevice, WarmUp
 
 # For what torch does not count: the context, loaded kernels and graphs.
@@ -22,14 +22,18 @@ class HostDouble(HostDevice):
     name = "the host, standing in for a GPU"
     capability = (9, 0)
     multiprocessors = 4
+    # In bytes: what one program may have, and the whole.
+    shared_memory, total_memory = 227 * 1024, 80 * 2**30
 
 
 class CudaDevice(Device):
     def __init__(self, index: int, utilization: float = 0.9) -> None:
         self.torch_device, self._utilization = torch.device("cuda", index), utilization
-        properties = torch.cuda.get_device_properties(index)
+        properties: Any = torch.cuda.get_device_properties(index)  # its stubs lack a field
         self.name, self.multiprocessors = properties.name, properties.multi_processor_count
         self.capability = (properties.major, properties.minor)
+        self.shared_memory = properties.shared_memory_per_block_optin
+        self.total_memory = properties.total_memory
         self._recording: tuple[Any, Any] | None = None
         self._held_before = self._held()
 
@@ -68,9 +72,7 @@ class CudaDevice(Device):
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            raise ModelError(
-                f"a CUDA graph could not be recorded ({first_line(error)}); pass --enforce-eager"
-            ) from error
+            raise GraphError(f"one could not be recorded: {first_line(error)}") from error
         return graph.replay
 
     def failure(self) -> str | None:

@@ -3,7 +3,7 @@
 They read tensors on the host, so no graph can hold them.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.ops.cuda.metadata import POSITION, ROW, SINKS, WINDOW, AttentionMetadata
-from headrace.ops.cuda.operands import Cache, NormWeights, States
+from headrace.ops.cuda.attention_fallback import attention as attention
+from headrace.ops.cuda.attention_fallback import latent_attention as latent_attention
+from headrace.ops.cuda.metadata import POSITION, AttentionMetadata
+from headrace.ops.cuda.operands import Cache, NormWeights, States, turned
 from headrace.ops.interface import CLAMP, CLAMPED_SLOPE, Activation, DeltaWeights
-from headrace.step import BLOCK_TOKENS, table_entry
+from headrace.step import BLOCK_TOKENS
 
-_SCORES_AT_ONCE = 2**25
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -57,58 +58,18 @@ def rotate_and_store(
     if rotation is not None:
         queries.copy_(turned(queries, rotation[:, :2]))
         keys = turned(keys, rotation[:, :2])
-    real = metadata.tokens[:, ROW] >= 0
-    blocks, places = _slots(
-        metadata, cache, metadata.tokens[real, ROW], metadata.tokens[real, POSITION]
-    )
+    count = len(metadata.host_tokens)
+    tokens = torch.arange(count, device=qkv.device)
+    blocks, places = metadata.slots(cache.group, tokens, metadata.tokens[:count, POSITION])
     # Keys go last, since in a latent cache they are the values too.
-    cache.values[blocks, :, places], cache.keys[blocks, :, places] = values[real], keys[real]
-
-
-def attention(
-    metadata: AttentionMetadata,
-    qkv: Tensor,
-    rotation: Tensor | None,
-    cache: Cache,
-    scale: float,
-    sink_logits: Tensor | None = None,
-) -> Tensor:
-    all_queries, table = cache.split(qkv)[0], metadata.tokens.cpu()
-    out = torch.zeros_like(all_queries, memory_format=torch.contiguous_format)
-    for row, span in _spans(table):
-        columns = [POSITION, WINDOW + 2 * cache.group, SINKS + 2 * cache.group]
-        start, window, sinks = table[span.start, columns].tolist()
-        end = start + span.stop - span.start
-        window, sinks = window or end, min(sinks, end)
-        ranges = ((0, sinks), (max(sinks, start - window + 1), end))
-        held = torch.cat([torch.arange(*each, device=qkv.device) for each in ranges])
-        blocks, places = _slots(metadata, cache, row, held)
-        keys, values = cache.keys[blocks, :, places], cache.values[blocks, :, places]
-        queries = all_queries[span]
-        if sinks and rotation is not None:
-            # One product gives both kinds of score: each key meets only the query that is for it.
-            queries = torch.cat([queries, turned(queries, rotation[span, 2:])], -1)
-            is_sink = (held < sinks)[:, None, None]
-            keys = torch.cat([keys * ~is_sink, keys * is_sink], -1)
-        at_once = max(1, _SCORES_AT_ONCE // (len(held) * queries.shape[1]))
-        parts = (
-            each.split(at_once) for each in (queries, metadata.tokens[span, POSITION], out[span])
-        )
-        for some, positions, target in zip(*parts, strict=True):
-            age = positions[:, None] - held
-            seen = (age >= 0) & ((age < window) | (held < sinks))
-            target.copy_(_attended(some, keys, values, seen, scale, sink_logits))
-    return out.flatten(1)
-
-
-latent_attention = attention
+    cache.values[blocks, :, places], cache.keys[blocks, :, places] = values[:count], keys[:count]
 
 
 def gated_delta(
     metadata: AttentionMetadata, x: Tensor, gates: Tensor, weights: DeltaWeights, cache: States
 ) -> Tensor:
     """Token by token, from the start of the block that has the token before a span."""
-    spec, table, history = cache.spec, metadata.tokens.cpu(), cache.spec.taps - 1
+    spec, history = cache.spec, cache.spec.taps - 1
     keys, values = spec.key_heads * spec.key_dim, spec.value_heads * spec.value_dim
 
     def by_head(rows: Tensor) -> Tensor:
@@ -120,17 +81,17 @@ def gated_delta(
     filters = by_head(weights.convolution.view(-1, spec.taps).T)
     lines = torch.cat([by_head(x[:, :-values]), gates.unflatten(1, (2, -1)).mT], -1)
     out = x.new_zeros(len(x), spec.value_heads, spec.value_dim, dtype=torch.float32)
-    for row, span in _spans(table):
-        start = int(table[span.start, POSITION])
-        places = torch.arange(start - 1, start + span.stop - span.start, device=x.device)
-        source, *blocks = _slots(metadata, cache, row, places.clamp(min=0))[0].tolist()
+    for span in metadata.spans():
+        start = int(metadata.host_tokens[span.start, POSITION])
+        places = torch.arange(start - 1, start + len(span), device=x.device)
+        source, *blocks = metadata.slots(cache.group, span.start, places.clamp(min=0))[0].tolist()
         first = max(start - (int(cache.indices[source, 0]) != start // BLOCK_TOKENS), 0)
         first -= first % BLOCK_TOKENS
         state = cache.states[source].clone()
         logged = cache.inputs[source].transpose(0, 1)[: history + start - first]
         if not start:
             state, logged = state.zero_(), torch.zeros_like(logged)
-        inputs = torch.cat([logged, lines[span]])
+        inputs = torch.cat([logged, lines[span.start : span.stop]])
         for at in range(len(inputs) - history):
             (index, slot), new = divmod(first + at, BLOCK_TOKENS), first + at - start
             if new >= 0:
@@ -185,45 +146,3 @@ def sample(logits: Tensor, draws: Tensor) -> Tensor:
     drawn = (mass <= uniform * mass[:, -1:]).sum(1).clamp(max=width - 1)
     token_ids = drawn.where(temperature[:, 0] > 0, logits.argmax(1))
     return torch.where(peak[:, 0].isfinite(), token_ids, -1)
-
-
-def _spans(tokens: Tensor) -> Iterator[tuple[int, slice]]:
-    """Each one's row of the block tables, and its tokens."""
-    rows, lengths = tokens[:, ROW].unique_consecutive(return_counts=True)
-    bounds = pairwise([0, *lengths.cumsum(0).tolist()])
-    return ((row, slice(*own)) for row, own in zip(rows.tolist(), bounds, strict=True) if row >= 0)
-
-
-def _attended(
-    queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor, scale: float, sinks: Tensor | None
-) -> Tensor:
-    """The query heads of a KV head go in as more queries, so that no key is copied."""
-    by_kv_head = queries.unflatten(1, (keys.shape[1], -1)).transpose(0, 1)
-    mask = seen.repeat_interleave(by_kv_head.shape[2], 0)
-    if sinks is not None:  # one more key of zeros, whose score is the mask's
-        keys, values = (functional.pad(each, (0, 0, 0, 0, 0, 1)) for each in (keys, values))
-        scores = torch.where(mask, 0, -torch.inf).expand(keys.shape[1], -1, -1)
-        logits = sinks.view(keys.shape[1], -1).repeat(1, len(queries))
-        mask = torch.cat([scores, logits[..., None]], -1).to(queries.dtype)
-    attended = functional.scaled_dot_product_attention(
-        by_kv_head.flatten(1, 2)[None],
-        keys.transpose(0, 1)[None],
-        values.transpose(0, 1)[None],
-        mask,
-        scale=scale,
-    )
-    return torch.unflatten(attended[0], 1, (len(queries), -1)).transpose(0, 1).flatten(1, 2)
-
-
-def turned(heads: Tensor, angles: Tensor) -> Tensor:
-    pairs, (cos, sin) = angles.shape[2], angles.split(1, 1)
-    low, high, rest = heads.tensor_split([pairs, 2 * pairs], -1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(heads.dtype)
-
-
-def _slots(
-    metadata: AttentionMetadata, cache: Cache | States, rows: Tensor | int, positions: Tensor
-) -> tuple[Tensor, ...]:
-    table, index = metadata.state.block_tables[cache.group], positions // BLOCK_TOKENS
-    entries = table_entry(index, table.shape[1])
-    return table[rows, entries].long(), positions % BLOCK_TOKENS

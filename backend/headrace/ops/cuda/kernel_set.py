@@ -7,6 +7,7 @@ from importlib import import_module
 import torch
 
 from headrace.errors import first_line
+from headrace.ops.backend import GRAPHS
 from headrace.ops.cuda import fallback
 from headrace.ops.cuda.device import Gpu
 from headrace.ops.cuda.trials import Kernel, Trials
@@ -24,17 +25,34 @@ class KernelSet:
         # Why each kernel that failed did so.
         self.failures: dict[str, str] = {}
 
-    def get(self, name: str, *shape: Hashable) -> Kernel:
-        """`shape` is what the kernel's trial takes."""
+    def get(self, name: str, *shape: Hashable, label: str | None = None) -> Kernel:
+        """`shape` is what the kernel's trial takes. A failure is known by `label`, or the name."""
         if (name, shape) not in self.chosen:
-            self.chosen[name, shape] = self._choose(name, shape)
+            self.chosen[name, shape] = self._choose(name, shape, label or name)
         return self.chosen[name, shape]
 
-    def _choose(self, name: str, shape: tuple[Hashable, ...]) -> Kernel:
+    def report(self, label: str, reason: str) -> None:
+        self.failures[label] = reason
+        if label == GRAPHS:
+            _log.warning(
+                "WARNING: the GPU serves with no CUDA graphs, since %s. The output is right, but"
+                " small steps are SLOWER",
+                reason,
+            )
+            return
+        _log.warning(
+            "WARNING: the GPU kernel %s FAILED its check (%s). torch's own operations take its"
+            " place: the output is right, but SLOWER. The kernels need triton 3.6 or later, a C"
+            " compiler and Python.h",
+            label,
+            reason,
+        )
+
+    def _choose(self, name: str, shape: tuple[Hashable, ...], label: str) -> Kernel:
         in_torch: Kernel = getattr(fallback, name)
         trial = getattr(self._trials, name)
-        expected = trial(in_torch, *shape)
         try:
+            expected = trial(in_torch, *shape)
             kernel: Kernel = getattr(import_module(f"headrace.ops.cuda.kernels.{name}"), name)
             for result, right in zip(trial(kernel, *shape), expected, strict=True):
                 allowed = self._tolerance * (1 + right.abs()) if right.is_floating_point() else 0
@@ -44,14 +62,6 @@ class KernelSet:
             # A compiler's error shows the source first, and keeps the reason for its cause.
             while error.__cause__ and isinstance(error.__cause__, Exception):
                 error = error.__cause__
-            self.failures[name] = f"{type(error).__name__}: {first_line(error)}"
-            _log.warning(
-                "WARNING: the GPU kernel %s FAILED its check (%s). torch's own operations take its"
-                " place%s: the output is right, but MUCH SLOWER. The kernels"
-                " need a GPU of sm_80 or later, triton 3.6 or later, a C compiler and Python.h",
-                name,
-                self.failures[name],
-                "" if name == "sample" else ", with no CUDA graphs",
-            )
+            self.report(label, f"{type(error).__name__}: {first_line(error)}")
             return in_torch
         return kernel

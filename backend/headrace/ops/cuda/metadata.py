@@ -13,13 +13,14 @@ from headrace.ops.batch import Batch, Spans
 from headrace.ops.cuda.device import Gpu
 from headrace.ops.cuda.tiling import (
     PIECE_FIELDS,
+    SHORT_SPAN,
     TO_MERGE,
     Integers,
     SpanColumns,
     Tile,
     pieces_of,
 )
-from headrace.step import Columns, Retention
+from headrace.step import BLOCK_TOKENS, Columns, Retention, table_entry
 
 # The columns of the table of tokens. ROW is -1 for padding. OUTPUT is a list of its own: the
 # batch's outputs. SINK_SHIFT moves a query to where it stands against the sinks. From COLUMNS on
@@ -58,8 +59,8 @@ class DeviceState:
 class AttentionMetadata:
     def __init__(self, state: DeviceState, batch: Batch) -> None:
         self.state = state
-        table, self._spans = _tabulate(batch)
-        self.tokens = state.device.upload(table)
+        self.host_tokens, self._spans = _tabulate(batch)
+        self.tokens = state.device.upload(self.host_tokens)
         self.outputs = self.tokens[: len(batch.outputs), OUTPUT]
         self._work: dict[Tile, WorkList | None] = {}
 
@@ -70,6 +71,16 @@ class AttentionMetadata:
 
     def column(self, name: str) -> Tensor:
         return self.tokens.view(torch.float64)[:, COLUMNS + Columns._fields.index(name), None]
+
+    def spans(self) -> list[range]:
+        firsts, _, lengths, _ = self._spans
+        return list(map(range, firsts.tolist(), (firsts + lengths).tolist()))
+
+    def slots(self, group: int, tokens: Tensor | int, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The blocks, and the places in those, of positions in these tokens' sequences."""
+        table = self.state.block_tables[group]
+        entries = table_entry(positions // BLOCK_TOKENS, table.shape[1])
+        return table[self.tokens[tokens, ROW], entries].long(), positions % BLOCK_TOKENS
 
     def work(self, tile: Tile) -> WorkList | None:
         if tile not in self._work:
@@ -83,18 +94,21 @@ class AttentionMetadata:
 
 
 class GraphMetadata(AttentionMetadata):
-    """Takes any batch of short spans up to its size, at addresses that never change."""
+    """Takes any batch up to its size, at addresses that never change."""
 
-    def __init__(self, state: DeviceState, size: int) -> None:
-        self.state = state
+    def __init__(self, state: DeviceState, size: int, outputs: int, has_prompts: bool) -> None:
+        self.state, self._has_prompts = state, has_prompts
         self._no_tokens = np.zeros((size, WINDOW + 2 * len(state.block_tables)), np.int64)
         self._no_tokens[:, ROW] = -1
         self.tokens = state.device.upload(self._no_tokens)
-        self.outputs = self.tokens[:, OUTPUT]
-        self._work = {}
+        self.outputs, self._work = self.tokens[:outputs, OUTPUT], {}
+        self.host_tokens, self._spans = (
+            self._no_tokens[:0],
+            SpanColumns(*np.zeros((4, 0), np.int64)),
+        )
 
     def load(self, batch: Batch) -> None:
-        table, spans = _tabulate(batch)
+        table, spans = self.host_tokens, self._spans = _tabulate(batch)
         self.state.device.fill(self.tokens, np.concatenate([table, self._no_tokens[len(table) :]]))
         for tile, work in self._work.items():
             if work:
@@ -104,11 +118,13 @@ class GraphMetadata(AttentionMetadata):
 
     def _plan(self, tile: Tile) -> WorkList | None:
         """Only the run before the graph is recorded gets here."""
+        tiles = len(self.tokens)
         if not tile.for_short_spans:
-            return None
-        size = len(self.tokens)
-        pieces = self.state.device.upload(_no_pieces(size + tile.enough_pieces))
-        return WorkList(pieces, min(size, tile.enough_pieces))
+            if not self._has_prompts:
+                return None
+            tiles = tiles // tile.tokens + tiles // (SHORT_SPAN + 1)
+        pieces = self.state.device.upload(_no_pieces(tiles + tile.enough_pieces))
+        return WorkList(pieces, min(tiles, tile.enough_pieces))
 
 
 def _no_pieces(count: int) -> Integers:

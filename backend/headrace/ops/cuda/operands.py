@@ -74,3 +74,10 @@ class States(NamedTuple):
 
 def rotated_pairs(rotation: Tensor | None) -> int:
     return 0 if rotation is None else rotation.shape[2]
+
+
+def turned(heads: Tensor, angles: Tensor) -> Tensor:
+    """`angles` has cosines and then sines where `heads` has its heads."""
+    pairs, (cos, sin) = angles.shape[-1], angles.split(1, -2)
+    low, high, rest = heads.tensor_split([pairs, 2 * pairs], -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(heads.dtype)

@@ -15,7 +15,7 @@ from headrace.ops.cuda import fallback
 from headrace.ops.cuda.device import Gpu
 from headrace.ops.cuda.kernel_set import KernelSet
 from headrace.ops.cuda.metadata import POSITION, ROW, SINK_SHIFT, AttentionMetadata
-from headrace.ops.cuda.operands import Cache, Linear, NormWeights, States, rotated_pairs
+from headrace.ops.cuda.operands import Cache, Linear, NormWeights, States, rotated_pairs, turned
 from headrace.ops.interface import Activation, DeltaWeights, Ops, Routing, Runs
 from headrace.ops.routing import route
 
@@ -120,8 +120,11 @@ class CudaOps(Ops):
         )
         if cache.is_latent:
             return cast(Tensor, self._kernel("latent_attention", *shape)(*operands))
-        kernel = self._kernel("attention", sink_logits is not None, *shape)
-        return cast(Tensor, kernel(*operands, sink_logits))
+        out = qkv.new_empty(len(qkv), qkv.shape[1] - 2 * cache.heads * cache.head_dim)
+        for short, label in ((True, "decode attention"), (False, "prefill attention")):
+            kernel = self._kernel("attention", short, sink_logits is not None, *shape, label=label)
+            kernel(*operands, sink_logits, out, short)
+        return out
 
     def attend_outputs(
         self, queries: Tensor, rotation: Tensor, cache: Cache, scale: float
@@ -130,7 +133,7 @@ class CudaOps(Ops):
         outputs, count = self._metadata.outputs, len(queries)
         if not count:
             return queries
-        heads = fallback.turned(queries.unflatten(1, (-1, cache.head_dim)), rotation[outputs, :2])
+        heads = turned(queries.unflatten(1, (-1, cache.head_dim)), rotation[outputs, :2])
         # A graph's spare outputs are token 0 too, and come after the real one.
         places = outputs.new_full([len(rotation)], count - 1)
         places.scatter_reduce_(0, outputs, torch.arange(count, device=places.device), "amin")

@@ -1,6 +1,7 @@
 """Cuts a batch's attention into pieces of about the same length, one for each program."""
 
 from functools import cache
+from itertools import product
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -41,44 +42,45 @@ def padded(size: int) -> int:
     return max(16, 1 << (size - 1).bit_length())
 
 
-def shared_memory(capability: tuple[int, int]) -> int:
-    """Bytes for one program."""
-    if capability[0] in (9, 10):
-        return 227 * 1024
-    return (163 if capability in ((8, 0), (8, 7)) else 99) * 1024
-
-
 @cache
-def tiles_for(
-    group: int, kv_heads: int, head_dim: int, itemsize: int, capability: tuple[int, int], cores: int
-) -> tuple[Tile, Tile]:
-    """For short spans and for long ones. `group` is the query heads of a KV head."""
+def tile_for(
+    short: bool,
+    group: int,
+    kv_heads: int,
+    head_dim: int,
+    itemsize: int,
+    capability: tuple[int, int],
+    cores: int,
+    shared_memory: int,
+) -> Tile:
+    """The largest that fits. `group` is the query heads of a KV head."""
     row_bytes = padded(head_dim) * itemsize
     has_wgmma = capability[0] == 9 and itemsize == 2
-
-    def tile(short: bool, rows: int, most_keys: int) -> Tile:
-        rows = max(rows, padded(group))
-        # A multiprocessor runs several short tiles at a time, but only one long one.
-        waves, least = (4, 128) if short else (16, 4096)
-        enough = -(-waves * cores // kv_heads)
-        for keys in (keys for keys in (128, 64, 32, 16) if keys <= most_keys):
-            # A key is found through the block table, and the two loads share the stages.
-            for stages in (5, 3):
-                buffers = stages // 2 + (capability[0] in (9, 10) and rows >= 64)
-                tiles = (rows + 2 * buffers * keys) * row_bytes
-                odds = 0 if has_wgmma and rows >= 64 else rows * keys * 4
-                if tiles + odds + 2048 <= shared_memory(capability):
-                    warps = 8 if rows >= 128 or itemsize == 4 else 4
-                    return Tile(short, rows // group, rows, keys, warps, stages, enough, least)
-        raise ValueError(f"{group} query heads of size {head_dim} do not fit in shared memory")
-
     if itemsize == 4:  # with no tensor cores, the registers hold less
-        return tile(True, 16, 16), tile(False, 32 if row_bytes <= 512 else 16, 16)
-    if row_bytes <= 256:
-        return tile(True, 16, 64), tile(False, 128, 128 if has_wgmma else 64)
-    if row_bytes > 512:
-        return tile(True, 16, 32), tile(False, 32, 32)
-    return tile(True, 16, 32), tile(False, *((128, 64) if has_wgmma else (64, 32)))
+        most_rows, most_keys = 16 if short or row_bytes > 512 else 32, 16
+    elif short:
+        most_rows, most_keys = 16, 64 if row_bytes <= 256 else 32
+    elif row_bytes <= 256:
+        most_rows, most_keys = 128, 128 if has_wgmma else 64
+    else:
+        most_rows, most_keys = (32, 32) if row_bytes > 512 else (128, 64) if has_wgmma else (64, 32)
+    # A multiprocessor runs several short tiles at a time, but only one long one.
+    waves, least = (4, 128) if short else (16, 4096)
+    enough = -(-waves * cores // kv_heads)
+    # Before sm_80 the kernel language multiplies in float32, and keeps its operands so.
+    row_bytes = row_bytes if capability[0] >= 8 else padded(head_dim) * 4
+    # A key is found through the block table, and the two loads share the stages.
+    for rows, keys, stages in product((128, 64, 32, 16), (128, 64, 32, 16), (5, 3)):
+        if rows > most_rows or keys > most_keys:
+            continue
+        rows = max(rows, padded(group))
+        buffers = stages // 2 + (capability[0] in (9, 10) and rows >= 64)
+        tiles = (rows + 2 * buffers * keys) * row_bytes
+        odds = 0 if has_wgmma and rows >= 64 else rows * keys * 4
+        if tiles + odds + 2048 <= shared_memory:
+            warps = 8 if rows >= 128 or itemsize == 4 else 4
+            return Tile(short, rows // group, rows, keys, warps, stages, enough, least)
+    raise ValueError(f"{group} query heads of size {head_dim} do not fit in shared memory")
 
 
 class SpanColumns(NamedTuple):

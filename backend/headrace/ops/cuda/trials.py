@@ -70,11 +70,15 @@ class Trials:
         kernel(metadata, qkv, rotation, cache)
         return cache.split(qkv)[0], cache.keys, cache.values
 
-    def attention(self, kernel: Kernel, has_sinks: bool, *shape: int) -> Sequence[Tensor]:
+    def attention(
+        self, kernel: Kernel, short: bool, has_sinks: bool, *shape: int
+    ) -> Sequence[Tensor]:
         metadata, qkv, rotation, cache = self._attention_inputs(*shape)
         sinks = 4 * self._random(cache.split(qkv)[0].shape[1]).float() if has_sinks else None
+        out = torch.zeros_like(cache.split(qkv)[0]).flatten(1)
         # Sharp, so that a wrong key shows.
-        return [kernel(metadata, qkv, rotation, cache, 3 * cache.head_dim**-0.5, sinks)]
+        kernel(metadata, qkv, rotation, cache, 3 * cache.head_dim**-0.5, sinks, out, short)
+        return [out]
 
     def latent_attention(self, kernel: Kernel, *shape: int) -> Sequence[Tensor]:
         metadata, qkv, rotation, cache = self._attention_inputs(*shape)

@@ -29,41 +29,31 @@ def attention(
     rotation: Tensor | None,
     cache: Cache,
     scale: float,
-    sink_logits: Tensor | None = None,
-) -> Tensor:
+    sink_logits: Tensor | None,
+    out: Tensor,
+    short: bool,
+) -> None:
+    """Writes the rows of the short spans, or of the long ones."""
     device, tables = metadata.state.device, metadata.state.block_tables
     kv_heads, head_dim, dims = cache.heads, cache.head_dim, tiling.padded(cache.head_dim)
     sharers = qkv.shape[1] // (kv_heads * head_dim) - 2
-    out = qkv.new_empty(len(qkv), kv_heads * sharers * head_dim)
-    for tile in tiling.tiles_for(
-        sharers, kv_heads, head_dim, qkv.itemsize, device.capability, device.multiprocessors
-    ):
-        if not (work := metadata.work(tile)):
-            continue
-        split_pieces = min(len(work.pieces), 2 * tile.enough_pieces) if work.merges else 1
-        shares = qkv.new_empty((split_pieces, kv_heads, tile.rows, dims), dtype=torch.float32)
-        weights = shares.new_empty(shares.shape[:3])
-        _attention[len(work.pieces), kv_heads](
-            *(
-                qkv,
-                rotation,
-                sink_logits,
-                cache.keys,
-                cache.values,
-                out,
-                shares,
-                weights,
-                work.pieces,
-            ),
-            *(metadata.tokens, metadata.tokens.shape[1], tables, cache.group, *tables.shape[1:]),
-            *(scale * math.log2(math.e), kv_heads, sharers, head_dim, dims, tile.rows, tile.keys),
-            HALF=rotated_pairs(rotation),
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-        )
-        if work.merges:
-            merge(work, shares, weights, out.view(len(out), kv_heads, sharers, head_dim))
-    return out
+    card = device.capability, device.multiprocessors, device.shared_memory
+    tile = tiling.tile_for(short, sharers, kv_heads, head_dim, qkv.itemsize, *card)
+    if not (work := metadata.work(tile)):
+        return
+    split_pieces = min(len(work.pieces), 2 * tile.enough_pieces) if work.merges else 1
+    shares = qkv.new_empty((split_pieces, kv_heads, tile.rows, dims), dtype=torch.float32)
+    weights = shares.new_empty(shares.shape[:3])
+    _attention[(len(work.pieces) * kv_heads,)](
+        *(qkv, rotation, sink_logits, cache.keys, cache.values, out, shares, weights, work.pieces),
+        *(metadata.tokens, metadata.tokens.shape[1], tables, cache.group, *tables.shape[1:]),
+        *(scale * math.log2(math.e), kv_heads, sharers, head_dim, dims, tile.rows, tile.keys),
+        HALF=rotated_pairs(rotation),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    if work.merges:
+        merge(work, shares, weights, out.view(len(out), kv_heads, sharers, head_dim))
 
 
 @triton.jit(do_not_specialize=["kv_heads", "sharers", *TABLE_ARGUMENTS])
@@ -93,7 +83,11 @@ def _attention(
     HALF: tl.constexpr,
 ) -> None:
     """`sharers` is the query heads of a KV head, and `scale` is for powers of two."""
-    piece, kv_head = pieces + tl.program_id(0) * _PIECE_FIELDS, tl.program_id(1)
+    # Programs start in order of their numbers, so all heads of the longest piece go first.
+    piece, kv_head = (
+        pieces + tl.program_id(0) // kv_heads * _PIECE_FIELDS,
+        tl.program_id(0) % kv_heads,
+    )
     count = tl.load(piece + _TOKENS).to(tl.int32)
     if count == 0:
         return
@@ -173,7 +167,7 @@ def _attention(
         target = out + ((token * sharers * kv_heads + head) * HEAD_DIM)[:, None] + dim
         tl.store(target, mix, is_real[:, None] & (dim < HEAD_DIM))
     else:
-        share = (tl.program_id(0) * kv_heads + kv_head) * ROWS + row
+        share = tl.program_id(0) * ROWS + row
         tl.store(shares + share[:, None] * DIMS + dim, mix, is_real[:, None])
         tl.store(weights + share, peak + tl.log2(total), is_real)
 
