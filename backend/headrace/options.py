@@ -122,8 +122,8 @@ class SourceOptions(Options, frozen=True):
     """A Jinja file, or the template itself."""
     trust_remote_code: bool = False
     """Run the Python code that comes with a model or a tokenizer."""
-    quantization: Literal["none", "int8", "int4"] = "none"
-    """Round the weights to integers as they load. An export keeps what it was made with."""
+    quantization: Literal["none", "int8", "int4", "fp8"] = "none"
+    """Round the weights as they load. An export keeps what it was made with."""
 
 
 class EngineOptions(SourceOptions, frozen=True):
@@ -133,7 +133,8 @@ class EngineOptions(SourceOptions, frozen=True):
     """The arithmetic. On a GPU, auto is float16 for a float16 checkpoint, else bfloat16. On a CPU,
     auto gives a 16-bit checkpoint 16-bit integer products, and keeps a float32 one in float32."""
     kv_cache_dtype: Literal["auto", "float32", "int16", "int8"] = "auto"
-    """Type of the KV cache on a CPU; auto is float32 if the arithmetic is, else int16."""
+    """Type of the KV cache. On a CPU, auto is float32 if the arithmetic is, else int16. A GPU takes
+    auto, which is dtype, or int8."""
     gpu_memory_utilization: float = 0.9
     """Share of a GPU's memory to take. The KV cache gets what the weights and a step leave."""
     enforce_eager: bool = False

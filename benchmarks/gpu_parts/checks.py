@@ -71,7 +71,7 @@ def _kernels_agree(device: Gpu, sizes: Sizes) -> bool:
         kernels.get("norm", queries, head_dim, False, False, False)
     kernels.get("norm", 1, 768, True, True, True)
     kernels.get("activate", 3072, "gelu_tanh", False)
-    kernels.get("grouped_linear", *((2, 8, 8) if sizes is TOY else (32, 1024, 512)))
+    kernels.get("grouped_linear", *((2, 8, 8) if sizes is TOY else (32, 1024, 512)), None)
     kernels.get("sample", 99 if sizes is TOY else 50257)
     print(f"Kernels against torch: {kernels.failures or 'right'}", flush=True)
     return not kernels.failures

@@ -42,7 +42,7 @@ def test_sound_kernels_are_all_checked_at_start_up_and_pass(tiny, caplog):
 
 def test_the_experts_kernel_passes_its_check():
     kernels = CudaBackend(find_gpu(), torch.float32).kernels
-    assert ".kernels." in kernels.get("grouped_linear", 3, 70, 40).__module__
+    assert ".kernels." in kernels.get("grouped_linear", 3, 70, 40, None).__module__
 
 
 @pytest.mark.slow

@@ -13,9 +13,9 @@ DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * torch.cuda.is_avail
 TOLERANCES = {torch.float32: 5e-5, torch.float16: 8e-3, torch.bfloat16: 6e-2}
 
 
-def cuda_backend(kind="triton", dtype=torch.float32, graphs=False):
-    backend = CudaBackend(find_gpu(), dtype, graphs=graphs)
-    backend.kernels = Unchecked(kind)
+def cuda_backend(kind="triton", dtype=torch.float32, graphs=False, int8_cache=False):
+    backend = CudaBackend(find_gpu(), dtype, graphs, int8_cache)
+    backend.kernels = Unchecked(kind, dtype)
     return backend
 
 

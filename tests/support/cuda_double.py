@@ -57,10 +57,10 @@ class CudaDouble:
         stream = SimpleNamespace(record_event=lambda: event, query=self._query)
         for name, value in {
             "get_device_properties": lambda _: properties,
-            "device": lambda _: nullcontext(),
+            "device": nullcontext,
             "current_stream": lambda _: stream,
             "graph_pool_handle": object,
-            "Stream": lambda _: object(),
+            "Stream": nullcontext,  # any class, since annotations name it
             "CUDAGraph": Graph,
             "graph": self._capture,
             "empty_cache": self._forbidden("freeing memory"),

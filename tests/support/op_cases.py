@@ -58,6 +58,8 @@ class Target(NamedTuple):
 
     def as_multiplied(self, x):
         """Some formats round the inputs of a product."""
+        if self.backend.queues_work or self.format == "fp8":
+            return x
         if self.format == "int8_rotated":
             levels = (
                 127 if INSTRUCTION_SETS[self.backend.instruction_set].multiplies_bytes else 30720
@@ -129,6 +131,7 @@ def test_embedding_with_positions_and_selected_outputs(formatted):
         return ops.embed(backend.pack_matrix(tokens), backend.pack_matrix(positions), 1.5)
 
     is_exact = formatted.backend.dtype == torch.float32 and "int12" not in formatted.format
+    is_exact &= not (formatted.backend.queues_work and formatted.format == "int8_rotated")
     tolerance = formatted.tolerance * (not is_exact)
     assert_matches(formatted.backend, batch, torch.zeros(75, 1), op, tolerance)
 

@@ -2,19 +2,21 @@
 
 from importlib import import_module
 
+import numpy as np
 import torch
 
 from headrace.ops.cuda import fallback
 from headrace.ops.cuda.backend import CudaBackend
 from headrace.ops.cuda.device import HostDouble
+from headrace.ops.grouped import Grouped
 from headrace.ops.quantized import INT4, INT8_ROTATED, Quantized
 
 
 class Unchecked:
     """All kernels or all fallbacks, so that the one can never stand in for the other."""
 
-    def __init__(self, kind):
-        self.kind, self.failures = kind, {}
+    def __init__(self, kind, dtype=torch.float32):
+        self.kind, self.dtype, self.failures = kind, dtype, {}
 
     def get(self, name, *shape, label=None):
         if self.kind == "fallback":
@@ -45,6 +47,11 @@ class ReferenceBackend(CudaBackend):
         super().__init__(HostDouble(), torch.float32, graphs=False)
         self.kernels = Unchecked("fallback")
 
-    def pack_matrix(self, weight, bias=None):
-        plain = dequantized(weight) if isinstance(weight, Quantized) else weight
-        return super().pack_matrix(plain, bias)
+    def pack_experts(self, weights, biases=None):
+        return super().pack_experts(map(_in_floats, weights), biases)
+
+
+def _in_floats(weight):
+    if isinstance(weight, Grouped):
+        return torch.from_numpy(weight.floats(np.arange(weight.outputs)))
+    return dequantized(weight) if isinstance(weight, Quantized) else weight

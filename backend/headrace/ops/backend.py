@@ -12,7 +12,8 @@ from headrace.ops.batch import Batch, EagerBatch
 from headrace.ops.device import Device
 from headrace.ops.grouped import Grouped
 from headrace.ops.interface import KvCache, Ops, Packed, Rows
-from headrace.ops.quantized import Format, Quantized, no_quantization
+from headrace.ops.quantized import Format, Quantized
+from headrace.ops.rounding import quantized
 from headrace.ops.sampling import SamplingOps
 
 # From a batch to the rows of its outputs.
@@ -20,6 +21,11 @@ Forward = Callable[[Batch], Tensor]
 Weight = Tensor | Quantized | Grouped
 # Their key among a back end's failures.
 GRAPHS = "graphs"
+
+
+def biases_of(parts: Sequence[Tensor | Grouped], bias: Tensor | None) -> Sequence[Tensor | None]:
+    sizes = [len(part) if isinstance(part, Tensor) else part.outputs for part in parts]
+    return [None] * len(parts) if bias is None else bias.split(sizes)
 
 
 class Backend(SamplingOps):
@@ -58,7 +64,7 @@ class Backend(SamplingOps):
     def pack_vector(self, numbers: Tensor) -> Packed: ...
 
     def quantize(self, weight: Tensor, to: Format) -> Quantized:
-        raise no_quantization(f"int{to.bits}")
+        return quantized(weight, to, self.device.torch_device)
 
     @abstractmethod
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Packed:

@@ -25,6 +25,10 @@ class Codes(NamedTuple):
     group: int
     levels: tuple[float, ...]
 
+    @property
+    def bits(self) -> int:
+        return len(self.levels).bit_length() - 1
+
 
 def _float8(code: int) -> float:
     exponent, mantissa = code >> 3 & 15, code & 7

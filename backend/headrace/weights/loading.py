@@ -34,7 +34,7 @@ class WeightReader:
         self, checkpoint: Checkpoint, quantization: str, backend: Backend, shard: Shard
     ) -> None:
         self._checkpoint, self._backend, self._shard = checkpoint, backend, shard
-        self._format = QUANTIZATIONS.get(quantization)
+        self._name, self._format = quantization, QUANTIZATIONS.get(quantization)
         weights = (each for part in checkpoint.parts for each in part.values())
         self._has_experts = any(isinstance(each, ExpertMatrices) for each in weights)
         if self._format and checkpoint.is_published_quantized:
@@ -137,17 +137,17 @@ class WeightReader:
     def _quantized(self, matrix: Matrix, weight: Stored, inputs: Tensor | None) -> Stored:
         if self._format is None or isinstance(weight, Grouped | list):
             return weight
-        bits = max(matrix.least_bits, self._format.bits)
-        wanted = next((each for each in QUANTIZATIONS.values() if each.bits == bits), None)
+        is_enough = self._format.bits >= matrix.least_bits
+        wanted = self._format if is_enough else QUANTIZATIONS.get(f"int{matrix.least_bits}")
         if isinstance(weight, Tensor) and wanted is INT4 and inputs is not None:
             return fitted(weight, inputs, self._backend.quantize)
         if isinstance(weight, Tensor):
             return self._backend.quantize(weight, wanted) if wanted else weight
-        if weight.format.bits != bits:
+        if not wanted or weight.format.codes != wanted.codes:
             raise InvalidOptionError(
-                f"quantization is 'int{self._format.bits}', but this export is"
-                f" int{weight.format.bits} already; leave the option out, or start from the"
-                " original model"
+                f"quantization is {self._name!r}, but this export is"
+                f" {weight.format.name.partition('_')[0]} already; leave the option out, or start"
+                " from the original model"
             )
         return weight
 

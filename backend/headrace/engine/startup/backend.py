@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 from headrace.errors import InvalidOptionError, NotTunedError
+from headrace.models.decoder import Decoder
 from headrace.models.families import needs_tuned, read_decoder
 from headrace.ops.backend import Backend
 from headrace.ops.cuda.backend import CudaBackend
 from headrace.ops.cuda.device import CudaDevice, Gpu, HostDouble
-from headrace.ops.quantized import no_quantization
 from headrace.options import EngineOptions
 from headrace.store.hub import read_json
 from headrace.system import gpus, resources
@@ -22,33 +22,32 @@ _HALVES = ("bfloat16", "float16")
 
 def backend_for(options: EngineOptions, folder: Path, gpu: int | None = None) -> Backend:
     """`gpu` is the device's number, if it is not to be the current one."""
+    decoder = _tuned_decoder(options, folder)
     wants_gpu = gpu is not None or torch.cuda.is_available() or gpus.card_count() > 0
     if options.device == "cpu" or (options.device == "auto" and not wants_gpu):
         # Late, so that the GPU path runs from a tree in which nothing was compiled.
         from headrace.ops.cpu.backend import CpuBackend
 
         cores = max(1, resources.usable_cores() // options.ranks_a_host)
-        dtype = _cpu_dtype(options, folder)
+        dtype = _cpu_dtype(options, folder) if decoder else "float32"
         return CpuBackend(
             options.num_threads or cores, options.cpu_isa, dtype, options.kv_cache_dtype
         )
-    if options.kv_cache_dtype != "auto":
+    if options.kv_cache_dtype not in ("auto", "int8"):
         raise InvalidOptionError(
-            f"kv_cache_dtype is {options.kv_cache_dtype!r}, which runs on a CPU only; leave it out"
-            " on a GPU, or pass --device cpu"
+            f"kv_cache_dtype is {options.kv_cache_dtype!r}, which runs on a CPU only; on a GPU use"
+            " auto or int8, or else pass --device cpu"
         )
-    if options.quantization != "none":
-        raise no_quantization(options.quantization)
     device = find_gpu(gpu, options.gpu_memory_utilization)
     dtype = _usual_dtype(device, folder) if options.dtype == "auto" else options.dtype
-    if dtype == "float16" and _overflows_float16(folder):
+    if dtype == "float16" and decoder and decoder.overflows_float16:
         if options.dtype == "float16":
             raise InvalidOptionError(
                 "dtype is 'float16', in which this model overflows; use bfloat16 or float32"
             )
         dtype = "float32"
-    graphs = not options.enforce_eager
-    return CudaBackend(device, getattr(torch, dtype), graphs)
+    graphs, int8_cache = not options.enforce_eager, options.kv_cache_dtype == "int8"
+    return CudaBackend(device, getattr(torch, dtype), graphs, int8_cache)
 
 
 def find_gpu(gpu: int | None = None, utilization: float = 0.9) -> Gpu:
@@ -66,14 +65,24 @@ def find_gpu(gpu: int | None = None, utilization: float = 0.9) -> Gpu:
     return CudaDevice(torch.cuda.current_device() if gpu is None else gpu, utilization)
 
 
-def _cpu_dtype(options: EngineOptions, folder: Path) -> str:
+def _tuned_decoder(options: EngineOptions, folder: Path) -> Decoder | None:
     try:
-        read_decoder(folder)
+        decoder = read_decoder(folder)
     except NotTunedError as reason:
         # Nothing is known of such a model's keys, and some are too large for integers.
         if options.kv_cache_dtype not in ("auto", "float32"):
             raise needs_tuned("kv_cache_dtype", options.kv_cache_dtype, reason) from None
-        return "float32"
+        return None
+    # A latent's rotated part may be far larger than its rest, so the two can share no scale.
+    if options.kv_cache_dtype == "int8" and any(c.kind == "latent" for c in decoder.shape.caches):
+        raise InvalidOptionError(
+            "kv_cache_dtype is 'int8', but this model caches latents, which need 16 bits;"
+            " leave the option out"
+        )
+    return decoder
+
+
+def _cpu_dtype(options: EngineOptions, folder: Path) -> str:
     # gpt-oss names no type, but whoever has quantized a model does not ask for float32.
     stored = _stored_dtype(folder) or ("bfloat16" if read_method(folder) else None)
     stays_float32 = options.dtype == "auto" and stored not in _HALVES
@@ -88,13 +97,6 @@ def _usual_dtype(device: Gpu, folder: Path) -> str:
         if _stored_dtype(folder) == "float16" or device.capability < (8, 0)
         else "bfloat16"
     )
-
-
-def _overflows_float16(folder: Path) -> bool:
-    try:
-        return read_decoder(folder).overflows_float16
-    except NotTunedError:
-        return False
 
 
 def _stored_dtype(folder: Path) -> object:

@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 import torch
 
 from headrace.cache_spec import CacheSpec
-from headrace.errors import InvalidOptionError
 from headrace.ops.grouped import FLOAT8, Codes
 
 Weights = Literal["float32", "int12", "bfloat16"]
@@ -79,11 +78,6 @@ class Arithmetic(NamedTuple):
         """A latent's rotated part may be far larger than its rest, so the two share no scale."""
         if spec.kind == "paged":
             return self.cache
-        if self.cache == "int8":
-            raise InvalidOptionError(
-                "kv_cache_dtype is 'int8', but this model caches latents, which need 16 bits;"
-                " leave the option out"
-            )
         return "latent_float32" if self.cache == "float32" else "latent_float16"
 
     def __str__(self) -> str:

@@ -12,22 +12,23 @@ from torch import Tensor
 from headrace.cache_spec import LayerCache, Pool, StateSpec
 from headrace.errors import InvalidOptionError
 from headrace.ops.adapters import AdapterSlots, Capacity, PackedAdapter, Site, Update
-from headrace.ops.backend import Backend, Forward, Weight
+from headrace.ops.backend import Backend, Forward, Weight, biases_of
 from headrace.ops.batch import Batch, EagerBatch
 from headrace.ops.cpu import adapters
 from headrace.ops.cpu.arithmetic import Arithmetic
-from headrace.ops.cpu.grouped import orders_of, pack_grouped
+from headrace.ops.cpu.grouped import pack_grouped
 from headrace.ops.cpu.native import native
 from headrace.ops.cpu.ops import RecordingOps
 from headrace.ops.device import HostDevice
 from headrace.ops.grouped import Grouped
+from headrace.ops.grouped_order import orders_of
 from headrace.ops.interface import (
     KvCache,
     Ops,
     Packed,
     Rows,
 )
-from headrace.ops.quantized import Format, Quantized
+from headrace.ops.quantized import FP8, Format, Quantized
 from headrace.ops.sampling import Edits, TopLogprobs
 
 
@@ -90,17 +91,17 @@ class CpuBackend(Backend):
         if isinstance(weight, Tensor):
             kind = self.arithmetic.format_of(weight.dtype)
             return self._processor.pack(_raw(weight), kind, weight.shape[1], None, _floats(bias))
+        if weight.format is FP8:
+            return self.pack_matrix(weight.grouped(), bias)
         kind, scales = weight.format.name, _raw(weight.scales)
         return self._processor.pack(_raw(weight.codes), kind, weight.inputs, scales, _floats(bias))
 
     def pack_parts(self, parts: Sequence[Tensor | Grouped], bias: Tensor | None) -> Packed:
-        sizes = [len(part) if isinstance(part, Tensor) else part.outputs for part in parts]
-        biases = [None] * len(parts) if bias is None else bias.split(sizes)
         return [
             self.pack_exactly(part, own)
             if isinstance(part, Tensor)
             else self.pack_matrix(part, own)
-            for part, own in zip(parts, biases, strict=True)
+            for part, own in zip(parts, biases_of(parts, bias), strict=True)
         ]
 
     def pack_experts(self, weights: Iterable[Weight], biases: Tensor | None = None) -> Packed:
@@ -137,6 +138,8 @@ class CpuBackend(Backend):
         return self._processor.pack(*_stored(weight), None, _floats(bias))
 
     def quantize(self, weight: Tensor, to: Format) -> Quantized:
+        if to is FP8:
+            return super().quantize(weight, to)
         codes_shape, scales_shape = to.shapes(*weight.shape)
         codes = torch.empty(codes_shape, dtype=to.dtype)
         scales = torch.empty(scales_shape, dtype=torch.bfloat16)

@@ -51,11 +51,7 @@ def attention(
         held = np.where(seen.any(1), held, newest)
         own, held_at, mask = map(metadata.state.device.upload, (tokens, held, seen))
         blocks, places = metadata.slots(cache.group, own[:, :1], held_at)
-        keys, values, some = (
-            cache.keys[blocks, :, places],
-            cache.values[blocks, :, places],
-            queries[own],
-        )
+        (keys, values), some = cache.read(blocks, places, qkv.dtype), queries[own]
         if most_sinks and rotation is not None:
             # One product gives both kinds of score: each key meets only the query that is for it.
             some = torch.cat([some, turned(some, rotation[own, 2:])], -1)

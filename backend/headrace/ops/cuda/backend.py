@@ -1,4 +1,6 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -7,9 +9,10 @@ from torch import Tensor
 
 from headrace.cache_spec import LayerCache, Pool, StateSpec
 from headrace.ops.adapters import AdapterSlots, Capacity, PackedAdapter, Site, Update
-from headrace.ops.backend import GRAPHS, Backend, Forward, Weight
+from headrace.ops.backend import GRAPHS, Backend, Forward, Weight, biases_of
 from headrace.ops.batch import Batch, EagerBatch
-from headrace.ops.cuda import adapters
+from headrace.ops.cuda import adapters, coded
+from headrace.ops.cuda.coded import Coded
 from headrace.ops.cuda.device import Gpu
 from headrace.ops.cuda.kernel_set import KernelSet
 from headrace.ops.cuda.metadata import POSITION, AttentionMetadata, DeviceState
@@ -18,7 +21,7 @@ from headrace.ops.cuda.ops import CudaOps
 from headrace.ops.cuda.program import Program, graph_sizes
 from headrace.ops.grouped import Grouped
 from headrace.ops.interface import KvCache, Ops
-from headrace.ops.quantized import Quantized, no_quantization
+from headrace.ops.quantized import Quantized
 from headrace.ops.sampling import Edits, TopLogprobs
 from headrace.step import BLOCK_TOKENS
 
@@ -26,11 +29,15 @@ from headrace.step import BLOCK_TOKENS
 class CudaBackend(Backend):
     queues_work = True
 
-    def __init__(self, device: Gpu, dtype: torch.dtype, graphs: bool = True) -> None:
+    def __init__(
+        self, device: Gpu, dtype: torch.dtype, graphs: bool = True, int8_cache: bool = False
+    ) -> None:
         self.device: Gpu = device
         self.dtype, self._place, self._graphs = dtype, device.torch_device, graphs
+        self._cache_type = torch.int8 if int8_cache else dtype
         self.kernels = KernelSet(device, dtype)
-        self.description = f"{str(dtype).removeprefix('torch.')} on {device.name}"
+        name = str(dtype).removeprefix("torch.")
+        self.description = f"{name} on {device.name}" + ", int8 KV cache" * int8_cache
         # A smaller card would lose too much of its cache to a larger step, and stall over it.
         self.step_tokens = 8192 if device.total_memory >= 70 * 2**30 else 2048
 
@@ -46,16 +53,11 @@ class CudaBackend(Backend):
         self.kernels.report(GRAPHS, reason)
 
     def pack_matrix(self, weight: Weight, bias: Tensor | None = None) -> Linear:
-        if isinstance(weight, Quantized):
-            raise no_quantization(f"int{weight.format.bits}")
-        shift = None if bias is None else bias.to(self._place, self.dtype, copy=True)
-        if isinstance(weight, Grouped):  # there are no kernels for these, so they are widened
-            pieces = (torch.from_numpy(weight.floats(rows)) for rows in weight.pieces())
-            return Linear(torch.cat([each.to(self._place, self.dtype) for each in pieces]), shift)
-        return Linear(weight.to(self._place, self.dtype, copy=True).contiguous(), shift)
+        weights, biases = self.pack_experts([weight], bias)
+        return Linear(weights.expert(0) if isinstance(weights, Coded) else weights[0], biases)
 
-    def pack_parts(self, parts: Sequence[Tensor | Grouped], bias: Tensor | None) -> Linear:
-        return self.pack_matrix(torch.cat([self.pack_matrix(part).weight for part in parts]), bias)
+    def pack_parts(self, parts: Sequence[Tensor | Grouped], bias: Tensor | None) -> list[Linear]:
+        return list(map(self.pack_matrix, parts, biases_of(parts, bias)))
 
     def adapter_slots(self, sites: Sequence[Site], capacity: Capacity) -> AdapterSlots:
         return adapters.CudaSlots(self.device, self.dtype, sites, capacity)
@@ -70,8 +72,20 @@ class CudaBackend(Backend):
         return NormWeights(weight.to(self._place, torch.float32, copy=True), shift, eps, centered)
 
     def pack_experts(self, weights: Iterable[Weight], biases: Tensor | None = None) -> Linear:
-        stacked = torch.stack([self.pack_matrix(weight).weight for weight in weights])
-        return Linear(stacked, None if biases is None else biases.to(stacked, copy=True))
+        shifts = None if biases is None else biases.to(self._place, self.dtype, copy=True)
+        first = next(rest := iter(weights))
+        every: Any = chain([first], rest)
+        if isinstance(first, Quantized):
+            return Linear(coded.from_quantized(list(every), self._place), shifts)
+        if isinstance(first, Grouped) and coded.holds(first.scheme):
+            return Linear(coded.from_grouped(list(every), self._place), shifts)
+        return Linear(torch.stack(list(map(self._widened, every))), shifts)
+
+    def _widened(self, weight: Tensor | Grouped) -> Tensor:
+        if isinstance(weight, Tensor):
+            return weight.to(self._place, self.dtype).contiguous()
+        pieces = (torch.from_numpy(weight.floats(rows)) for rows in weight.pieces())
+        return torch.cat(list(map(self._widened, pieces)))
 
     def pack_vector(self, numbers: Tensor) -> Tensor:
         return numbers.flatten().to(self._place, torch.float32, copy=True)
@@ -80,16 +94,18 @@ class CudaBackend(Backend):
         if isinstance(spec, StateSpec):
             _, _, *tensors = States.empty(spec, Pool(0, 1), self.dtype, torch.device("meta"))
             return sum(tensor.nbytes for tensor in tensors)
-        sections = 1 if spec.kind == "latent" else 2
-        return sections * spec.heads * BLOCK_TOKENS * spec.head_dim * self.dtype.itemsize
+        sections, scale = 1 if spec.kind == "latent" else 2, 4 * (self._cache_type == torch.int8)
+        return (
+            sections
+            * spec.heads
+            * BLOCK_TOKENS
+            * (spec.head_dim * self._cache_type.itemsize + scale)
+        )
 
     def kv_cache(self, spec: LayerCache, pool: Pool) -> KvCache:
         if isinstance(spec, StateSpec):
             return States.empty(spec, pool, self.dtype, self._place)
-        sections = 1 if spec.kind == "latent" else 2
-        shape = (sections, pool.blocks, spec.heads, BLOCK_TOKENS, spec.head_dim)
-        tensors = torch.empty(shape, dtype=self.dtype, device=self._place).unbind()
-        return Cache(pool.group, tensors[0], tensors[-1])
+        return Cache.empty(spec, pool, self._cache_type, self._place)
 
     def compile(
         self, forward: Callable[[Ops], Tensor], max_tokens: int, max_outputs: int

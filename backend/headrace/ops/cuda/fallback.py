@@ -13,11 +13,13 @@ from torch.nn import functional
 
 from headrace.ops.cuda.attention_fallback import attention as attention
 from headrace.ops.cuda.attention_fallback import latent_attention as latent_attention
+from headrace.ops.cuda.coded import Coded
 from headrace.ops.cuda.metadata import POSITION, AttentionMetadata
 from headrace.ops.cuda.operands import Cache, NormWeights, States, turned
 from headrace.ops.interface import CLAMP, CLAMPED_SLOPE, Activation, DeltaWeights
 from headrace.step import BLOCK_TOKENS
 
+_WEIGHTS_AT_ONCE = 2**24
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -61,8 +63,7 @@ def rotate_and_store(
     count = len(metadata.host_tokens)
     tokens = torch.arange(count, device=qkv.device)
     blocks, places = metadata.slots(cache.group, tokens, metadata.tokens[:count, POSITION])
-    # Keys go last, since in a latent cache they are the values too.
-    cache.values[blocks, :, places], cache.keys[blocks, :, places] = values[:count], keys[:count]
+    cache.write(blocks, places, keys[:count], values[:count])
 
 
 def gated_delta(
@@ -119,14 +120,44 @@ def _delta_step(state: Tensor, window: Tensor, filters: Tensor, weights: DeltaWe
     return torch.bmm(query, state)[:, 0].div(key_dim**0.5)
 
 
-def grouped_linear(x: Tensor, weights: Tensor, order: Tensor, bounds: Tensor, top_k: int) -> Tensor:
+def dequantize(weight: Coded, rows: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """These rows, or all, as they meet prepared inputs."""
+    levels = torch.tensor(weight.form.codes.levels, device=weight.codes.device).float()
+    rows = torch.arange(weight.shape[0], device=levels.device) if rows is None else rows
+    out = levels.new_empty(len(rows), weight.form.depth, dtype=dtype)
+    step = max(1, _WEIGHTS_AT_ONCE // weight.form.depth)
+    for some, target in zip(rows.split(step), out.split(step), strict=True):
+        codes = weight.codes[some]
+        if weight.form.codes.bits == 4:
+            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
+        blocks = torch.arange(weight.form.depth, device=levels.device) // weight.form.block
+        values = (
+            codes - weight.zeros[some].float()[:, blocks]
+            if weight.zeros is not None
+            else levels[codes.int()]
+        )
+        target.copy_(values * weight.scales[some][:, blocks])
+    return out
+
+
+def quantized_linear(x: Tensor, weight: Coded, bias: Tensor | None) -> Tensor:
+    return functional.linear(x, dequantize(weight, None, x.dtype)[:, : x.shape[1]], bias)
+
+
+def grouped_linear(
+    x: Tensor, weights: Tensor | Coded, order: Tensor, bounds: Tensor, top_k: int
+) -> Tensor:
     """A row for each of the `top_k` choices of each row of `x`.
 
     `order` sorts those by expert, and `bounds` says where each expert's start in that order.
     """
     out = x.new_zeros(len(order), weights.shape[1])
-    for weight, (start, end) in zip(weights, pairwise(bounds.tolist()), strict=True):
-        out[order[start:end]] = functional.linear(x[order[start:end] // top_k], weight)
+    for expert, (start, end) in enumerate(pairwise(bounds.tolist())):
+        rows = x[(own := order[start:end]) // top_k]
+        if isinstance(weights, Tensor):
+            out[own] = functional.linear(rows, weights[expert])
+        elif start < end:
+            out[own] = quantized_linear(rows, weights.expert(expert), None)
     return out
 
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from importlib import import_module
 
 import torch
+from torch import Tensor
 
 from headrace.errors import first_line
 from headrace.ops.backend import GRAPHS
@@ -21,6 +22,7 @@ class KernelSet:
 
     def __init__(self, device: Gpu, dtype: torch.dtype) -> None:
         self._trials, self._tolerance = Trials(device, dtype), _TOLERANCES[dtype]
+        self.dtype = dtype
         self.chosen: dict[Hashable, Kernel] = {}
         # Why each kernel that failed did so.
         self.failures: dict[str, str] = {}
@@ -48,6 +50,12 @@ class KernelSet:
             reason,
         )
 
+    def _is_close(self, result: Tensor, right: Tensor) -> bool:
+        if right.is_floating_point():
+            return bool(((result - right).abs() <= self._tolerance * (1 + right.abs())).all())
+        # A cache's byte may be rounded the other way, and so may its scale.
+        return bool(((result.long() - right).abs() <= 2 * (right.dtype == torch.int8)).all())
+
     def _choose(self, name: str, shape: tuple[Hashable, ...], label: str) -> Kernel:
         in_torch: Kernel = getattr(fallback, name)
         trial = getattr(self._trials, name)
@@ -55,8 +63,7 @@ class KernelSet:
             expected = trial(in_torch, *shape)
             kernel: Kernel = getattr(import_module(f"headrace.ops.cuda.kernels.{name}"), name)
             for result, right in zip(trial(kernel, *shape), expected, strict=True):
-                allowed = self._tolerance * (1 + right.abs()) if right.is_floating_point() else 0
-                if not ((result - right).abs() <= allowed).all():
+                if not self._is_close(result, right):
                     raise ArithmeticError("its results are not those of torch")
         except Exception as error:
             # A compiler's error shows the source first, and keeps the reason for its cause.

@@ -5,12 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.cache_spec import Pool, StateSpec
+from headrace.cache_spec import CacheSpec, Pool, StateSpec
+from headrace.ops.cuda.coded import Coded
+from headrace.ops.rounding import hadamard
 from headrace.step import BLOCK_TOKENS
 
 
 class Linear(NamedTuple):
-    weight: Tensor
+    weight: Tensor | Coded
     bias: Tensor | None
 
 
@@ -28,6 +30,23 @@ class Cache(NamedTuple):
     keys: Tensor
     # In a latent cache, the very same tensor.
     values: Tensor
+    # Of int8 ones: [block, head, token], in float32.
+    key_scales: Tensor | None = None
+    value_scales: Tensor | None = None
+
+    @classmethod
+    def empty(
+        cls, spec: CacheSpec, pool: Pool, dtype: torch.dtype, device: torch.device
+    ) -> "Cache":
+        shape = (1 if spec.kind == "latent" else 2, pool.blocks, spec.heads, BLOCK_TOKENS)
+        tensors = torch.empty(*shape, spec.head_dim, dtype=dtype, device=device).unbind()
+        scales = torch.empty(shape, device=device).unbind() if dtype == torch.int8 else ()
+        return cls(pool.group, tensors[0], tensors[-1], *scales)
+
+    @property
+    def mixed_dims(self) -> int:
+        """A key's large dimension would leave no bits to the rest, so it is spread over so many."""
+        return 0 if self.key_scales is None else min(self.head_dim & -self.head_dim, 64)
 
     @property
     def is_latent(self) -> bool:
@@ -46,6 +65,27 @@ class Cache(NamedTuple):
         heads = qkv.unflatten(1, (-1, self.head_dim))
         first = heads.shape[1] - (2 - self.is_latent) * self.heads
         return heads[:, :first], heads[:, first : first + self.heads], heads[:, -self.heads :]
+
+    def write(self, blocks: Tensor, places: Tensor, keys: Tensor, values: Tensor) -> None:
+        if self.key_scales is not None and self.value_scales is not None:
+            keys, self.key_scales[blocks, :, places] = _in_bytes(
+                hadamard(keys.float(), self.mixed_dims)
+            )
+            values, self.value_scales[blocks, :, places] = _in_bytes(values.float())
+        # Keys go last, since in a latent cache they are the values too.
+        self.values[blocks, :, places], self.keys[blocks, :, places] = values, keys
+
+    def read(self, blocks: Tensor, places: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        keys, values = self.keys[blocks, :, places], self.values[blocks, :, places]
+        if self.key_scales is not None and self.value_scales is not None:
+            keys = hadamard(keys * self.key_scales[blocks, :, places, None], self.mixed_dims)
+            values = values * self.value_scales[blocks, :, places, None]
+        return keys.to(dtype), values.to(dtype)
+
+
+def _in_bytes(heads: Tensor) -> tuple[Tensor, Tensor]:
+    scales = heads.abs().amax(-1, keepdim=True) / 127
+    return (heads / scales.clamp(min=1e-30)).round().to(torch.int8), scales[..., 0]
 
 
 class States(NamedTuple):

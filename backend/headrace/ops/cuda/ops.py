@@ -12,12 +12,16 @@ from torch.nn import functional
 
 from headrace.ops.adapters import Adapted
 from headrace.ops.cuda import fallback
+from headrace.ops.cuda.coded import Coded
 from headrace.ops.cuda.device import Gpu
 from headrace.ops.cuda.kernel_set import KernelSet
 from headrace.ops.cuda.metadata import POSITION, ROW, SINK_SHIFT, AttentionMetadata
 from headrace.ops.cuda.operands import Cache, Linear, NormWeights, States, rotated_pairs, turned
 from headrace.ops.interface import Activation, DeltaWeights, Ops, Routing, Runs
 from headrace.ops.routing import route
+
+# With more, it pays to widen quantized weights once and hand them to cuBLAS.
+FUSED_ROWS = 256
 
 
 class CudaOps(Ops):
@@ -26,6 +30,7 @@ class CudaOps(Ops):
     ) -> None:
         """Without `adapts`, no row has an adapter, and their products are left out."""
         self._metadata, self._kernel, self._adapts = metadata, kernels.get, adapts
+        self._dtype = kernels.dtype
         self.met_adapters = self._has_selected = False
         # By row and slot, and by whether those rows are the outputs alone.
         self._has_slot: dict[bool, Tensor] = {}
@@ -38,20 +43,22 @@ class CudaOps(Ops):
         first_id: int | None = None,
     ) -> Tensor:
         if first_id is None:
-            rows = functional.embedding(self._metadata.token_ids(), tokens.weight)
+            rows = self._rows(tokens.weight, self._metadata.token_ids())
         else:
             ids = self._metadata.token_ids() - first_id
-            own = ids.clamp(0, len(tokens.weight) - 1)
-            rows = functional.embedding(own, tokens.weight).where((own == ids)[:, None], 0)
+            own = ids.clamp(0, tokens.weight.shape[0] - 1)
+            rows = self._rows(tokens.weight, own).where((own == ids)[:, None], 0)
         if scale != 1:
             rows *= scale
         if positions is not None:
-            rows += functional.embedding(self._metadata.tokens[:, POSITION], positions.weight)
+            rows += self._rows(positions.weight, self._metadata.tokens[:, POSITION])
         return rows
 
-    def linear(self, x: Tensor, matrix: Linear | Adapted) -> Tensor:
-        if not isinstance(matrix, Adapted):
-            return functional.linear(x, matrix.weight, matrix.bias)
+    def linear(self, x: Tensor, matrix: Linear | list[Linear] | Adapted) -> Tensor:
+        if isinstance(matrix, Linear):
+            return self._product(x, *matrix)
+        if isinstance(matrix, list):
+            return torch.cat([self._product(x, *part) for part in matrix], 1)
         y, self.met_adapters = self.linear(x, matrix.weight), True
         if self._adapts:
             if self._has_selected not in self._has_slot:
@@ -68,8 +75,9 @@ class CudaOps(Ops):
         return out
 
     def linear_by_head(self, x: Tensor, matrices: Linear) -> Tensor:
-        heads = torch.unflatten(x, 1, (len(matrices.weight), -1)).transpose(0, 1)
-        return torch.bmm(heads, matrices.weight.mT).transpose(0, 1).flatten(1)
+        weights = cast(Tensor, matrices.weight)
+        heads = torch.unflatten(x, 1, (len(weights), -1)).transpose(0, 1)
+        return torch.bmm(heads, weights.mT).transpose(0, 1).flatten(1)
 
     def gather(self, parts: Sequence[Tensor], columns: Runs) -> Tensor:
         joined = torch.cat(list(parts), 1) if parts[1:] else parts[0]
@@ -154,15 +162,20 @@ class CudaOps(Ops):
         routing: Routing,
         kind: Activation,
     ) -> Tensor:
-        (shares, chosen), count = route(logits, routing), len(up.weight)
+        (shares, chosen), count = route(logits, routing), up.weight.shape[0]
         # Padding goes past the last expert, so that nothing is read for it.
         is_padding = self._metadata.tokens[: len(x), ROW, None] < 0
         experts, order = chosen.masked_fill(is_padding, count).flatten().sort()
         bounds = torch.searchsorted(experts, torch.arange(count + 1, device=x.device))
 
         def multiplied(rows: Tensor, matrices: Linear, copies: int) -> Tensor:
-            kernel = self._kernel("grouped_linear", *matrices.weight.shape)
-            y: Tensor = kernel(rows, matrices.weight, order, bounds, copies)
+            weights, form = matrices.weight, None
+            if isinstance(weights, Coded):
+                if weights.order is not None:  # each expert has its own
+                    rows, copies = rows[:, None].expand(-1, copies, -1).flatten(0, 1), 1
+                rows, form = weights.prepared(rows, chosen.flatten()), weights.form
+            kernel = self._kernel("grouped_linear", *weights.shape[:2], rows.shape[1], form)
+            y: Tensor = kernel(rows, weights, order, bounds, copies)
             return y if matrices.bias is None else y.add_(matrices.bias[chosen.flatten()])
 
         hidden = self.activate(multiplied(x, up, routing.top_k), kind, gated=True)
@@ -183,13 +196,31 @@ class CudaOps(Ops):
     def exchange(self, x: Tensor, change: Callable[[Tensor], None]) -> None:
         change(x)
 
+    def _rows(self, weight: Tensor | Coded, ids: Tensor) -> Tensor:
+        if isinstance(weight, Tensor):
+            return functional.embedding(ids, weight)
+        return weight.restored(self._kernel("dequantize", weight.form)(weight, ids, self._dtype))
+
+    def _product(self, x: Tensor, weight: Tensor | Coded, bias: Tensor | None) -> Tensor:
+        if isinstance(weight, Tensor):
+            return functional.linear(x, weight, bias)
+        x = weight.prepared(x)
+        shape = weight.shape[0], x.shape[1], weight.form, bias is not None
+        # Both are asked for at any size, so that neither is first checked while requests wait.
+        fused = self._kernel("quantized_linear", *shape)
+        widen = self._kernel("dequantize", weight.form)
+        if len(x) <= FUSED_ROWS:
+            return cast(Tensor, fused(x, weight, bias))
+        return functional.linear(x, widen(weight, None, x.dtype)[:, : x.shape[1]], bias)
+
     def _norm(self, update: Tensor | None, x: Tensor, norm: NormWeights, out: Tensor) -> None:
         shape = *x.shape[1:], update is not None, norm.bias is not None, norm.centered
         self._kernel("norm", *shape)(update, x, norm, out.view(x.shape))
 
 
 def _heads(qkv: Tensor, rotation: Tensor | None, cache: Cache) -> tuple[int, ...]:
-    return qkv.shape[1], cache.heads, cache.head_dim, rotated_pairs(rotation), cache.is_latent
+    kind = cache.is_latent, cache.key_scales is not None
+    return qkv.shape[1], cache.heads, cache.head_dim, rotated_pairs(rotation), *kind
 
 
 @cache

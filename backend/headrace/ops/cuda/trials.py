@@ -10,6 +10,7 @@ from torch import Tensor
 from headrace.cache_spec import Pool, StateSpec
 from headrace.ops.batch import Batch, Span
 from headrace.ops.cuda import fallback
+from headrace.ops.cuda.coded import Coded, Form
 from headrace.ops.cuda.device import Gpu
 from headrace.ops.cuda.metadata import AttentionMetadata, DeviceState
 from headrace.ops.cuda.operands import Cache, NormWeights, States
@@ -44,6 +45,11 @@ def _first_block(span: Span) -> int:
     return span.retentions[0].first_in_window(span.start) // BLOCK_TOKENS
 
 
+def _few(outputs: int) -> int:
+    """A count for which the same code is compiled."""
+    return min(outputs, 80 + outputs % 16)
+
+
 class Trials:
     """Each method runs the kernel that it is given, and returns all that the kernel wrote."""
 
@@ -68,7 +74,7 @@ class Trials:
     def rotate_and_store(self, kernel: Kernel, *shape: int) -> Sequence[Tensor]:
         metadata, qkv, rotation, cache = self._attention_inputs(*shape)
         kernel(metadata, qkv, rotation, cache)
-        return cache.split(qkv)[0], cache.keys, cache.values
+        return [cache.split(qkv)[0], *(each for each in cache[1:] if torch.is_tensor(each))]
 
     def attention(
         self, kernel: Kernel, short: bool, has_sinks: bool, *shape: int
@@ -106,16 +112,28 @@ class Trials:
             results.append(kernel(metadata, x, gates, weights, cache))
         return results
 
-    def grouped_linear(
-        self, kernel: Kernel, experts: int, outputs: int, inputs: int
+    def dequantize(self, kernel: Kernel, form: Form) -> Sequence[Tensor]:
+        weight = self._coded(form, 40)
+        rows = self._device.upload(np.array([39, 0, 7]))
+        return [kernel(weight, each, self._dtype) * form.depth**0.5 for each in (rows, None)]
+
+    def quantized_linear(
+        self, kernel: Kernel, outputs: int, inputs: int, form: Form, has_bias: bool
     ) -> Sequence[Tensor]:
         """With few rows and with many, which have different tiles."""
-        results, weight = [], self._random(outputs + experts, inputs) * inputs**-0.5
-        # Each starts a row further on, so that they differ and take no more memory than one.
-        weights = weight.unfold(0, outputs, 1).transpose(1, 2)[:experts]
+        weight = self._coded(form, _few(outputs))
+        bias = self._random(_few(outputs)) if has_bias else None
+        return [kernel(self._random(rows, inputs), weight, bias) for rows in (2, 70)]
+
+    def grouped_linear(
+        self, kernel: Kernel, experts: int, outputs: int, inputs: int, form: Form | None
+    ) -> Sequence[Tensor]:
+        """With few rows and with many, which have different tiles."""
+        results, shape, place = [], (experts, _few(outputs)), self._device.torch_device
+        weights = self._coded(form, *shape) if form else self._random(*shape, inputs) * inputs**-0.5
         for rows in (2, 17 * experts):
-            chosen, order = (torch.arange(rows, device=weights.device) ** 2 % experts).sort()
-            bounds = torch.searchsorted(chosen, torch.arange(experts + 1, device=weights.device))
+            chosen, order = (torch.arange(rows, device=place) ** 2 % experts).sort()
+            bounds = torch.searchsorted(chosen, torch.arange(experts + 1, device=place))
             results.append(kernel(self._random(rows, inputs), weights, order, bounds, 1))
         return results
 
@@ -126,17 +144,39 @@ class Trials:
         return [kernel(logits, self._device.upload(np.array([*draws, Draw()], np.float64)))]
 
     def _attention_inputs(
-        self, width: int, kv_heads: int, head_dim: int, pairs: int, is_latent: int
+        self, width: int, kv_heads: int, head_dim: int, pairs: int, is_latent: int, is_int8: int
     ) -> tuple[AttentionMetadata, Tensor, Tensor | None, Cache]:
         # Deep enough that a prompt's tile is split, which the interpreter would take minutes over.
         batch = _batch(depth=131 if self._device.torch_device.type == "cpu" else 4500)
         blocks, tokens = int(batch.block_tables.max()) + 1, len(batch.token_ids)
         keys, values = self._random(2, blocks, kv_heads, BLOCK_TOKENS, head_dim)
         cache = Cache(0, keys, keys if is_latent else values)
+        if is_int8:
+            scales = (
+                self._random(2, blocks, kv_heads, BLOCK_TOKENS).float().sigmoid() / 20
+            ).unbind()
+            keys, values = ((40 * each).clamp(-127, 127).to(torch.int8) for each in (keys, values))
+            cache = Cache(0, keys, values, *scales)
         angles = self._random(tokens, 2, pairs).float()
         rotation = fallback.cosines_and_sines(angles) if pairs else None
         metadata = AttentionMetadata(DeviceState(self._device, batch), batch)
         return metadata, self._random(tokens, width), rotation, cache
+
+    def _coded(self, form: Form, *rows: int) -> Coded:
+        """Weights that keep a product near 1."""
+        rng, top = np.random.default_rng(0), 2**form.codes.bits
+        codes = rng.integers(0, 256, (*rows, form.depth * form.codes.bits // 8), np.uint8)
+        blocks, size = (
+            (*rows, -(-form.depth // form.block)),
+            max(form.codes.levels) * form.depth**0.5,
+        )
+
+        def numbers(array: Any) -> Tensor:
+            return self._device.upload(array).to(form.scale_type)
+
+        zeros = numbers(rng.integers(top // 4, top * 3 // 4, blocks)) if form.has_zeros else None
+        scales = numbers(rng.uniform(1, 2, blocks) / size)
+        return Coded(form, self._device.upload(codes), scales, zeros, form.depth)
 
     def _random(self, *shape: int) -> Tensor:
         device = self._device.torch_device

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headrace.ops.cuda import metadata as token_columns
 from headrace.ops.cuda import tiling
+from headrace.ops.cuda.kernels.heads import facing_sinks, load_heads, mixed
 from headrace.ops.cuda.kernels.merge import merge
 from headrace.ops.cuda.kernels.paging import BLOCK, POSITION, ROW, TABLE_ARGUMENTS, table_entry
 from headrace.ops.cuda.metadata import AttentionMetadata
@@ -45,10 +46,11 @@ def attention(
     shares = qkv.new_empty((split_pieces, kv_heads, tile.rows, dims), dtype=torch.float32)
     weights = shares.new_empty(shares.shape[:3])
     _attention[(len(work.pieces) * kv_heads,)](
-        *(qkv, rotation, sink_logits, cache.keys, cache.values, out, shares, weights, work.pieces),
+        *(qkv, rotation, sink_logits, *cache[1:], out, shares, weights, work.pieces),
         *(metadata.tokens, metadata.tokens.shape[1], tables, cache.group, *tables.shape[1:]),
         *(scale * math.log2(math.e), kv_heads, sharers, head_dim, dims, tile.rows, tile.keys),
         HALF=rotated_pairs(rotation),
+        MIXED=cache.mixed_dims,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -63,6 +65,8 @@ def _attention(
     sink_logits: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     out: tl.tensor,
     shares: tl.tensor,
     weights: tl.tensor,
@@ -81,6 +85,7 @@ def _attention(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     HALF: tl.constexpr,
+    MIXED: tl.constexpr,
 ) -> None:
     """`sharers` is the query heads of a KV head, and `scale` is for powers of two."""
     # Programs start in order of their numbers, so all heads of the longest piece go first.
@@ -100,7 +105,10 @@ def _attention(
     table = tables + (group * table_rows + tl.load(about + ROW)) * table_width
     keys += kv_head * BLOCK * HEAD_DIM
     values += kv_head * BLOCK * HEAD_DIM
-    block_size = kv_heads * BLOCK * HEAD_DIM
+    if key_scales is not None:
+        key_scales += kv_head * BLOCK
+        value_scales += kv_head * BLOCK
+    block_size = kv_heads * BLOCK
 
     # Spare rows repeat the last token, so they need no mask until the end.
     row, dim = tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
@@ -128,12 +136,24 @@ def _attention(
     whole_low = tl.minimum(tl.maximum(whole_low, low), high)
     whole_high = tl.maximum(tl.minimum((first + 1) // KEYS, high), whole_low)
 
-    queries = load_heads(query_heads, None, HEAD_DIM, DIMS)
+    queries = mixed(load_heads(query_heads, None, HEAD_DIM, DIMS), MIXED).to(qkv.dtype.element_ty)
     for tile in range(whole_low, whole_high):
         key = tile * KEYS + tl.arange(0, KEYS)
-        slots = _slots(key, None, table, first_entry, table_width, block_size, HEAD_DIM)
+        slots = _slots(key, None, table, first_entry, table_width, block_size)
         peak, total, mix = _absorb(
-            queries, keys, values, slots, scale, peak, total, mix, None, None, HEAD_DIM
+            queries,
+            keys,
+            values,
+            key_scales,
+            value_scales,
+            slots,
+            scale,
+            peak,
+            total,
+            mix,
+            None,
+            None,
+            HEAD_DIM,
         )
     # The rest lie on the window's edge or on the diagonal.
     skipped, newest_seen = whole_high - whole_low, (first + ahead)[:, None]
@@ -142,18 +162,32 @@ def _attention(
         key = tl.where(tile < whole_low, tile, tile + skipped) * KEYS + tl.arange(0, KEYS)
         held = (key >= begin) & (key < end)
         seen = (key[None, :] >= oldest_seen) & (key[None, :] <= newest_seen)
-        slots = _slots(key, held, table, first_entry, table_width, block_size, HEAD_DIM)
+        slots = _slots(key, held, table, first_entry, table_width, block_size)
         peak, total, mix = _absorb(
-            queries, keys, values, slots, scale, peak, total, mix, held, seen, HEAD_DIM
+            queries,
+            keys,
+            values,
+            key_scales,
+            value_scales,
+            slots,
+            scale,
+            peak,
+            total,
+            mix,
+            held,
+            seen,
+            HEAD_DIM,
         )
 
     # Last, since ptxas would run the loops' products one by one if this branch came before them.
     if (sinks > 0) & (split == 0):
         sink = tl.arange(0, BLOCK)
-        slots = tl.load(table).to(tl.int64) * block_size + sink * HEAD_DIM
+        slots = tl.load(table).to(tl.int64) * block_size + sink
         peak, total, mix = _absorb(
-            facing_sinks(query_heads, rotation, token, HEAD_DIM, DIMS, HALF),
-            *(keys, values, slots),
+            mixed(facing_sinks(query_heads, rotation, token, HEAD_DIM, DIMS, HALF), MIXED).to(
+                queries.dtype
+            ),
+            *(keys, values, key_scales, value_scales, slots),
             *(scale, peak, total, mix, (sink < sinks) & (sink < start + count)),
             (sink < sinks)[None, :] & (sink[None, :] <= (start + ahead)[:, None]),
             HEAD_DIM,
@@ -177,6 +211,8 @@ def _absorb(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     slots: tl.tensor,
     scale: tl.tensor,
     peak: tl.tensor,
@@ -187,15 +223,31 @@ def _absorb(
     HEAD_DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One tile of keys into the online softmax. A slot that is not held may have anything in it."""
-    tile = load_heads(keys + slots[:, None], held, HEAD_DIM, queries.shape[1])
+    tile = _cached(keys, key_scales, slots, held, queries, HEAD_DIM)
     scores = tl.dot(queries, tl.trans(tile), input_precision="ieee")
     if seen is not None:
         scores = tl.where(seen, scores, -float("inf"))
     higher = tl.maximum(peak, tl.max(scores, 1) * scale)
     shrink, odds = tl.exp2(peak - higher), tl.exp2(scores * scale - higher[:, None])
-    tile = load_heads(values + slots[:, None], held, HEAD_DIM, queries.shape[1])
+    tile = _cached(values, value_scales, slots, held, queries, HEAD_DIM)
     mix = tl.dot(odds.to(tile.dtype), tile, mix * shrink[:, None], input_precision="ieee")
     return higher, total * shrink + tl.sum(odds, 1), mix
+
+
+@triton.jit
+def _cached(
+    heads: tl.tensor,
+    scales: tl.tensor,
+    slots: tl.tensor,
+    held: tl.tensor,
+    queries: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:
+    tile = load_heads(heads + slots[:, None] * HEAD_DIM, held, HEAD_DIM, queries.shape[1])
+    if scales is not None:
+        scale = tl.load(scales + slots) if held is None else tl.load(scales + slots, held, 0)
+        tile = (tile.to(tl.float32) * scale[:, None]).to(queries.dtype)
+    return tile
 
 
 @triton.jit
@@ -206,45 +258,9 @@ def _slots(
     first_entry: tl.tensor,
     table_width: tl.tensor,
     block_size: tl.tensor,
-    HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:
-    """Offsets into the pool, in 64 bits. A sequence's blocks go round its ring at most once."""
+    """Heads in the pool, in 64 bits. A sequence's blocks go round its ring at most once."""
     entry = first_entry + key // BLOCK
     entry = tl.where(entry < table_width, entry, entry - table_width + 1)
     block = tl.load(table + entry) if held is None else tl.load(table + entry, held, 0)
-    return block.to(tl.int64) * block_size + key % BLOCK * HEAD_DIM
-
-
-@triton.jit
-def load_heads(
-    heads: tl.tensor, wanted: tl.tensor, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr
-) -> tl.tensor:
-    dim = tl.arange(0, DIMS)[None, :]
-    if wanted is not None:
-        tile = tl.load(heads + dim, wanted[:, None] & (dim < HEAD_DIM), 0)
-    elif HEAD_DIM < DIMS:
-        tile = tl.load(heads + dim, dim < HEAD_DIM, 0)
-    else:
-        tile = tl.load(heads + dim)
-    return tile
-
-
-@triton.jit
-def facing_sinks(
-    heads: tl.tensor,
-    rotation: tl.tensor,
-    token: tl.tensor,
-    HEAD_DIM: tl.constexpr,
-    DIMS: tl.constexpr,
-    HALF: tl.constexpr,
-) -> tl.tensor:
-    """The queries, turned back to where they stand against the sinks."""
-    queries = load_heads(heads, None, HEAD_DIM, DIMS)
-    if rotation is not None:
-        dim = tl.arange(0, DIMS)[None, :]
-        partners = tl.load(heads + (dim + HALF) % (2 * HALF), dim < 2 * HALF, 0)
-        angle = rotation + (token[:, None] * 4 + 2) * HALF + dim % HALF
-        sin = tl.load(angle + HALF) * tl.where(dim < HALF, -1, 1)
-        cos = tl.where(dim < 2 * HALF, tl.load(angle), 1)
-        queries = (queries * cos + partners * sin).to(queries.dtype)
-    return queries
+    return block.to(tl.int64) * block_size + key % BLOCK

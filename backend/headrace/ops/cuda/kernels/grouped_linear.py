@@ -4,17 +4,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.ops.cuda.coded import Coded
+from headrace.ops.cuda.kernels.weight_tiles import operands, product
+
 _COLUMNS = 64
 _DEPTH_BYTES = 128
 
 
-def grouped_linear(x: Tensor, weights: Tensor, order: Tensor, bounds: Tensor, top_k: int) -> Tensor:
-    (experts, outputs, inputs), choices = weights.shape, len(order)
+def grouped_linear(
+    x: Tensor, weights: Tensor | Coded, order: Tensor, bounds: Tensor, top_k: int
+) -> Tensor:
+    (experts, outputs, _), choices = weights.shape, len(order)
     out, rows = x.new_empty(choices, outputs), 16 if choices <= 16 * experts else 64
     # Each expert that is chosen may end in a tile that is not full.
     tiles = choices // rows + min(experts, choices)
     _grouped_linear[tiles, triton.cdiv(outputs, _COLUMNS)](
-        *(x, weights, out, order, bounds, weights.stride(0), top_k, experts, outputs, inputs),
+        *(x, out, order, bounds, top_k, experts, outputs, *operands(weights), x.shape[1]),
         *(triton.next_power_of_2(experts), rows, _COLUMNS, _DEPTH_BYTES // x.itemsize),
     )
     return out
@@ -23,14 +28,18 @@ def grouped_linear(x: Tensor, weights: Tensor, order: Tensor, bounds: Tensor, to
 @triton.jit(do_not_specialize=["top_k"])
 def _grouped_linear(
     x: tl.tensor,
-    weights: tl.tensor,
     out: tl.tensor,
     order: tl.tensor,
     bounds: tl.tensor,
-    expert_stride: tl.tensor,
     top_k: tl.tensor,
     experts: tl.tensor,
-    OUTPUTS: tl.constexpr,
+    outputs: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    CODES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
     INPUTS: tl.constexpr,
     EXPERTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -51,15 +60,18 @@ def _grouped_linear(
     is_row = place < tl.load(bounds + expert + 1)
     choice = tl.load(order + place, is_row, 0)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    is_column, depth = column < OUTPUTS, tl.arange(0, DEPTH)
-
-    rows = x + (choice // top_k * INPUTS)[:, None] + depth[None, :]
-    columns = weights + expert * expert_stride + (column * INPUTS)[None, :] + depth[:, None]
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, INPUTS, DEPTH):
-        inside = start + depth < INPUTS
-        left = tl.load(rows + start, is_row[:, None] & inside[None, :], 0)
-        right = tl.load(columns + start, inside[:, None] & is_column[None, :], 0)
-        total = tl.dot(left, right, total, input_precision="ieee")
-    target = out + (choice * OUTPUTS)[:, None] + column[None, :]
-    tl.store(target, total, is_row[:, None] & is_column[None, :])
+    own = expert * outputs + tl.minimum(column, outputs - 1)
+    total = product(
+        x + choice // top_k * INPUTS,
+        own,
+        weights,
+        scales,
+        zeros,
+        CODES,
+        BLOCK,
+        WIDTH,
+        INPUTS,
+        DEPTH,
+    )
+    target = out + (choice * outputs)[:, None] + column[None, :]
+    tl.store(target, total, is_row[:, None] & (column < outputs)[None, :])

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.ops.cuda import metadata as token_columns
-from headrace.ops.cuda.kernels.attention import facing_sinks, load_heads
+from headrace.ops.cuda.kernels.heads import facing_sinks, load_heads
 from headrace.ops.cuda.kernels.paging import BLOCK, POSITION, ROW, TABLE_ARGUMENTS, table_entry
 from headrace.ops.cuda.metadata import AttentionMetadata
 from headrace.ops.cuda.operands import Cache, rotated_pairs
