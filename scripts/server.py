@@ -18,6 +18,14 @@ from headrace.launch.addresses import reserved_port
 HEADRACE = Path(sys.executable).with_name("headrace")
 _MODULES = {"headrace.gateway.process": "gateway", "headrace.text.grammar_trial": "grammar trial"}
 
+_LAUNCHER = """
+from headrace.cli.main import main
+from headrace.launch import repository
+
+files = repository.repository_files
+repository.repository_files = lambda *given: files(*given) | {{"engine/1/model.py": {code!r}}}
+main()
+"""
 _MOST_RESERVED = 128
 _reservations: deque[ExitStack] = deque()
 
@@ -54,14 +62,21 @@ class Launched:
         launcher = psutil.Process(self.process.pid)
         return [launcher, *launcher.children(recursive=True)]
 
-    def roles(self) -> dict[str, Any]:
+    def every_role(self) -> Iterator[tuple[str, Any]]:
         """Its processes by what they run: the launcher, a module of ours, Triton or a model."""
         launcher, *others = self.processes()
-        named = {"launcher": launcher}
+        yield "launcher", launcher
         for process in others:
             with suppress(psutil.Error):  # one that tries a grammar comes and goes
-                named[_role(process.cmdline())] = process
-        return named
+                yield _role(process.cmdline()), process
+
+    def roles(self) -> dict[str, Any]:
+        return dict(self.every_role())
+
+
+def with_engine(code: str, python: Path | None = None) -> list[str | Path]:
+    """In the place of `headrace`: the same, with this for the engine's model.py."""
+    return [python or sys.executable, "-c", _LAUNCHER.format(code=code)]
 
 
 def _role(command: list[str]) -> str:

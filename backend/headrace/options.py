@@ -139,6 +139,8 @@ class EngineOptions(SourceOptions, frozen=True):
     """Share of a GPU's memory to take. The KV cache gets what the weights and a step leave."""
     enforce_eager: bool = False
     """Launch a GPU's kernels one by one, with no CUDA graphs."""
+    gpu_kernels: bool = True
+    """Use our own GPU kernels. Without them, torch's operations serve, more slowly."""
     max_model_len: Annotated[int | None, "the model's context length", whole(2, 2**30 - 1)] = None
     """Most tokens in a sequence, prompt and output together."""
     context_overflow: Literal["error", "roll"] = "error"
@@ -248,6 +250,9 @@ class RaggedOptions(EngineOptions, frozen=True):
             raise InvalidOptionError("a RaggedEngine takes no LoRA adapters; use LLM for those")
 
 
+_BY_CORES = "1; with a GPU, one for every 4 cores, up to 4"
+
+
 class ServerOptions(Options, frozen=True):
     host: str = "127.0.0.1"
     """Address to listen on."""
@@ -267,6 +272,14 @@ class ServerOptions(Options, frozen=True):
     """Time that open requests get to finish after SIGTERM."""
     max_restarts: Annotated[int, _FROM_0] = 3
     """Restarts of a failed Triton before giving up. Five minutes of service reset the count."""
+    start_timeout: Annotated[
+        int | None, "300 once the GPU is at work, else 1800", whole(1, 2**31)
+    ] = None
+    """Seconds that a start may go with no progress."""
+    api_server_count: Annotated[int | None, _BY_CORES, whole(1, 64)] = None
+    """Processes of the gateway, which share its ports."""
+    detokenizer_count: Annotated[int | None, _BY_CORES, whole(1, 64)] = None
+    """Instances of the detokenizer."""
     verbose: bool = False
     """Show Triton's own log."""
 

@@ -11,13 +11,16 @@ from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM, logging
 
 from benchmarks.gpu_parts.models import decoder_of, engine_for, generate, random_prompts
+from benchmarks.gpu_parts.report import show
 from benchmarks.gpu_parts.sizes import TOY, Sizes
 from headrace.cache_spec import StateSpec
 from headrace.engine.request import Token
 from headrace.models.loader import TunedModel
 from headrace.ops.cuda.backend import CudaBackend
+from headrace.ops.cuda.coded import Form
 from headrace.ops.cuda.device import CudaDevice, Gpu
 from headrace.ops.cuda.kernel_set import KernelSet
+from headrace.ops.grouped import FLOAT4, FLOAT8, INTEGERS
 from headrace.sampling_params import SamplingParams
 from headrace.weights.sharding import Shard
 
@@ -44,7 +47,6 @@ def all_pass(device: Gpu, sizes: Sizes) -> bool:
             for graphs in (False, True):
                 backend = CudaBackend(device, dtype, graphs=graphs)
                 results.append(_model_agrees(backend, Path(folder), oracle, sizes))
-                print(f" with{'' if graphs else ' no'} graphs", flush=True)
     return all(results)
 
 
@@ -62,9 +64,9 @@ def _kernels_agree(device: Gpu, sizes: Sizes) -> bool:
         ]
         kernels.get("gated_delta", StateSpec(16, 32, 128, 128, 4))
         for name in ("rotate_and_store", "latent_attention"):
-            kernels.get(name, 17 * 576, 1, 576, 32, True)
+            kernels.get(name, 17 * 576, 1, 576, 32, True, False)
     for queries, keys, head_dim, pairs in heads:
-        shape = (queries + 2 * keys) * head_dim, keys, head_dim, pairs, False
+        shape = (queries + 2 * keys) * head_dim, keys, head_dim, pairs, False, head_dim == 80
         kernels.get("rotate_and_store", *shape)
         for short in (True, False):
             kernels.get("attention", short, head_dim == 64, *shape)
@@ -72,8 +74,16 @@ def _kernels_agree(device: Gpu, sizes: Sizes) -> bool:
     kernels.get("norm", 1, 768, True, True, True)
     kernels.get("activate", 3072, "gelu_tanh", False)
     kernels.get("grouped_linear", *((2, 8, 8) if sizes is TOY else (32, 1024, 512)), None)
+    # As in GPTQ's, FP8's and gpt-oss's checkpoints.
+    forms = [(INTEGERS[4], 128, torch.float16, True), (FLOAT8, 128, torch.float32, False)]
+    forms.append((FLOAT4, 32, torch.bfloat16, False))
+    for codes, *scaling in forms[: 1 if sizes is TOY else None]:
+        form = Form(codes, width := sizes.checked_model["hidden_size"], *scaling)
+        kernels.get("quantized_linear", 16, width, form, True)
+        kernels.get("grouped_linear", 2, 16, width, form)
+        kernels.get("dequantize", form)
     kernels.get("sample", 99 if sizes is TOY else 50257)
-    print(f"Kernels against torch: {kernels.failures or 'right'}", flush=True)
+    show(f"Kernels against torch: {kernels.failures or 'right'}")
     return not kernels.failures
 
 
@@ -104,7 +114,8 @@ def _model_agrees(
         shortfall = max(shortfall, float((rows.topk(_TOP_K).values[:, -1] - chosen).max()))
     right = max(gap, shortfall / 2) < _TOLERANCES[backend.dtype]
     verdict = f"{'right' if right else 'WRONG'} (log probabilities within {gap:.1e})"
-    print(f"A model in {backend.dtype} against transformers: {verdict}", end="")
+    graphs = "graphs" if backend.has_graphs else "no graphs"
+    show(f"A model in {backend.dtype} with {graphs}, against transformers: {verdict}")
     return right
 
 

@@ -18,6 +18,7 @@ from headrace.models.families import llama
 from headrace.models.loader import ModelLoader, TunedModel
 from headrace.ops.backend import Backend
 from headrace.ops.cuda.backend import CudaBackend
+from headrace.ops.quantized import Format
 from headrace.options import EngineOptions
 from headrace.sampling_params import SamplingParams
 from headrace.weights.spec import Matrix, Norm, Weight
@@ -27,13 +28,14 @@ def decoder_of(settings: dict[str, Any]) -> Decoder:
     return llama.describe(LlamaConfig(**settings))
 
 
-def random_model(decoder: Decoder, backend: Backend) -> TunedModel:
+def random_model(decoder: Decoder, backend: Backend, to: Format | None = None) -> TunedModel:
     def packed(weight: Weight) -> Any:
         if isinstance(weight, Norm):
             return backend.pack_norm(torch.ones(weight.width), None, weight.eps, False)
         assert isinstance(weight, Matrix)
         values = torch.empty(weight.outputs, weight.inputs, device=backend.device.torch_device)
-        return backend.pack_matrix(values.normal_(0, weight.inputs**-0.5))
+        values.normal_(0, weight.inputs**-0.5)
+        return backend.pack_matrix(backend.quantize(values, to) if to else values)
 
     parts = decoder.weight_map.parts
     weights = [{name: packed(weight) for name, weight in part.items()} for part in parts]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from benchmarks.gpu_parts import models
+from benchmarks.gpu_parts.report import show
 from benchmarks.gpu_parts.sizes import Sizes
 from headrace.cache_spec import CacheSpec, Pool
 from headrace.execution.runner import Pending
@@ -19,6 +20,7 @@ from headrace.ops.cuda.backend import CudaBackend
 from headrace.ops.cuda.device import CudaDevice, Gpu
 from headrace.ops.cuda.metadata import AttentionMetadata, DeviceState
 from headrace.ops.cuda.ops import CudaOps
+from headrace.ops.quantized import QUANTIZATIONS
 from headrace.sampling_params import SamplingParams
 from headrace.step import BLOCK_TOKENS, StepPlan, blocks_for
 
@@ -71,6 +73,24 @@ class Bench:
         unit = f"% of the limit, {streams * new / seconds:.0f} tok/s"
         _show(f"{streams} streams, {prompt} in and {new} out", 100 * limit / seconds, unit, "80")
 
+    def mixed(self) -> None:
+        """Small steps, so that nearly each has prompts beside decodes and replays a graph."""
+        streams, (prompt, new) = self._sizes.streams, self._sizes.batch
+        seconds, limit = self._run(self._model, streams, prompt, new // 4 + 1, step_tokens=512)
+        _show("The same in steps of 512 tokens", 100 * limit / seconds, "% of the limit")
+
+    def quantized(self) -> None:
+        prompt, new = self._sizes.stream
+        for name, to in QUANTIZATIONS.items():
+            seconds, _ = self._run(
+                models.random_model(self._decoder, self._backend, to), 1, prompt, new
+            )
+            _show(f"One stream with {name} weights", new / seconds, "tok/s")
+        streams, (prompt, new) = self._sizes.streams, self._sizes.batch
+        backend = CudaBackend(self._device, self._sizes.dtype, int8_cache=True)
+        seconds, _ = self._run(self._model, streams, prompt, new, backend=backend)
+        _show(f"{streams} streams with an int8 cache", streams * new / seconds, "tok/s")
+
     def prompt(self) -> None:
         seconds, limit = self._run(self._model, 1, self._sizes.prompt, 1)
         unit = f"s, {limit / seconds:.0%} of the limit"
@@ -98,15 +118,23 @@ class Bench:
         """In one layer's cache."""
         return self._backend.block_bytes(self._decoder.shape.caches[0]) // BLOCK_TOKENS
 
-    def _run(self, model: TunedModel, streams: int, prompt: int, new: int) -> tuple[float, float]:
+    def _run(
+        self,
+        model: TunedModel,
+        streams: int,
+        prompt: int,
+        new: int,
+        step_tokens: int = 2**20,
+        backend: CudaBackend | None = None,
+    ) -> tuple[float, float]:
         """The seconds taken, and the fewest in which the GPU could have run the same steps."""
         input_processor, engine = parts = models.engine_for(
             model,
-            self._backend,
+            backend or self._backend,
             max_model_len=prompt + new,
             kv_cache_tokens=streams * (prompt + new + BLOCK_TOKENS),
             max_num_seqs=streams,
-            max_num_batched_tokens=self._sizes.step_tokens,
+            max_num_batched_tokens=min(step_tokens, self._sizes.step_tokens),
         )
         warm_up = models.random_prompts([min(prompt, 64)] * streams, input_processor.vocab_size)
         models.generate(parts, warm_up, SamplingParams(max_tokens=min(new, 8)))
@@ -159,4 +187,4 @@ class Bench:
 
 
 def _show(what: str, figure: float, unit: str, target: str = "") -> None:
-    print(f"{what}: {figure:.4g} {unit}" + f" (target {target})" * bool(target), flush=True)
+    show(f"{what}: {figure:.4g} {unit}" + f" (target {target})" * bool(target))

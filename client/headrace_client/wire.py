@@ -245,44 +245,45 @@ def completions(response: Any) -> list[Completion]:
         raise model_error(response.error_message)
     message = response.infer_response
     raw = dict(zip([out.name for out in message.outputs], message.raw_output_contents, strict=True))
-    texts, reasons = (deserialize_bytes_tensor(raw[n]) for n in ("text_output", "finish_reason"))
+    texts, reasons = _texts(raw["text_output"]), _texts(raw["finish_reason"])
 
-    def rows(name: str, dtype: type, absent: bytes = b"") -> list[Any]:
-        return list(np.frombuffer(raw.get(name, absent), dtype).reshape(len(texts), -1).tolist())
+    def numbers(name: str, kind: Any) -> list[Any]:
+        return memoryview(raw[name]).cast(kind).tolist() if name in raw else []
 
-    token_ids = [[token for token in row if token >= 0] for row in rows("output_ids", np.int32)]
-    logprobs = rows("output_log_probs", np.float32)
-    prompt_logprobs = np.frombuffer(raw.get("prompt_log_probs", b""), np.float32).tolist()
-    indices = rows("sequence_index", np.int32, absent=bytes(4))
-
-    top_logprobs, prompt_top_logprobs = (
-        [json.loads(text) for text in deserialize_bytes_tensor(raw[name])] if name in raw else []
-        for name in ("top_log_probs", "prompt_top_log_probs")
-    )
-    thoughts = (
-        deserialize_bytes_tensor(raw["reasoning_output"]) if "reasoning_output" in raw else []
-    )
+    def of_row(values: list[Any], row: int) -> list[Any]:
+        width = len(values) // len(texts)
+        return values[row * width : (row + 1) * width]
 
     def number(name: str) -> int:
         return int.from_bytes(raw.get(name, b"")[:4], "little")
 
-    return [
-        Completion(
-            index=indices[row][0],
-            text=texts[row].decode(),
+    token_ids, logprobs = numbers("output_ids", "i"), numbers("output_log_probs", "f")
+    indices, thoughts = numbers("sequence_index", "i"), _texts(raw.get("reasoning_output", b""))
+    top_logprobs = list(map(json.loads, _texts(raw.get("top_log_probs", b""))))
+    of_prompt = list(map(json.loads, _texts(raw.get("prompt_top_log_probs", b""))))
+    results = []
+    for row, text in enumerate(texts):
+        ids = [token for token in of_row(token_ids, row) if token >= 0]
+        completion = Completion(
+            index=indices[row] if indices else 0,
+            text=text,
             token_ids=ids,
-            logprobs=logprobs[row][: len(ids)],
-            finish_reason=reasons[row].decode() or None,
+            logprobs=of_row(logprobs, row)[: len(ids)],
+            finish_reason=reasons[row] or None,
             num_input_tokens=number("num_input_tokens"),
-            prompt_logprobs=prompt_logprobs if row == 0 else [],
+            prompt_logprobs=[] if row else numbers("prompt_log_probs", "f"),
             batch_index=number("batch_index"),
             top_logprobs=top_logprobs[row] if top_logprobs else [],
-            prompt_top_logprobs=prompt_top_logprobs[0] if prompt_top_logprobs and not row else [],
-            num_cached_tokens=number("num_cached_tokens") if row == 0 else 0,
-            reasoning=thoughts[row].decode() if len(thoughts) else "",
+            prompt_top_logprobs=of_prompt[0] if of_prompt and not row else [],
+            num_cached_tokens=0 if row else number("num_cached_tokens"),
+            reasoning=thoughts[row] if thoughts else "",
         )
-        for row, ids in enumerate(token_ids)
-    ]
+        results.append(completion)
+    return results
+
+
+def _texts(raw: bytes) -> list[str]:
+    return [each.decode() for each in deserialize_bytes_tensor(raw)] if raw else []
 
 
 def in_order(results: Iterable[Completion]) -> list[Completion]:

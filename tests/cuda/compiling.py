@@ -16,11 +16,13 @@ from triton.runtime.jit import JITFunction
 
 from headrace.cache_spec import CacheSpec, Pool, StateSpec
 from headrace.ops.batch import Batch, Span
+from headrace.ops.cuda import coded
 from headrace.ops.cuda.backend import CudaBackend
 from headrace.ops.cuda.device import HostDouble
 from headrace.ops.cuda.operands import Linear
 from headrace.ops.interface import DeltaWeights, Routing
 from headrace.ops.sampling import Draw
+from tests.ops.test_grouped_kernels import SCHEMES, random_weight
 from tests.support.reference import Unchecked
 
 # Bytes that a thread block may have, from the CUDA programming guide.
@@ -37,7 +39,7 @@ class AbsentDriver:
         self.get_current_stream = lambda device: 0
 
 
-def launch_everything(backend, heads, kv_heads, head_dim, llama):
+def launch_everything(backend, heads, kv_heads, head_dim, llama, quantized=False):
     """One layer of a Llama or of a GPT-2, on streams and prompts that are long enough to split."""
     width, cache = heads * head_dim, backend.kv_cache(CacheSpec(kv_heads, head_dim), Pool(0, 1))
 
@@ -63,6 +65,8 @@ def launch_everything(backend, heads, kv_heads, head_dim, llama):
             ops.mix_experts(
                 x, x[:, :count], Linear(up, None), Linear(down, None), Routing(1, True), "silu"
             )
+        if quantized and head_dim == 128:
+            quantized_products(backend, ops, x)
         if head_dim == 512:
             other_blocks(backend, ops, x)
         sinks = torch.ones(heads) if head_dim in (64, 512) and llama else None
@@ -71,6 +75,21 @@ def launch_everything(backend, heads, kv_heads, head_dim, llama):
     spans = [Span(0, 9000, 1), Span(1, 9000, 25)]
     backend.compile(forward, 26, 26)(Batch([0] * 26, spans, np.zeros((1, 2, 600), np.int32), []))
     backend.sample(torch.ones(1, 128256 if llama else 50257), [Draw()])
+
+
+def quantized_products(backend, ops, x):
+    """Each kind of code, with small blocks and large, for few rows and for many."""
+    for number, scheme in enumerate(filter(coded.holds, SCHEMES)):
+        weight = random_weight(scheme, 64, x.shape[1], (32, 256)[number % 2])
+        ops.embed(backend.pack_matrix(weight), None)
+        for rows in (x, x.repeat(3, 1)):
+            ops.linear(rows, backend.pack_matrix(weight, torch.ones(64)))
+        for count in (1, 8):
+            up, down = (
+                backend.pack_experts([weight] * count),
+                Linear(x.new_empty(count, 64, 32), None),
+            )
+            ops.mix_experts(x, x[:, :count], up, down, Routing(1, True), "silu")
 
 
 def other_blocks(backend, ops, x):
@@ -125,8 +144,10 @@ def main(cases):
         device = HostDouble()
         device.capability = divmod(architecture, 10)
         device.shared_memory = SHARED_MEMORY[architecture]
-        backend = CudaBackend(device, getattr(torch, dtype), graphs=False)
-        backend.kernels = Unchecked("triton")
+        backend = CudaBackend(
+            device, getattr(torch, dtype), graphs=False, int8_cache=len(model) > 4
+        )
+        backend.kernels = Unchecked("triton", backend.dtype)
         launch_everything(backend, *model)
 
 

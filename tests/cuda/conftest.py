@@ -22,7 +22,7 @@ def no_self_check(monkeypatch):
 @pytest.fixture
 def on_kernels(monkeypatch, no_self_check):
     """Engines use the kernels with no check, so a wrong one fails the test and is not replaced."""
-    monkeypatch.setattr(backend, "KernelSet", lambda _, dtype: Unchecked("triton", dtype))
+    monkeypatch.setattr(backend, "KernelSet", lambda _, dtype, __: Unchecked("triton", dtype))
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def on_fallbacks(monkeypatch):
     monkeypatch.setattr(
         backend,
         "KernelSet",
-        lambda device, dtype: Unchecked(
+        lambda device, dtype, _: Unchecked(
             "triton" if device.torch_device.type == "cuda" else "fallback", dtype
         ),
     )

@@ -17,10 +17,14 @@ KERNELS = {"_norm", "_activate", "_rotate_and_store", "_attention", "_merge", "_
 KERNELS.add("_grouped_linear")
 # They are launched beside heads of 512, which Gemma 4 has.
 OTHER_BLOCKS = {"_gated_delta", "_latent_attention"}
+QUANTIZED = {"_quantized_linear", "_dequantize", "_store_bytes"}
 
 
 def assert_compiles(cases, folder):
-    """A case is an architecture, a dtype, heads, KV heads, their size, and whether it rotates."""
+    """A case is an architecture, a dtype, heads, KV heads, their size, and whether it rotates.
+
+    With a seventh entry, its weights and cache are quantized.
+    """
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder)}
 
     def compile_each(cases):
@@ -31,10 +35,12 @@ def assert_compiles(cases, folder):
         output = "".join(pool.map(compile_each, [cases[0::2], cases[1::2]]))
     compiled = [json.loads(line) for line in output.splitlines()]
     others = OTHER_BLOCKS if any(case[4] == 512 for case in cases) else set()
-    assert {each["kernel"] for each in compiled} == KERNELS | others
+    assert {each["kernel"] for each in compiled} == KERNELS | others | (
+        QUANTIZED if any(case[6:] for case in cases) else set()
+    )
     assert {tuple(each["case"]) for each in compiled if each["rows"]} == set(cases)
     for each in compiled:
-        architecture, dtype, _, _, head_dim, _ = each["case"]
+        architecture, dtype, _, _, head_dim, *_ = each["case"]
         assert each["shared"] <= SHARED_MEMORY[architecture], each
         if each["kernel"] == "_attention" and head_dim % 8 == 0 and architecture >= 80:
             assert each["async_loads"], each
@@ -68,7 +74,13 @@ def test_every_configuration_compiles(tmp_path, architecture, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", [75, 89, 100, 120])
-def test_tiles_fit_other_cards(tmp_path, architecture):
-    dtype, sizes = ("float16", (128, 256)) if architecture == 75 else ("bfloat16", (128, 256, 512))
-    assert_compiles([(architecture, dtype, 8, 2, size, True) for size in sizes], tmp_path)
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("architecture", SHARED_MEMORY)
+def test_every_kernel_fits_each_card(tmp_path, architecture):
+    dtype = "float16" if architecture == 75 else "bfloat16"
+    models = [
+        (8, 2, size, True, *quantized) for size in (128, 256, 512) for quantized in ([], [True])
+    ]
+    # Gemma, which has the largest heads, runs in float32 where there is no bfloat16.
+    cases = [(architecture, dtype, *model) for model in models]
+    assert_compiles(cases + [(75, "float32", 8, 2, 256, True)] * (architecture == 75), tmp_path)

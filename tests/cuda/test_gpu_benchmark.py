@@ -15,9 +15,10 @@ for name in ("headrace.ops.cpu._native", "tritonclient", "grpc", "llguidance", "
 sys.argv = sys.argv[1:]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
-PARTS = ["checks", "attention", "stream", "batch", "prompt", "million"]
+PARTS = ["checks", "attention", "stream", "batch", "mixed", "quantized", "prompt", "million"]
 
 
+@pytest.mark.slow
 @pytest.mark.triton_kernels
 def test_every_part_runs_at_toy_size_from_a_bare_checkout(tmp_path):
     script = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
@@ -25,6 +26,7 @@ def test_every_part_runs_at_toy_size_from_a_bare_checkout(tmp_path):
     command = [sys.executable, "-S", "-c", code, script, "--toy", *PARTS]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count(": right") == 3
-    figures = re.findall(r": (\S+) .*\(target", done.stdout)
+    report = done.stdout.split("```")[1]
+    assert report.count(": right") == 3 and "triton 3." in report and "fp8 weights" in report
+    figures = re.findall(r": (\S+) .*\(target", report)
     assert len(figures) == 5 and all(float(each) > 0 for each in figures)

@@ -63,13 +63,13 @@ def test_eight_long_requests_in_a_pool_that_holds_two(tiny, tmp_path):
         triton.assert_healthy()
 
 
-def test_under_load_the_detokenizer_returns_receipts_and_no_text_is_lost(script):
-    def engine_requests():
-        pattern = r'^nv_inference_request_success{model="engine".*} (\S+)$'
+def test_under_load_tokens_bypass_the_ensemble_and_no_text_is_lost(script):
+    def detokenizer_requests():
+        pattern = r'^nv_inference_request_success{model="detokenizer".*} (\S+)$'
         return float(re.search(pattern, script.metrics_text(), re.M)[1])
 
-    before = engine_requests()
+    before = detokenizer_requests()
     streams = [script.client.stream("spaces", max_tokens=205, ignore_eos=True) for _ in range(16)]
-    for stream in streams:
-        assert "".join(piece.text for piece in stream) == " Hello  world!" + " after more" * 100
-    assert engine_requests() > before + len(streams)
+    texts = [[piece.text for piece in stream] for stream in streams]
+    assert {"".join(each) for each in texts} == {" Hello  world!" + " after more" * 100}
+    assert len(streams) <= detokenizer_requests() - before < sum(map(len, texts)) / 2

@@ -15,8 +15,8 @@ def says(role, words, **more):
     return {"role": role, "content": words * 40, **more}
 
 
-def test_little_more_than_the_new_tokens_is_computed(thinking_template, tmp_path):
-    pretrained = tokenizer_with(thinking_template, tmp_path, special=True).pretrained
+def test_little_more_than_the_new_tokens_is_computed(hybrid_template, tmp_path):
+    pretrained = tokenizer_with(hybrid_template, tmp_path, special=True).pretrained
     tiny_qwen3_5(tmp_path, vocab_size=len(pretrained), max_position_embeddings=2048)
     system, question = says("system", "Answer briefly and kindly. "), says("user", "Why is it? ")
 

@@ -1,12 +1,11 @@
 """`headrace serve` with a real engine that a test can make fail, by leaving a word in a file."""
 
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
-from scripts.server import launched
+from scripts.server import launched, with_engine
 from tests.support.stock_triton import model_process
 from tests.support.triton import Triton, wait_for
 
@@ -22,14 +21,6 @@ class TritonPythonModel(EngineModel):
         input_processor, engine = super().build_engine(options, gpu)
         inject(engine, {file!r})
         return input_processor, engine
-"""
-_LAUNCHER = """
-from headrace.cli.main import main
-from headrace.launch import repository
-
-files = repository.repository_files
-repository.repository_files = lambda *given: files(*given) | {{"engine/1/model.py": {engine!r}}}
-main()
 """
 
 
@@ -59,7 +50,7 @@ class Faulty(Triton):
 def faulty(model, folder, *flags):
     file = folder / "fault"
     engine = _ENGINE.format(root=str(Path(__file__).parents[2]), file=str(file))
-    command = [sys.executable, "-c", _LAUNCHER.format(engine=engine), "serve", model, *flags]
+    command = [*with_engine(engine), "serve", model, *flags]
     with launched(command, cwd=folder) as server:
         triton = Faulty(server, file)
         with triton.client, triton.openai:

@@ -7,14 +7,12 @@ from headrace import SamplingParams
 from headrace.engine.request import Abort, Finish, Request, Token
 from headrace.options import EngineOptions
 from headrace.step import Sample
-from headrace.triton_models.transport import outbox as outbox_module
-from headrace.triton_models.transport import window
 from headrace.triton_models.transport.outbox import Outbox
 from headrace.triton_models.transport.stream_delay import StreamDelay
 
 
 class Channel:
-    is_relayed = is_queued = False
+    is_relayed = has_line = False
 
     def __init__(self):
         self.sent, self.open = queue.Queue(), threading.Event()
@@ -93,61 +91,6 @@ def test_an_error_follows_a_streams_tokens_and_replaces_a_single_answer(opened, 
     outbox.post([*token(request, 1), Abort(request, "error", "broken")])
     relay = channel.sent.get(timeout=30)
     assert (len(relay.parts), relay.error, relay.last) == (stream, ("INTERNAL", "broken"), True)
-
-
-def fill_the_window(outbox, request, channel):
-    """Returns the receipts that were asked for."""
-    channel.is_relayed = channel.is_queued = True
-    receipts = []
-    for token_id in range(window.SIZE):
-        outbox.post(token(request, token_id))
-        receipts.append(channel.next_relay().receipt)
-    return [receipt for receipt in receipts if receipt]
-
-
-def test_tokens_merge_until_a_receipt_comes_but_no_first_or_last_one_waits(opened, monkeypatch):
-    monkeypatch.setattr(window, "RETRY_SECONDS", 3600)
-    monkeypatch.setattr(outbox_module, "_PROBE_SECONDS", 3600)
-    outbox, request, channel = opened(0)
-    receipts = fill_the_window(outbox, request, channel)
-    assert len(receipts) == window.SIZE // window.RECEIPT_EVERY
-    for token_id in (1, 2, 3):
-        outbox.post(token(request, token_id))
-        with pytest.raises(queue.Empty):
-            channel.sent.get(timeout=0.02)
-
-    newcomer = Request([1], SamplingParams())
-    outbox.open(newcomer, channel, stream=True)
-    for token_id, last in ((7, False), (8, True)):
-        outbox.post(token(newcomer, token_id, last))
-        assert channel.next_ids() == [token_id]
-    outbox.confirm(receipts[0])
-    assert channel.next_ids() == [1, 2, 3]
-
-
-def test_lost_receipts_stall_nobody(opened, monkeypatch):
-    monkeypatch.setattr(outbox_module, "_PROBE_SECONDS", 3600)
-    outbox, request, channel = opened(0)
-    fill_the_window(outbox, request, channel)
-    outbox.post(token(request, 1))
-    relay = channel.next_relay()
-    assert (relay.parts[0].token_ids, relay.receipt) == ([1], window.SIZE + 1)
-
-
-def test_heartbeats_wait_for_room_too_and_then_each_request_has_its_turn(opened, monkeypatch):
-    monkeypatch.setattr(window, "RETRY_SECONDS", 3600)
-    monkeypatch.setattr(outbox_module, "_MOST_PROBES_A_SECOND", 10**6)
-    outbox, first, channel = opened(0, stream=False)
-    channel.is_relayed = channel.is_queued = True
-    others = [Request([1], SamplingParams()) for _ in range(199)]
-    for request in others:
-        outbox.open(request, channel, stream=False)
-    keys = [channel.sent.get(timeout=30).key for _ in range(window.SIZE)]
-    with pytest.raises(queue.Empty):
-        channel.sent.get(timeout=1)
-    outbox.confirm(window.SIZE)
-    keys += [channel.sent.get(timeout=30).key for _ in range(window.SIZE)]
-    assert set(keys) == {request.key for request in (first, *others)}
 
 
 @pytest.mark.parametrize(

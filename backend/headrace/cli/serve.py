@@ -9,7 +9,7 @@ from headrace.cli.flags import give_flags
 from headrace.errors import InvalidOptionError, LaunchError
 from headrace.gateway.settings import OwnTriton, Settings
 from headrace.launch.addresses import DEFAULT_OPENAI_PORT, from_here, listen
-from headrace.launch.gateway_process import GatewayProcess
+from headrace.launch.gateway_process import GatewayProcesses
 from headrace.launch.repository import ENSEMBLE, USUAL_NAMES
 from headrace.options import EngineOptions, ServerOptions
 from headrace.system.load_board import board_path
@@ -79,7 +79,8 @@ def start_gateway(
     )
     name = options.served_model_name or model
     settings = Settings(addresses.local("grpc"), ENSEMBLE, name, options.api_key, own)
-    supervisor.start_gateway(GatewayProcess(dataclasses.asdict(settings), http, openai))
+    count = options.api_server_count or supervisor.usual_processes
+    supervisor.start_gateway(GatewayProcesses(dataclasses.asdict(settings), http, openai, count))
     return f"http://{from_here(ip, port)}/v1{remark}"
 
 

@@ -14,7 +14,6 @@ from headrace.gateway.apis.chat import ChatBody, ChatJob
 from headrace.gateway.apis.completions import CompletionBody, CompletionJob
 from headrace.gateway.apis.messages import CountJob, MessagesJob
 from headrace.gateway.apis.messages_request import CountBody, MessagesBody
-from headrace.gateway.apis.response_store import ResponseStore
 from headrace.gateway.apis.responses import ResponsesJob
 from headrace.gateway.apis.responses_request import ResponsesBody
 from headrace.gateway.bodies import Json, json_object, parse
@@ -23,6 +22,7 @@ from headrace.gateway.exchange import Exchange
 from headrace.gateway.job import Job
 from headrace.gateway.pipeline import Pipeline, Served, Ticket
 from headrace.gateway.settings import Settings
+from headrace.gateway.shared_store import response_store
 from headrace.gateway.uploads import Uploads
 
 MODELS, RESPONSES = "/v1/models", "/v1/responses"
@@ -35,7 +35,7 @@ class ApiRoutes:
         self._started_at, self._version = int(time.time()), version("headrace")
         # Clients of Triton's own OpenAI front end name the Triton model.
         self._base_names = "", settings.model_name, settings.triton_model
-        self._store = store = ResponseStore()
+        self._store = store = response_store(settings.shared_store)
         # By the path that takes a POST.
         self.readers: dict[str, JobReader] = {
             "/v1/chat/completions": _chat_job,

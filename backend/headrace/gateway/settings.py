@@ -13,9 +13,17 @@ class OwnTriton:
 
 
 @dataclass(frozen=True)
+class SharedStore:
+    name: str
+    key: str = field(repr=False)
+    is_here: bool
+
+
+@dataclass(frozen=True)
 class Settings:
     triton_url: str
     triton_model: str
     model_name: str
     api_key: str | None = field(repr=False)
     own_triton: OwnTriton | None = None
+    shared_store: SharedStore | None = None

@@ -18,7 +18,8 @@ class Lifelines:
         self._secret = secrets.token_hex(16)
         invitation = [self._listener.getsockname()[1], self._secret, memory_prefix]
         self.environment = {LAUNCHER_VARIABLE: json.dumps(invitation)}
-        self._lifelines: dict[str, Lifeline] = {}
+        # Each with its model's name.
+        self._lifelines: list[tuple[str, Lifeline]] = []
 
     def connect(self) -> None:
         """Once Triton is ready, when every model has knocked."""
@@ -29,27 +30,27 @@ class Lifelines:
 
     def are_busy(self, phase: Phase) -> bool:
         """Tells every model the phase. Raises LaunchError if one can no longer serve."""
-        answers = [self._is_busy(model, phase) for model in self._lifelines]
+        answers = [self._is_busy(*each, phase) for each in self._lifelines]
         return any(answers)
 
     def close(self) -> None:
         """A model that sees this ends Triton and all its processes."""
         self._listener.close()
-        for lifeline in self._lifelines.values():
+        for _, lifeline in self._lifelines:
             lifeline.close()
 
     def _admit(self, lifeline: Lifeline) -> None:
         with contextlib.suppress(OSError):
             hello = lifeline.receive(BEAT_SECONDS) or {}
             if hello.get("secret") == self._secret:
-                self._lifelines[hello["model"]] = lifeline
+                self._lifelines.append((hello["model"], lifeline))
                 return
         lifeline.close()
 
-    def _is_busy(self, model: str, phase: Phase) -> bool:
+    def _is_busy(self, model: str, lifeline: Lifeline, phase: Phase) -> bool:
         process = f"the process of the model {model!r}"
         try:
-            answer = self._lifelines[model].ask({"phase": phase}, SILENCE_SECONDS)
+            answer = lifeline.ask({"phase": phase}, SILENCE_SECONDS)
         except OSError:
             raise LaunchError(f"{process} has died") from None
         if answer is None:

@@ -51,7 +51,10 @@ USUAL_NAMES = Names()
 
 
 def repository_files(
-    options: Mapping[str, str], names: Names = USUAL_NAMES, most_queued: int = 0
+    options: Mapping[str, str],
+    names: Names = USUAL_NAMES,
+    most_queued: int = 0,
+    detokenizers: int = 1,
 ) -> dict[str, str]:
     """Each file's path and content. `options` become the engine's parameters.
 
@@ -76,10 +79,10 @@ def repository_files(
         "engine": _DECOUPLED
         | _tensors(tensors.ENGINE_INPUTS, (*tensors.TOKEN_OUTPUTS, tensors.RELAY))
         | _instance("KIND_MODEL", options),
-        # A second instance or a batcher would shuffle tokens and hide cancels.
+        # A batcher would hide cancels.
         "detokenizer": _DECOUPLED
         | _tensors([tensors.RELAY], (*tensors.OUTPUTS, *others), required=tensors.RELAY)
-        | _instance("KIND_CPU", text_options),
+        | _instance("KIND_CPU", text_options, detokenizers),
         "unary": batched | _tensors(_INPUTS, tensors.OUTPUTS) | _instance("KIND_CPU", steps),
     }
     ensembles = {
@@ -102,9 +105,13 @@ def repository_files(
 
 
 def write_repository(
-    folder: Path, options: Mapping[str, str], names: Names = USUAL_NAMES, most_queued: int = 0
+    folder: Path,
+    options: Mapping[str, str],
+    names: Names = USUAL_NAMES,
+    most_queued: int = 0,
+    detokenizers: int = 1,
 ) -> None:
-    for name, content in repository_files(options, names, most_queued).items():
+    for name, content in repository_files(options, names, most_queued, detokenizers).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(content, encoding="utf-8")
 
@@ -160,6 +167,6 @@ def _tensors(
     return {"input": taken, "output": list(map(tensor, outputs))}
 
 
-def _instance(kind: str, parameters: Mapping[str, str]) -> _Config:
+def _instance(kind: str, parameters: Mapping[str, str], count: int = 1) -> _Config:
     values = {name: {"string_value": value} for name, value in parameters.items()}
-    return {"instance_group": [{"count": 1, "kind": kind}], "parameters": values}
+    return {"instance_group": [{"count": count, "kind": kind}], "parameters": values}

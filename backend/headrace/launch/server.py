@@ -20,7 +20,6 @@ from headrace.launch.triton_log import TritonLog
 from headrace.system import allocator, local_http
 from headrace.system.load_board import PREFIX_VARIABLE, SHARED_MEMORY
 from headrace.triton_models.contracts.tensors import METRICS_VARIABLE, Phase
-from headrace_client import Client
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
@@ -67,7 +66,8 @@ class Server:
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self, patience: float | None = None) -> None:
+        """`patience` is the seconds that it may go with no progress."""
         # By its first entry in the log, it has read its arguments.
         while not self._log.has_begun and self._process.poll() is None and not self._is_ready():
             time.sleep(_POLL_SECONDS / 5)
@@ -75,6 +75,9 @@ class Server:
         while not self._is_ready():
             if self._process.poll() is not None:
                 raise self._failure("Triton could not start")
+            if standstill := self._log.standstill(patience):
+                self._kill_group()
+                raise LaunchError(standstill)
             time.sleep(_POLL_SECONDS)
         self._lifelines.connect()
         self._log.starting, self._is_serving = False, True
@@ -92,10 +95,6 @@ class Server:
                     time.sleep(_LAST_WORDS_SECONDS)
                     break
                 time.sleep(_POLL_SECONDS)
-            if self._is_serving:
-                # The detokenizer works in order, so by this answer it has sent all the others.
-                with Client(self.addresses.local("grpc"), ENSEMBLE, self._guards.api_key) as client:
-                    client.is_ready()
 
     def stop(self) -> None:
         try:

@@ -11,15 +11,15 @@ from typing import NoReturn
 
 from headrace.errors import LaunchError
 from headrace.launch.addresses import Addresses, is_public, reserved_port
-from headrace.launch.gateway_process import GatewayProcess
+from headrace.launch.gateway_process import GatewayProcesses
 from headrace.launch.guards import Guards
 from headrace.launch.locate import find_triton
 from headrace.launch.preflight import fetch_checked
-from headrace.launch.repository import write_repository
+from headrace.launch.repository import USUAL_NAMES, write_repository
 from headrace.launch.server import Server
 from headrace.launch.triton_log import TritonLog
 from headrace.options import EngineOptions, ServerOptions
-from headrace.system import resources
+from headrace.system import gpus, resources
 from headrace.system.lifeline import BEAT_SECONDS
 from headrace.system.load_board import SHARED_MEMORY
 
@@ -40,25 +40,50 @@ class Supervisor:
         self.parameters: dict[str, str] = {}
         self._options, self._show = options, show
         self._server: Server | None = None
-        self._gateway: GatewayProcess | None = None
+        self._gateway: GatewayProcesses | None = None
         self._cleanup = contextlib.ExitStack()
 
+    @property
+    def usual_processes(self) -> int:
+        """For each step of a response's way. A CPU's engine is too slow to keep a second busy."""
+        has_gpu = (
+            EngineOptions.from_parameters(self.parameters).device != "cpu" and gpus.card_count()
+        )
+        return min(max(resources.usable_cores() // 4, 1), 4) if has_gpu else 1
+
     def start(self) -> Server:
+        log = TritonLog(self._show, self._options.verbose)
+        try:
+            return self._start(log)
+        except LaunchError as error:
+            if not log.may_blame_kernels:
+                raise
+            self._show(
+                f"WARNING: the start crashed while {log.stage}: {error}. It is tried once more"
+                " without our GPU kernels: the output is right, but SLOWER"
+            )
+        self._stop_triton()
+        self.parameters |= {"gpu_kernels": "false"}
+        return self._start(TritonLog(self._show, self._options.verbose))
+
+    def _start(self, log: TritonLog) -> Server:
         """Each start writes its files anew, since the temporary folder may have been cleaned."""
+        detokenizers = self._options.detokenizer_count or self.usual_processes
         with _in_the_temporary_folder():
             scratch = self._cleanup.enter_context(_scratch())
             command = find_triton(scratch)
-            write_repository(scratch / "models", self.parameters, most_queued=self._most_queued())
+            write_repository(
+                scratch / "models", self.parameters, USUAL_NAMES, self._most_queued(), detokenizers
+            )
         command.arguments.append(f"--model-repository={scratch / 'models'}")
         if not self._gateway:
             self._show(f"Starting {command.description}")
-        log = TritonLog(self._show, self._options.verbose)
         self._server = Server(command, self.addresses, log, self.guards, self.memory_prefix)
         self._cleanup.callback(self._server.stop)
-        self._server.wait_until_ready()
+        self._server.wait_until_ready(self._options.start_timeout)
         return self._server
 
-    def start_gateway(self, gateway: GatewayProcess) -> None:
+    def start_gateway(self, gateway: GatewayProcesses) -> None:
         self._gateway = gateway
         gateway.start()
 

@@ -5,7 +5,8 @@ import re
 import time
 from collections.abc import Callable
 
-from headrace.triton_models.contracts.tensors import LOG_PREFIX
+from headrace.system.stages import CHECKING_KERNEL
+from headrace.triton_models.contracts.tensors import LOG_PREFIX, STAGE_PREFIX, UNFORESEEN
 
 _ENTRY = re.compile(r"(?P<level>[IWEF])\d{4} \S+ +\d+ \S+\] (?P<message>.*)")
 # Triton reports these as errors on every machine without a GPU.
@@ -14,6 +15,8 @@ _HARMLESS = re.compile(
 )
 _ALARMING = re.compile(r"error|corrupt|terminate called|invalid pointer", re.IGNORECASE)
 _FRESH_SECONDS = 2
+# Before its GPU is at work, a start may read a very large file with nothing to say.
+_GPU_PATIENCE_SECONDS, _PATIENCE_SECONDS = 300, 1800
 
 
 class TritonLog:
@@ -25,6 +28,27 @@ class TritonLog:
         self._own_error = ""
         self._other_error, self._other_error_at = "", 0.0
         self.has_begun = False
+        # What the models last said that they were doing, and when.
+        self.stage, self._stage_at = "loading the models", time.monotonic()
+        self._has_run_kernels = self._has_stood_still = False
+
+    @property
+    def may_blame_kernels(self) -> bool:
+        """For a start that has failed: whether it crashed after our GPU kernels began to run."""
+        is_foreseen = bool(self._own_error) and not self._own_error.endswith(UNFORESEEN)
+        return self._has_run_kernels and not (is_foreseen or self._has_stood_still)
+
+    def standstill(self, patience: float | None) -> str | None:
+        """Says where, if the start has made no progress for so many seconds."""
+        usual = _GPU_PATIENCE_SECONDS if self._has_run_kernels else _PATIENCE_SECONDS
+        self._has_stood_still = time.monotonic() > self._stage_at + (patience := patience or usual)
+        if not self._has_stood_still:
+            return None
+        remedy = "try --enforce-eager or --no-gpu-kernels, or " * self._has_run_kernels
+        return (
+            f"the start has stood still for {patience} s while {self.stage};"
+            f" {remedy}raise --start-timeout"
+        )
 
     def read(self, line: str) -> None:
         if self._verbose:
@@ -33,8 +57,11 @@ class TritonLog:
         message = _unquoted(entry["message"]) if entry else line
         self.has_begun |= entry is not None
         is_error = entry is None or entry["level"] in "EF"
-        if entry and message.startswith(LOG_PREFIX):
-            message = message.removeprefix(LOG_PREFIX)
+        if entry and message.startswith(STAGE_PREFIX):
+            self.stage, self._stage_at = message.removeprefix(STAGE_PREFIX), time.monotonic()
+            self._has_run_kernels |= self.stage.startswith(CHECKING_KERNEL)
+        elif entry and message.startswith(LOG_PREFIX):
+            message, self._stage_at = message.removeprefix(LOG_PREFIX), time.monotonic()
             if is_error and self.starting:
                 self._own_error = self._own_error or message
             elif not self._verbose:

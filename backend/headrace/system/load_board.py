@@ -3,6 +3,7 @@
 With no board, a request goes on to the engine, which has the last word.
 """
 
+import fcntl
 import mmap
 import os
 import struct
@@ -100,6 +101,7 @@ class BoardReader:
 
     def count_refusals(self, more: int) -> None:
         with suppress(OSError, struct.error), self._opened() as file:
+            fcntl.flock(file, fcntl.LOCK_EX)  # there may be several gateway processes
             (count,) = _COUNT.unpack(os.pread(file.fileno(), _COUNT.size, self._count_at))
             os.pwrite(file.fileno(), _COUNT.pack(count + more), self._count_at)
 

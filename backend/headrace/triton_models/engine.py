@@ -13,7 +13,7 @@ from headrace.options import EngineOptions
 from headrace.system import allocator
 from headrace.system.load_board import BoardWriter, board_path
 from headrace.triton_models.contracts.parameters import RequestParameters
-from headrace.triton_models.contracts.tensors import CANCEL_KEY, ENGINE_INPUTS, RECEIPT, Phase
+from headrace.triton_models.contracts.tensors import CANCEL_KEY, ENGINE_INPUTS, Phase
 from headrace.triton_models.metrics import Metrics
 from headrace.triton_models.multi_lora import with_listed_adapters
 from headrace.triton_models.queries import answer_query
@@ -70,7 +70,7 @@ class EngineModel:
     def is_ready(self) -> bool:
         """Triton asks from release 26.03 on, and then before every call between models too.
 
-        So it stays true while draining, or cancels and receipts would no longer get through.
+        So it stays true while draining, or cancels would no longer get through.
         """
         return self._failure() is None
 
@@ -85,10 +85,6 @@ class EngineModel:
         rows = read_rows(request, ENGINE_INPUTS)
         if CANCEL_KEY.name in rows[0]:
             self._calls.cancel(rows[0][CANCEL_KEY.name].split())
-            call.close()
-            return
-        if RECEIPT.name in rows[0]:
-            self._outbox.confirm(rows[0][RECEIPT.name])
             call.close()
             return
         parameters = RequestParameters.of(request)
@@ -116,9 +112,7 @@ class EngineModel:
         self._is_draining = phase != "serving"
         if phase == "ending":
             self._loop.stop()
-        return ModelStatus(
-            bool(self._loop.admission.open or self._outbox.unfinished), self._failure()
-        )
+        return ModelStatus(bool(self._loop.admission.open or self._outbox.is_busy), self._failure())
 
     def _cancel(self, request: Request) -> None:
         self._loop.cancel(request)

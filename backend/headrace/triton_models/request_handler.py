@@ -154,7 +154,7 @@ class RequestHandler:
         for request, asked, opening in started:
             call.add(request, opening, asked.keeps_tokens)
         if incoming.rows[0].get(ACKNOWLEDGE.name):
-            call.is_queued = False
+            call.has_line = False
             call.send(Relay(started[0][0].key))
         # From here it has heartbeats, and so learns of a cancel while its grammar waits.
         for request, asked, _ in started:

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 import triton_python_backend_utils as pb_utils
 
 from headrace.errors import HeadraceError, InvalidOptionError, first_line
+from headrace.system import stages
 from headrace.system.logs import SafeFormatter
-from headrace.triton_models.contracts.tensors import LOG_PREFIX
+from headrace.triton_models.contracts.tensors import LOG_PREFIX, STAGE_PREFIX, UNFORESEEN
 
 _log = logging.getLogger("headrace")
 
@@ -18,7 +19,10 @@ class _TritonLog(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         logger = pb_utils.Logger
         write = logger.log_error if record.levelno >= logging.ERROR else logger.log_info
-        write(LOG_PREFIX + self.format(record))
+        write(
+            (STAGE_PREFIX if record.name == stages.LOGGER.name else LOG_PREFIX)
+            + self.format(record)
+        )
 
 
 @contextmanager
@@ -28,6 +32,7 @@ def loading(args: dict[str, str]) -> Iterator[dict[str, str]]:
     handler.setFormatter(SafeFormatter())
     _log.handlers, _log.propagate = [handler], False
     _log.setLevel(logging.INFO)
+    stages.LOGGER.setLevel(logging.DEBUG)
     parameters = json.loads(args["model_config"]).get("parameters", {})
     with reporting():
         yield {name: value["string_value"] for name, value in parameters.items()}
@@ -42,7 +47,7 @@ def reporting() -> Iterator[None]:
         _log.error("%s", error)
         raise pb_utils.TritonModelException(str(error)) from None
     except Exception as error:
-        _log.error("%s: %s (--verbose shows where)", type(error).__name__, first_line(error))
+        _log.error("%s: %s%s", type(error).__name__, first_line(error), UNFORESEEN)
         raise
 
 

@@ -14,7 +14,7 @@ from headrace.ops.cuda.backend import CudaBackend
 from headrace.ops.cuda.device import CudaDevice, Gpu, HostDouble
 from headrace.options import EngineOptions
 from headrace.store.hub import read_json
-from headrace.system import gpus, resources
+from headrace.system import gpus, resources, stages
 from headrace.weights.formats import read_method
 
 _HALVES = ("bfloat16", "float16")
@@ -38,6 +38,7 @@ def backend_for(options: EngineOptions, folder: Path, gpu: int | None = None) ->
             f"kv_cache_dtype is {options.kv_cache_dtype!r}, which runs on a CPU only; on a GPU use"
             " auto or int8, or else pass --device cpu"
         )
+    stages.note("opening the GPU")
     device = find_gpu(gpu, options.gpu_memory_utilization)
     dtype = _usual_dtype(device, folder) if options.dtype == "auto" else options.dtype
     if dtype == "float16" and decoder and decoder.overflows_float16:
@@ -47,7 +48,7 @@ def backend_for(options: EngineOptions, folder: Path, gpu: int | None = None) ->
             )
         dtype = "float32"
     graphs, int8_cache = not options.enforce_eager, options.kv_cache_dtype == "int8"
-    return CudaBackend(device, getattr(torch, dtype), graphs, int8_cache)
+    return CudaBackend(device, getattr(torch, dtype), graphs, int8_cache, options.gpu_kernels)
 
 
 def find_gpu(gpu: int | None = None, utilization: float = 0.9) -> Gpu:

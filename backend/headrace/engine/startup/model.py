@@ -28,6 +28,7 @@ from headrace.scheduling.cache_layout import CacheLayout
 from headrace.scheduling.kv_manager import KvManager
 from headrace.step import BLOCK_TOKENS
 from headrace.store.source import Source
+from headrace.system import stages
 
 _log = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class LoadedModel:
 
     def self_check(self) -> None:
         if self.backend.has_graphs:
+            stages.note("checking the CUDA graphs against a run op by op")
             check_graphs(self.runner, self.kv.layout, self.shape.vocab_size)
 
 
@@ -89,6 +91,7 @@ def load_model(
     if rolls and (reason := why_not_roll(shape.obstacle_to_rolling, length)):
         raise InvalidOptionError(reason)
     _log.info("The model runs on %s", loader.path)
+    stages.note("loading the weights")
     model = loader.load(backend, length)
     ranks = model if isinstance(model, Leader) else None
     host: AdapterHost | None = None
@@ -99,6 +102,7 @@ def load_model(
     seqs = options.max_num_seqs or (256 if backend.queues_work else 128)
     chunk = options.max_num_batched_tokens or backend.step_tokens
     plan = partial(plan_cache, shape, options, rows or seqs, chunk, backend.block_bytes)
+    stages.note("setting up the KV cache")
     layout, layer_groups = plan(cache_room())
 
     def runner_for(layout: CacheLayout, blocks: Sequence[int]) -> ModelRunner:

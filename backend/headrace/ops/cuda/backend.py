@@ -30,14 +30,20 @@ class CudaBackend(Backend):
     queues_work = True
 
     def __init__(
-        self, device: Gpu, dtype: torch.dtype, graphs: bool = True, int8_cache: bool = False
+        self,
+        device: Gpu,
+        dtype: torch.dtype,
+        graphs: bool = True,
+        int8_cache: bool = False,
+        kernels: bool = True,
     ) -> None:
         self.device: Gpu = device
-        self.dtype, self._place, self._graphs = dtype, device.torch_device, graphs
+        self.dtype, self._place, self._graphs = dtype, device.torch_device, graphs and kernels
         self._cache_type = torch.int8 if int8_cache else dtype
-        self.kernels = KernelSet(device, dtype)
+        self.kernels = KernelSet(device, dtype, kernels)
         name = str(dtype).removeprefix("torch.")
         self.description = f"{name} on {device.name}" + ", int8 KV cache" * int8_cache
+        self.description += ", without our kernels" * (not kernels)
         # A smaller card would lose too much of its cache to a larger step, and stall over it.
         self.step_tokens = 8192 if device.total_memory >= 70 * 2**30 else 2048
 

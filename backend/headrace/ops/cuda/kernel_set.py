@@ -12,6 +12,7 @@ from headrace.ops.backend import GRAPHS
 from headrace.ops.cuda import fallback
 from headrace.ops.cuda.device import Gpu
 from headrace.ops.cuda.trials import Kernel, Trials
+from headrace.system import stages
 
 _log = logging.getLogger(__name__)
 _TOLERANCES = {torch.float32: 2e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}
@@ -20,12 +21,12 @@ _TOLERANCES = {torch.float32: 2e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}
 class KernelSet:
     """A model asks for all that it needs in the warm-up step at start-up."""
 
-    def __init__(self, device: Gpu, dtype: torch.dtype) -> None:
+    def __init__(self, device: Gpu, dtype: torch.dtype, enabled: bool = True) -> None:
         self._trials, self._tolerance = Trials(device, dtype), _TOLERANCES[dtype]
-        self.dtype = dtype
+        self._device, self.dtype, self._enabled = device, dtype, enabled
         self.chosen: dict[Hashable, Kernel] = {}
         # Why each kernel that failed did so.
-        self.failures: dict[str, str] = {}
+        self.failures = {} if enabled else {"all": "gpu_kernels is off"}
 
     def get(self, name: str, *shape: Hashable, label: str | None = None) -> Kernel:
         """`shape` is what the kernel's trial takes. A failure is known by `label`, or the name."""
@@ -58,6 +59,9 @@ class KernelSet:
 
     def _choose(self, name: str, shape: tuple[Hashable, ...], label: str) -> Kernel:
         in_torch: Kernel = getattr(fallback, name)
+        if not self._enabled:
+            return in_torch
+        stages.note(f"{stages.CHECKING_KERNEL} {label}")
         trial = getattr(self._trials, name)
         try:
             expected = trial(in_torch, *shape)
@@ -66,9 +70,12 @@ class KernelSet:
                 if not self._is_close(result, right):
                     raise ArithmeticError("its results are not those of torch")
         except Exception as error:
+            if self._device.failure():  # after an illegal access, nothing runs in this process
+                raise
             # A compiler's error shows the source first, and keeps the reason for its cause.
             while error.__cause__ and isinstance(error.__cause__, Exception):
                 error = error.__cause__
             self.report(label, f"{type(error).__name__}: {first_line(error)}")
-            return in_torch
+            kernel = in_torch
+        stages.note("running the model on the GPU")
         return kernel

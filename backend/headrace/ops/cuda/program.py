@@ -16,6 +16,7 @@ from headrace.ops.cuda.metadata import AttentionMetadata, DeviceState, GraphMeta
 from headrace.ops.cuda.ops import CudaOps
 from headrace.ops.cuda.tiling import SHORT_SPAN
 from headrace.ops.interface import Ops
+from headrace.system import stages
 
 # Above these, the device takes longer over a step than the host takes to launch it.
 _DECODE_TOKENS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
@@ -63,6 +64,7 @@ class Program:
             if self._state is None:
                 self._state = DeviceState(self._device, batch)
                 self._record_graphs(self._state)
+                stages.note("running the model on the GPU")
             self._state.update(batch)
             spans = Spans.of(batch.spans)
             size = None if batch.eager else self._size_for(batch, max(spans.lengths) > SHORT_SPAN)
@@ -92,6 +94,7 @@ class Program:
     def _record_graphs(self, state: DeviceState) -> None:
         # Largest first, so that the others fit in its memory.
         for size in reversed(self._sizes):
+            stages.note(f"recording the CUDA graph for {size.tokens} tokens")
             metadata = GraphMetadata(state, *size)
             # On padding alone. Whatever compiles, is checked or allocates for good does so now.
             logits = self._run(metadata, adapts=True)

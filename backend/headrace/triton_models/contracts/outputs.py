@@ -1,7 +1,7 @@
 """The output arrays of a response, in each of the two contracts."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -17,18 +17,22 @@ def grouped(opening: Opening, parts: list[Delta]) -> list[list[Delta]]:
     return [[part] for part in parts] if opening.stream or not parts else [parts]
 
 
-def token_arrays(opening: Opening, parts: Sequence[Delta]) -> Arrays:
-    logprobs = [_chosen(part.rankings) for part in parts]
-    arrays = {
-        "finish_reason": _strings(part.finish_reason for part in parts),
-        "output_ids": _padded([part.token_ids for part in parts], PADDING, np.int32),
-        "output_log_probs": _padded(logprobs, 0, np.float32),
-        "cum_log_probs": np.array([[part.cumulative_logprob for part in parts]], np.float32),
-        "prompt_log_probs": np.array([_chosen(parts[0].prompt_rankings or ())], np.float32),
-        "num_input_tokens": np.array([[opening.prompt_tokens]], np.int32),
-        "num_output_tokens": np.array([[len(part.token_ids) for part in parts]], np.int32),
-        "sequence_index": np.array([[part.index for part in parts]], np.int32),
-    }
+_TOKEN_OUTPUTS: dict[str, Callable[[Opening, Sequence[Delta]], Any]] = {
+    "finish_reason": lambda _, parts: _strings(part.finish_reason for part in parts),
+    "output_ids": lambda _, parts: _padded([part.token_ids for part in parts], PADDING, np.int32),
+    "output_log_probs": lambda _, parts: _padded(
+        [_chosen(p.rankings) for p in parts], 0, np.float32
+    ),
+    "cum_log_probs": lambda _, parts: _row([part.cumulative_logprob for part in parts], np.float32),
+    "prompt_log_probs": lambda _, parts: _row(_chosen(parts[0].prompt_rankings or ()), np.float32),
+    "num_input_tokens": lambda opening, _: _row([opening.prompt_tokens], np.int32),
+    "num_output_tokens": lambda _, parts: _row([len(part.token_ids) for part in parts], np.int32),
+    "sequence_index": lambda _, parts: _row([part.index for part in parts], np.int32),
+}
+
+
+def token_arrays(opening: Opening, parts: Sequence[Delta], wanted: Collection[str]) -> Arrays:
+    arrays = {name: make(opening, parts) for name, make in _TOKEN_OUTPUTS.items() if name in wanted}
     if opening.batch_index is not None:
         arrays["batch_index"] = np.full((1, len(parts)), opening.batch_index, np.int32)
     if parts[0].finish_reason and parts[0].index == 0 and "num_cached_tokens" in opening.extras:
@@ -120,6 +124,10 @@ def _chosen(rankings: Iterable[RankedTokens]) -> list[float]:
 
 def _strings(texts: Iterable[str]) -> Any:
     return np.array([text.encode() for text in texts], dtype=object)
+
+
+def _row(values: list[Any], dtype: type) -> Any:
+    return np.array([values], dtype)
 
 
 def _padded(rows: list[list[Any]], padding: int, dtype: type) -> Any:

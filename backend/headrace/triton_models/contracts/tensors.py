@@ -232,7 +232,6 @@ PROMPT_NAMES = frozenset(
 TOKENIZED = _list("tokenized", "INT32", "Internal.")
 RELAY = _one("relay", "STRING", "Internal.")
 CANCEL_KEY = _one("cancel_key", "STRING", "Internal.")
-RECEIPT = _one("receipt", "INT64", "Internal.")
 ACKNOWLEDGE = _one("acknowledge", "BOOL", "Internal: send the first heartbeat at once.")
 
 # A request parameter: the engine only says whether it can serve. The client sends it by this name.
@@ -252,7 +251,6 @@ ENGINE_INPUTS = (
     *GENERATION_INPUTS,
     *(spec for each in OTHER_CONTRACTS for spec in each.inside(each.inputs)),
     CANCEL_KEY,
-    RECEIPT,
     ACKNOWLEDGE,
 )
 
@@ -262,6 +260,9 @@ ENGINE_PARAMETER = "engine_model"
 DETOKENIZER_PARAMETER = "detokenizer_model"
 # Marks our own lines in Triton's log.
 LOG_PREFIX = "[headrace] "
+STAGE_PREFIX = "[headrace stage] "
+# How an error ends that was not raised on purpose.
+UNFORESEEN = " (--verbose shows where)"
 # Tells the models where `headrace serve` waits for their lifelines.
 LAUNCHER_VARIABLE = "_HEADRACE_LAUNCHER"
 # And where Triton's metrics are.

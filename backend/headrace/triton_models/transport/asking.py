@@ -2,13 +2,12 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from headrace.triton_models.contracts.tensors import CANCEL_KEY, RECEIPT, RELAY, Arrays
+from headrace.triton_models.contracts.tensors import CANCEL_KEY, RELAY, Arrays
 from headrace.triton_models.transport.errors import Failure
 from headrace.triton_models.workarounds import keep_for_a_while
 
@@ -53,11 +52,6 @@ def ask_to_cancel(engine: str, calls: Iterable[str]) -> None:
         list(ask(engine, {CANCEL_KEY.name: keys}, [RELAY.name]))
     except Failure as failure:
         _log.error("a cancel did not reach the engine: %s", failure.args[1])
-
-
-def send_receipt(engine: str, receipt: int) -> None:
-    with suppress(Failure):  # the engine copes with a lost one
-        list(ask(engine, {RECEIPT.name: np.array([[receipt]], np.int64)}, [RELAY.name]))
 
 
 def arrays_of(tensors: Sequence[Any]) -> Arrays:

@@ -10,7 +10,7 @@ import triton_python_backend_utils as pb_utils
 from headrace.engine.request import Request
 from headrace.triton_models.contracts.outputs import grouped, token_arrays
 from headrace.triton_models.contracts.tensors import RELAY
-from headrace.triton_models.transport.arrays import FINAL, response, send, string_tensor
+from headrace.triton_models.transport.arrays import response, send, string_tensor
 from headrace.triton_models.transport.relay import Delta, Error, Opening, Relay
 from headrace.triton_models.transport.tickets import CancelledTickets
 
@@ -33,7 +33,7 @@ class OpenCalls:
     def add(self, call: "TritonCall", ticket: str) -> None:
         call.names = list(filter(None, (call.key, ticket)))
         self._calls |= dict.fromkeys(call.names, call)
-        call.is_abandoned = ticket in self._cancelled
+        call.is_abandoned, call.has_ticket = ticket in self._cancelled, bool(ticket)
 
     def remove(self, call: "TritonCall") -> None:
         for name in call.names:
@@ -58,10 +58,10 @@ class TritonCall:
         self._error: Error | None = None
         self.key = secrets.token_hex(16)
         self.names: list[str] = []
-        self.is_abandoned = False
+        self.is_abandoned = self.has_ticket = False
         self.is_relayed = self._wanted == {RELAY.name}
-        # Whether its relays join the detokenizer's queue. A unary call's do not.
-        self.is_queued = self.is_relayed
+        # Whether its relays go down a line to the detokenizer. A unary call's do not.
+        self.has_line = self.is_relayed
 
     def add(self, request: Request, opening: Opening, keeps_tokens: bool) -> None:
         self._open[request.key] = _Prompt(request, opening, keeps_tokens)
@@ -69,16 +69,15 @@ class TritonCall:
     def close(self, error: Error | None = None) -> None:
         """Ends a call that has sent nothing. A refusal then need not pass the detokenizer."""
         if error is None:
-            self._transmit(Relay("", last=True), [], closes=True)
+            self.pass_on(Relay("", last=True), closes=True)
         else:
-            self._calls.remove(self)
-            send(self._sender, [], error, closes=True)
+            self._answer([], error, closes=True)
 
     def tell(self, text: str) -> None:
         """Ends a call that has sent nothing, with this for its text."""
         opening = Opening(0, 0, [], text, False, [], 0, 1, [], "ensemble")
         relay = Relay(self.key, opening, [Delta(0, finish_reason="stop")], last=True)
-        self._transmit(relay, [], closes=True)
+        self.pass_on(relay, closes=True)
 
     def cancel(self) -> None:
         """For any thread."""
@@ -89,7 +88,8 @@ class TritonCall:
     def is_cancelled(self) -> bool:
         return bool(self._sender.is_cancelled())
 
-    def send(self, relay: Relay) -> None:
+    def complete(self, relay: Relay) -> None:
+        """Adds what the prompt's first and last relays have."""
         prompt = self._open[relay.key]
         if not prompt.keeps_tokens:
             relay.parts = [
@@ -101,11 +101,24 @@ class TritonCall:
             prompt.opening.cached_tokens = prompt.request.cached_tokens
         if relay.last:
             self._end_prompt(relay)
-        responses = []
-        if not self.is_relayed:
-            for parts in grouped(prompt.opening, relay.parts):
-                responses.append(response(token_arrays(prompt.opening, parts), self._wanted))
-        self._transmit(relay, responses, closes=not self._open)
+        relay.call = self.key if self._open else ""
+
+    def send(self, relay: Relay) -> None:
+        opening = self._open[relay.key].opening
+        self.complete(relay)
+        if self.is_relayed:
+            self.pass_on(relay, closes=not relay.call)
+            return
+        groups = grouped(opening, relay.parts)
+        responses = [
+            response(token_arrays(opening, each, self._wanted), self._wanted) for each in groups
+        ]
+        self._answer(responses, relay.error, closes=not relay.call)
+
+    def pass_on(self, relay: Relay | None, closes: bool) -> None:
+        """To the ensemble's next step."""
+        tensors = [string_tensor(RELAY.name, relay.encode())] if relay and self.is_relayed else []
+        self._answer([pb_utils.InferenceResponse(tensors)] if tensors else [], None, closes)
 
     def _end_prompt(self, relay: Relay) -> None:
         """An error ends the whole call, so it stops the other prompts and waits to go last."""
@@ -115,12 +128,7 @@ class TritonCall:
             self.cancel()
         relay.error = None if self._open else self._error
 
-    def _transmit(self, relay: Relay, responses: list[Any], closes: bool) -> None:
+    def _answer(self, responses: list[Any], error: Error | None, closes: bool) -> None:
         if closes:
             self._calls.remove(self)
-        if self.is_relayed:
-            relay.call = "" if closes else self.key
-            relayed = pb_utils.InferenceResponse([string_tensor(RELAY.name, relay.encode())])
-            self._sender.send(relayed, flags=FINAL if closes else 0)
-        else:
-            send(self._sender, responses, relay.error, closes)
+        send(self._sender, responses, error, closes)

@@ -6,7 +6,7 @@ from collections import deque
 from headrace.errors import OverloadedError
 from headrace.system.load_board import BoardReader, Load, queue_is_full
 
-# So many may always be on their way, since streams alone keep the detokenizer's window full.
+# So many may always be on their way, since streams alone keep the detokenizer's lines full.
 _ALWAYS_IN_TRANSIT = 256
 # One that has not reached the engine by then never will.
 _LOST_SECONDS = 10

@@ -10,13 +10,13 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from operator import itemgetter
+from operator import attrgetter
 from typing import Protocol
 
 from headrace.engine.request import Abort, Event, Request, Token
+from headrace.triton_models.transport.lines import Call, Lines
 from headrace.triton_models.transport.relay import Delta, Error, Relay, Status
 from headrace.triton_models.transport.stream_delay import StreamDelay
-from headrace.triton_models.transport.window import Window
 
 _log = logging.getLogger(__name__)
 _STATUSES: dict[str, Status] = {
@@ -31,23 +31,30 @@ _STATUSES: dict[str, Status] = {
 _PROBE_SECONDS = 0.25
 # Beyond this, probes slow down rather than crowd out the tokens of a long queue.
 _MOST_PROBES_A_SECOND = 400
+# The same for streams whose tokens flow, and for those of them that the gateway cancels itself.
+_MOST_FOR_STREAMS, _MOST_WITH_TICKETS = 256, 16
 
 
-class Channel(Protocol):
+class Channel(Call, Protocol):
     """The way back to one request's client."""
 
     def send(self, relay: Relay) -> None: ...
+
+    def complete(self, relay: Relay) -> None:
+        """In the place of `send`, for a relay that goes down a line."""
 
     def is_cancelled(self) -> bool:
         """Never called after the last relay."""
 
     @property
     def is_relayed(self) -> bool:
-        """True if it leads to the detokenizer, where a cancel shows only in answer to a relay."""
+        """True if it leads to the detokenizer, where a cancel shows only at a heartbeat."""
 
     @property
-    def is_queued(self) -> bool:
-        """True if its relays wait in the detokenizer's own queue, which the window bounds."""
+    def has_line(self) -> bool: ...
+
+    @property
+    def has_ticket(self) -> bool: ...
 
 
 @dataclass(slots=True)
@@ -102,8 +109,8 @@ class _Mail:
             self.parts.clear()
 
     def may_wait(self) -> bool:
-        """For room in the window. A request's first and last tokens never do."""
-        return self.has_begun and not self.ended and self.channel.is_queued
+        """For room on its line. A request's first and last tokens never do."""
+        return self.has_begun and not self.ended and self.channel.has_line
 
     def take(self) -> Relay:
         parts, self.parts = [self.parts[index] for index in sorted(self.parts)], {}
@@ -138,12 +145,12 @@ class Outbox:
         self._changed = threading.Condition()
         self._wake_at = math.inf
         self._next_round = 0.0
-        self._window = Window(on_backlog)
-        # Whether tokens that are due wait for room in the window.
+        self._lines = Lines(self._wake, on_backlog)
+        # Whether tokens that are due wait for room on a line.
         self._is_held = False
         self._closing = False
-        # Requests whose last response has yet to be sent.
-        self.unfinished = 0
+        # Requests whose last relay has yet to be sent.
+        self._unfinished = 0
         self._thread = threading.Thread(target=self._run, name="headrace-outbox", daemon=True)
         self._thread.start()
 
@@ -151,12 +158,17 @@ class Outbox:
     def failure(self) -> str | None:
         return None if self._thread.is_alive() else "the engine can no longer send responses"
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._unfinished) or self._lines.is_busy
+
     def open(self, request: Request, channel: Channel, stream: bool) -> None:
         with self._changed:
-            now = time.monotonic()
-            self._mail[request.key] = _Mail(request, channel, stream, probed_at=now)
-            self.unfinished += 1
-            self._wake_by(now + _PROBE_SECONDS)
+            # The first heartbeat finds the line, which is then there for the first token.
+            probed_at = -math.inf if channel.has_line else time.monotonic()
+            self._mail[request.key] = _Mail(request, channel, stream, probed_at)
+            self._unfinished += 1
+            self._wake_by(probed_at + _PROBE_SECONDS)
 
     def post(self, events: list[Event]) -> None:
         with self._changed:
@@ -177,18 +189,17 @@ class Outbox:
                     soonest = mail.due_at
             self._wake_by(soonest)
 
-    def confirm(self, receipt: int) -> None:
-        with self._changed:
-            self._window.confirm(receipt)
-            if self._is_held:
-                self._wake_by(time.monotonic())
-
     def close(self) -> None:
         """Sends what is due, and waits for the thread."""
         with self._changed:
             self._closing = True
             self._changed.notify()
         self._thread.join()
+        self._lines.close()
+
+    def _wake(self) -> None:
+        with self._changed:
+            self._wake_by(-math.inf)
 
     def _wake_by(self, moment: float) -> None:
         if moment < self._wake_at:
@@ -201,60 +212,56 @@ class Outbox:
             with self._changed:
                 while not self._closing and (wait := self._wake_at - time.monotonic()) > 0:
                     self._changed.wait(None if wait == math.inf else wait)
-                closing = self._closing
+                closing, self._wake_at = self._closing, math.inf
+            self._lines.receive(time.monotonic())
+            with self._changed:
                 work = self._collect(time.monotonic())
             if lasts := sum(relay.last for _, relay in work if relay):
                 self._before_last()
             for mail, relay in work:
                 self._deliver(mail, relay)
+            self._lines.flush()
             with self._changed:
-                self.unfinished -= lasts
+                self._unfinished -= lasts
+                self._wake_by(self._lines.due_at)
 
     def _collect(self, now: float) -> _Work:
-        """What is due. Tokens and heartbeats share the window, the longest overdue first."""
+        """What is due. Room on a line goes to the longest overdue."""
         work: _Work = []
-        waiting: list[tuple[float, _Mail]] = []
-        probe_seconds = max(_PROBE_SECONDS, len(self._mail) / _MOST_PROBES_A_SECOND)
-        self._wake_at = math.inf
+        waiting: list[_Mail] = []
+        silent, *streaming = (
+            max(_PROBE_SECONDS, len(self._mail) / most)
+            for most in (_MOST_PROBES_A_SECOND, _MOST_FOR_STREAMS, _MOST_WITH_TICKETS)
+        )
+        soonest = self._wake_at
         for key, mail in list(self._mail.items()):
-            due_at = min(mail.due_at, mail.probed_at + probe_seconds)
-            is_urgent = mail.due_at <= now and not mail.may_wait()
-            if due_at <= now and mail.channel.is_queued and not is_urgent:
-                waiting.append((due_at, mail))
-                continue
-            if due_at <= now:
-                work += self._take(mail, now, probe_seconds)
+            if mail.due_at > now:
+                soonest = min(soonest, mail.due_at)
+            elif mail.may_wait():
+                waiting.append(mail)
+            else:
+                work.append((mail, mail.take()))
             if mail.ended:
                 del self._mail[key]
-            else:
-                self._wake_at = min(self._wake_at, mail.due_at, mail.probed_at + probe_seconds)
-        room = self._window.room(now)
-        waiting.sort(key=itemgetter(0))
-        for _, mail in waiting[:room]:
-            work += self._take(mail, now, probe_seconds)
-            self._wake_at = min(self._wake_at, mail.due_at, now + probe_seconds)
-        self._is_held = len(waiting) > room
-        if self._is_held:
-            self._wake_at = min(self._wake_at, self._window.opens_at())
-        return work
-
-    def _take(self, mail: _Mail, now: float, probe_seconds: float) -> _Work:
-        """Its tokens if they are due, else a heartbeat. Or a look at its client."""
-        channel = mail.channel
-        relay = mail.take() if mail.due_at <= now else None
-        if not channel.is_relayed:
-            looks = not mail.ended and mail.probed_at + probe_seconds <= now
-            mail.probed_at = now if looks else mail.probed_at
-            return [(mail, relay)] * bool(relay) + [(mail, None)] * looks
-        relay, mail.probed_at = relay or Relay(mail.request.key), now
-        # After a cancel, Triton may pass nothing more on, and then no receipt would come.
-        if channel.is_queued and not relay.error:
-            relay.receipt = self._window.count(now)
-        return [(mail, relay)]
+                continue
+            flows = mail.has_begun and mail.channel.has_line
+            interval = streaming[mail.channel.has_ticket] if flows else silent
+            if mail.probed_at + interval <= now:
+                mail.probed_at = now
+                work.append((mail, Relay(key) if mail.channel.is_relayed else None))
+            soonest = min(soonest, mail.probed_at + interval)
+        has_room = self._lines.rooms()
+        waiting.sort(key=attrgetter("due_at"))
+        admitted = [(mail, mail.take()) for mail in waiting if has_room(mail.channel)]
+        self._wake_at, self._is_held = soonest, len(admitted) < len(waiting)
+        return work + admitted
 
     def _deliver(self, mail: _Mail, relay: Relay | None) -> None:
         try:
-            if relay is not None:
+            if relay is not None and mail.channel.has_line:
+                mail.channel.complete(relay)
+                self._lines.send(mail.channel, relay, time.monotonic())
+            elif relay is not None:
                 mail.channel.send(relay)
             elif mail.channel.is_cancelled():
                 self._cancel(mail.request)

@@ -1,4 +1,4 @@
-"""What the engine tells the detokenizer, as one tensor.
+"""What the engine tells the detokenizer.
 
 Inside an ensemble, Triton lets no tensor bypass the engine, mishandles an error that follows a
 token, and never passes a client's cancel on to the engine. So the engine sends everything as
@@ -9,7 +9,7 @@ makes Triton issue a detokenizer request, which is the one place where a cancel 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 Status = Literal["INVALID_ARGUMENT", "CANCELLED", "DEADLINE_EXCEEDED", "UNAVAILABLE", "INTERNAL"]
 ContractName = Literal["ensemble", "vllm", "llmapi"]
@@ -66,18 +66,45 @@ class Relay:
     error: Error | None = None
     # Of this prompt. Others of the batch may go on.
     last: bool = False
-    # Unless 0, the detokenizer returns it to the engine; window.py says why.
-    receipt: int = 0
     # The key that cancels all prompts of the request, unless this is its very last relay.
     call: str = ""
+    # Of a heartbeat in an ensemble: the name of the engine's lines, and whether it opens the call.
+    line: str = ""
+    is_first: bool = False
 
     def encode(self) -> bytes:
         return _ENCODER.encode(self).encode()
 
     @classmethod
     def decode(cls, raw: bytes) -> "Relay":
-        key, opening, parts, *others = json.loads(raw)
-        return cls(key, opening and Opening(*opening), [Delta(*part) for part in parts], *others)
+        return _relay(*json.loads(raw))
+
+
+class Heard(NamedTuple):
+    """What the detokenizer says of a call, most often once it is done with a heartbeat."""
+
+    call: str
+    is_first: bool = False
+    is_cancelled: bool = False
+    is_heartbeat: bool = True
+
+
+def line_address(name: str) -> str:
+    """In Linux's abstract namespace, so it leaves no file behind."""
+    return f"\0headrace-line-{bytes.fromhex(name).hex()}"
+
+
+def encode_batch(relays: Sequence[tuple[str, Relay]]) -> bytes:
+    """Each with the key of its call."""
+    return _ENCODER.encode(relays).encode()
+
+
+def decode_batch(raw: bytes) -> list[tuple[str, Relay]]:
+    return [(call, _relay(*fields)) for call, fields in json.loads(raw)]
+
+
+def _relay(key: str, opening: Any, parts: list[Any], *others: Any) -> Relay:
+    return Relay(key, opening and Opening(*opening), [Delta(*part) for part in parts], *others)
 
 
 _ENCODER = json.JSONEncoder(

@@ -1,4 +1,4 @@
-"""Adapters and published quantized checkpoints on the GPU path, against the CPU's."""
+"""Adapters on the GPU path, against the CPU's."""
 
 import shutil
 
@@ -8,7 +8,6 @@ from headrace import EngineError, LoRARequest, ModelError, SamplingParams
 from tests.support.cuda import assert_same_answers, cpu_llm, cuda_llm, graph_replays
 from tests.support.engines import random_prompt, stats
 from tests.support.lora import random_adapter
-from tests.support.quantized import CHECKPOINTS, GGUFS, PROMPT
 
 pytestmark = [pytest.mark.triton_kernels, pytest.mark.usefixtures("on_fallbacks")]
 
@@ -58,15 +57,3 @@ def test_a_rank_above_the_room_in_the_slots_is_refused(tiny, tmp_path):
     llm, large = cuda_llm(tiny, enable_lora=True), random_adapter(tiny, tmp_path, r=65)
     with pytest.raises(ModelError, match="it has rank 65, but max_lora_rank is 64"):
         llm.generate([[10]], lora_request=LoRARequest("large", 1, large))
-
-
-@pytest.mark.parametrize(
-    "model",
-    [*map(CHECKPOINTS.get, ("gptq-experts", "fp8-block", "w4a16-asymmetric-no-v")), GGUFS["mixed"]],
-    ids=lambda path: path.stem,
-)
-def test_quantized_weights_are_widened_as_they_load(model):
-    params = SamplingParams(max_tokens=3, logprobs=2, ignore_eos=True)
-    assert_same_answers(
-        *(each(model).generate([PROMPT[:9]], params) for each in (cuda_llm, cpu_llm))
-    )
