@@ -75,10 +75,13 @@ def _kernels_agree(device: Gpu, sizes: Sizes) -> bool:
     kernels.get("activate", 3072, "gelu_tanh", False)
     kernels.get("grouped_linear", *((2, 8, 8) if sizes is TOY else (32, 1024, 512)), None)
     # As in GPTQ's, FP8's and gpt-oss's checkpoints.
-    forms = [(INTEGERS[4], 128, torch.float16, True), (FLOAT8, 128, torch.float32, False)]
-    forms.append((FLOAT4, 32, torch.bfloat16, False))
-    for codes, *scaling in forms[: 1 if sizes is TOY else None]:
-        form = Form(codes, width := sizes.checked_model["hidden_size"], *scaling)
+    width = sizes.checked_model["hidden_size"]
+    forms = [
+        Form(INTEGERS[4], width, 128, torch.float16, True),
+        Form(FLOAT8, width, 128, torch.float32, False),
+        Form(FLOAT4, width, 32, torch.bfloat16, False),
+    ]
+    for form in forms[: 1 if sizes is TOY else None]:
         kernels.get("quantized_linear", 16, width, form, True)
         kernels.get("grouped_linear", 2, 16, width, form)
         kernels.get("dequantize", form)

@@ -67,7 +67,7 @@ def launch_everything(backend, heads, kv_heads, head_dim, llama, quantized=False
             )
         if quantized and head_dim == 128:
             quantized_products(backend, ops, x)
-        if head_dim == 512:
+        if head_dim == 256 and llama and not quantized:
             other_blocks(backend, ops, x)
         sinks = torch.ones(heads) if head_dim in (64, 512) and llama else None
         return ops.attention(qkv, rotation, cache, 1.0, sinks)

@@ -15,7 +15,7 @@ from tests.cuda.compiling import SHARED_MEMORY
 pytestmark = pytest.mark.triton_kernels
 KERNELS = {"_norm", "_activate", "_rotate_and_store", "_attention", "_merge", "_sample"}
 KERNELS.add("_grouped_linear")
-# They are launched beside heads of 512, which Gemma 4 has.
+# They are launched beside heads of 256, which Qwen3.5 has.
 OTHER_BLOCKS = {"_gated_delta", "_latent_attention"}
 QUANTIZED = {"_quantized_linear", "_dequantize", "_store_bytes"}
 
@@ -34,7 +34,7 @@ def assert_compiles(cases, folder):
     with ThreadPoolExecutor() as pool:
         output = "".join(pool.map(compile_each, [cases[0::2], cases[1::2]]))
     compiled = [json.loads(line) for line in output.splitlines()]
-    others = OTHER_BLOCKS if any(case[4] == 512 for case in cases) else set()
+    others = OTHER_BLOCKS if any(case[4:] == (256, True) for case in cases) else set()
     assert {each["kernel"] for each in compiled} == KERNELS | others | (
         QUANTIZED if any(case[6:] for case in cases) else set()
     )
@@ -78,9 +78,9 @@ def test_every_configuration_compiles(tmp_path, architecture, dtype):
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 def test_every_kernel_fits_each_card(tmp_path, architecture):
     dtype = "float16" if architecture == 75 else "bfloat16"
-    models = [
-        (8, 2, size, True, *quantized) for size in (128, 256, 512) for quantized in ([], [True])
-    ]
+    # In sm_75's shared memory there is no room for heads of 512, so torch serves those.
+    models = [(8, 2, size, True) for size in (128, 256, 512) if (architecture, size) != (75, 512)]
+    models += [(8, 2, size, True, True) for size in (128, 256)]
     # Gemma, which has the largest heads, runs in float32 where there is no bfloat16.
     cases = [(architecture, dtype, *model) for model in models]
     assert_compiles(cases + [(75, "float32", 8, 2, 256, True)] * (architecture == 75), tmp_path)

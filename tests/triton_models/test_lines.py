@@ -113,7 +113,7 @@ def test_a_call_whose_heartbeat_is_lost_ends_with_an_error(outbox, monkeypatch):
     stream.post(1, last=True)
     relay, closes = stream.passed_on.get(timeout=30)
     assert closes and relay.error[0] == "UNAVAILABLE"
-    assert stream.attach().taken.get(timeout=30).error == relay.error
+    assert stream.attach().taken.get(timeout=30).error == [*relay.error]
 
 
 def test_the_detokenizer_ends_its_answers_when_the_engine_goes():

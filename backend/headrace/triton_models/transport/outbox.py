@@ -78,6 +78,8 @@ class _Mail:
     error: Error | None = None
     has_begun: bool = False
     ended: bool = False
+    # Whether tokens that are due wait for room on its line.
+    is_held: bool = False
     due_at: float = math.inf
 
     def add(self, token: Token, now: float, delay: float, next_round: float) -> None:
@@ -114,7 +116,7 @@ class _Mail:
 
     def take(self) -> Relay:
         parts, self.parts = [self.parts[index] for index in sorted(self.parts)], {}
-        self.due_at, self.has_begun = math.inf, True
+        self.due_at, self.has_begun, self.is_held = math.inf, True, False
         return Relay(self.request.key, parts=parts, error=self.error, last=self.ended)
 
     def _start_part(self, index: int) -> Delta:
@@ -146,8 +148,6 @@ class Outbox:
         self._wake_at = math.inf
         self._next_round = 0.0
         self._lines = Lines(self._wake, on_backlog)
-        # Whether tokens that are due wait for room on a line.
-        self._is_held = False
         self._closing = False
         # Requests whose last relay has yet to be sent.
         self._unfinished = 0
@@ -185,7 +185,7 @@ class Outbox:
                     mail.abort(event, now)
                 else:
                     mail.add(event, now, self._delay, self._next_round)
-                if mail.due_at < soonest and not (self._is_held and mail.may_wait()):
+                if mail.due_at < soonest and not (mail.is_held and not mail.ended):
                     soonest = mail.due_at
             self._wake_by(soonest)
 
@@ -251,10 +251,12 @@ class Outbox:
                 work.append((mail, Relay(key) if mail.channel.is_relayed else None))
             soonest = min(soonest, mail.probed_at + interval)
         has_room = self._lines.rooms()
-        waiting.sort(key=attrgetter("due_at"))
-        admitted = [(mail, mail.take()) for mail in waiting if has_room(mail.channel)]
-        self._wake_at, self._is_held = soonest, len(admitted) < len(waiting)
-        return work + admitted
+        for mail in sorted(waiting, key=attrgetter("due_at")):
+            mail.is_held = True
+            if has_room(mail.channel):
+                work.append((mail, mail.take()))
+        self._wake_at = soonest
+        return work
 
     def _deliver(self, mail: _Mail, relay: Relay | None) -> None:
         try:
