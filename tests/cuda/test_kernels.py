@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.cache_spec import CacheSpec, Pool
+from headrace.cache_spec import CacheSpec, Pool, StateSpec
 from headrace.ops.batch import Span
 from headrace.ops.cpu.backend import CpuBackend
+from headrace.ops.cuda.kernel_set import KernelSet
 from headrace.ops.cuda.tiling import SPLITS
 from headrace.ops.sampling import Edits
 from headrace.step import BLOCK_TOKENS, Retention
@@ -95,3 +96,13 @@ def test_edits_and_rankings_are_those_of_the_host():
     ids, counts = torch.tensor([5, 0, 9, 44]), [3, 0, 99, 1]
     ranked = backend.rank(logits, ids.to(backend.device.torch_device), counts)()
     assert ranked == CpuBackend(1).rank(logits.cpu(), ids, counts)()
+
+
+@pytest.mark.slow
+def test_the_smaller_tiles_of_sm_75_are_right_too():
+    device = cuda_backend().device
+    device.capability, device.shared_memory = (7, 5), 64 * 1024
+    kernels = KernelSet(device, torch.float32)
+    kernels.get("gated_delta", StateSpec(1, 2, 20, 40, 4))
+    kernels.get("latent_attention", 6 * 24, 1, 24, 4, True, False)
+    assert len(kernels.chosen) == 2 and not kernels.failures

@@ -49,7 +49,7 @@ def assert_fails_and_comes_back(triton, fail, cause):
     fail()
     assert not wait(streams, ERROR_SECONDS).not_done
     assert all(isinstance(stream.exception(), ClientError) for stream in streams)
-    assert triton.health() == 503
+    wait_for(lambda: triton.health() == 503, ERROR_SECONDS)
     assert triton.complete(prompt="count")[0] == triton.refusal({"text_input": "count"})[0] == 503
     triton.wait_for_log("Ready again", restarts + 1)
     assert cause in triton.log().rpartition("Restarting Triton")[2]

@@ -32,6 +32,7 @@ def gated_delta(
             *(metadata.tokens, metadata.tokens.shape[1], tables, cache.group, *tables.shape[1:]),
             *(spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim, *dims, spec.taps),
             "ieee" if x.dtype == torch.float32 else "tf32",
+            BY_ROW=metadata.state.device.capability < (8, 0),
             num_warps=8,
             num_stages=1,
         )
@@ -66,6 +67,7 @@ def _gated_delta(
     VALUES: tl.constexpr,
     TAPS: tl.constexpr,
     PRECISION: tl.constexpr,
+    BY_ROW: tl.constexpr,
 ) -> None:
     piece, head = pieces + tl.program_id(0) * _PIECE_FIELDS, tl.program_id(1)
     count, first_token = tl.load(piece + _TOKENS), tl.load(piece + _FIRST_TOKEN)
@@ -132,7 +134,7 @@ def _gated_delta(
                 tl.store(indices + block, index)
 
         mixed, state = _delta_rule(
-            queries, keys, values, betas, rate_scale * rates, state, PRECISION
+            queries, keys, values, betas, rate_scale * rates, state, PRECISION, BY_ROW
         )
         is_new = ((at >= start) & (at < end))[:, None] & is_value
         gate = x + v + heads * VALUE_DIM + at[:, None] * width + value_dim[None, :]
@@ -152,6 +154,7 @@ def _delta_rule(
     rates: tl.tensor,
     state: tl.tensor,
     PRECISION: tl.constexpr,
+    BY_ROW: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A block's results, and the state after it."""
     row, column = tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
@@ -166,14 +169,28 @@ def _delta_rule(
         is_corner = ((row ^ column) >> level == 1) & (row > column)
         corner = tl.dot(tl.where(is_corner, overlaps, 0), inverse, input_precision="ieee")
         inverse -= tl.dot(inverse, corner, input_precision="ieee")
-    errors = (values - left * tl.dot(keys, state, input_precision=PRECISION)) * betas
+    if BY_ROW:  # a product would put the state into shared memory, which on sm_75 cannot hold it
+        known, read = _by_row(keys, state), _by_row(queries, state)
+    else:
+        known = tl.dot(keys, state, input_precision=PRECISION)
+        read = tl.dot(queries, state, input_precision=PRECISION)
+    errors = (values - left * known) * betas
     deltas = tl.dot(inverse, errors, input_precision=PRECISION)
     weights = tl.dot(queries, tl.trans(keys), input_precision=PRECISION) * shares
-    mixed = left * tl.dot(queries, state, input_precision=PRECISION)
-    mixed = tl.dot(weights, deltas, mixed, input_precision=PRECISION)
+    mixed = tl.dot(weights, deltas, left * read, input_precision=PRECISION)
     deltas *= tl.sum(tl.where(row == BLOCK - 1, shares, 0), 0)[:, None]
     state *= tl.exp(-tl.sum(rates))
     return mixed, tl.dot(tl.trans(keys), deltas, state, input_precision=PRECISION)
+
+
+@triton.jit
+def _by_row(rows: tl.tensor, state: tl.tensor) -> tl.tensor:
+    product = tl.zeros([BLOCK, state.shape[1]], tl.float32)
+    for number in range(BLOCK):
+        is_it = tl.arange(0, BLOCK)[:, None] == number
+        row = tl.sum(tl.where(is_it, rows, 0), 0)
+        product = tl.where(is_it, tl.sum(row[:, None] * state, 0)[None, :], product)
+    return product
 
 
 @triton.jit

@@ -17,7 +17,6 @@ from headrace.ops.cuda.operands import Cache, rotated_pairs
 from headrace.ops.cuda.tiling import padded
 
 _WINDOW, _SINKS = tl.constexpr(token_columns.WINDOW), tl.constexpr(token_columns.SINKS)
-_HEADS = 16
 
 
 def latent_attention(
@@ -26,11 +25,13 @@ def latent_attention(
     tables, dim, rotated = metadata.state.block_tables, cache.head_dim, 2 * rotated_pairs(rotation)
     heads = qkv.shape[1] // dim - 1
     out = qkv.new_zeros(len(qkv), heads * dim)
-    _latent_attention[len(qkv), triton.cdiv(heads, _HEADS)](
+    # Before sm_80, shared memory is small and holds the operands in float32.
+    tile = (16, 64 // qkv.itemsize) if metadata.state.device.capability >= (8, 0) else (4, 16)
+    _latent_attention[len(qkv), triton.cdiv(heads, tile[0])](
         *(qkv, rotation, cache.keys, out, scale * math.log2(math.e), heads),
         *(metadata.tokens, metadata.tokens.shape[1], tables, cache.group, *tables.shape[1:]),
         *(rotated, padded(rotated), dim - rotated, padded(dim - rotated)),
-        *(_HEADS, 64 // qkv.itemsize),
+        *tile,
         num_warps=8,
         num_stages=2,
     )
