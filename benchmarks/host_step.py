@@ -52,7 +52,7 @@ def mixed_step_seconds() -> list[float]:
         start = time.perf_counter()
         engine.step()
         seconds.append(time.perf_counter() - start)
-    assert cast(Any, engine.runner).forward.replays >= len(seconds)
+    assert cast(Any, engine.runner).forward.replays >= len(seconds) - 1  # the first is larger
     return seconds[10:]
 
 

@@ -82,7 +82,7 @@ class Lines:
 
     @property
     def due_at(self) -> float:
-        return next(iter(self._closing.values()), math.inf)
+        return -math.inf if self._closing and self._replies else self._next_deadline()
 
     def rooms(self) -> Callable[[Call], bool]:
         """Says whether a call's line has room for one more relay, and counts that."""
@@ -120,7 +120,7 @@ class Lines:
                 self._lose(line)
             else:
                 line.load -= reply
-        while self.due_at <= now:
+        while self._next_deadline() <= now:
             route = self._routes[next(iter(self._closing))]
             self._stop_waiting(route)
             if route.line is None:
@@ -144,6 +144,9 @@ class Lines:
                 socket.fromfd(line.connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as own,
             ):
                 own.shutdown(socket.SHUT_WR)
+
+    def _next_deadline(self) -> float:
+        return next(iter(self._closing.values()), math.inf)
 
     def _hear(self, line: _Line, heard: Heard) -> None:
         self._lines.add(line)
@@ -203,7 +206,10 @@ class Lines:
         with suppress(OSError, EOFError):
             while True:
                 reply = json.loads(line.connection.recv_bytes())
-                self._replies.append((line, reply if isinstance(reply, int) else Heard(*reply)))
-                self._wake()
+                heard = None if isinstance(reply, int) else Heard(*reply)
+                self._replies.append((line, heard or reply))
+                # A plain heartbeat matters only to a call that is closing.
+                if not heard or heard.is_first or heard.is_cancelled or self._closing:
+                    self._wake()
         self._replies.append((line, None))
         self._wake()

@@ -33,6 +33,10 @@ _PROBE_SECONDS = 0.25
 _MOST_PROBES_A_SECOND = 400
 # The same for streams whose tokens flow, and for those of them that the gateway cancels itself.
 _MOST_FOR_STREAMS, _MOST_WITH_TICKETS = 256, 16
+# So many times slower while tokens wait for the detokenizer.
+_WHILE_BEHIND = 3
+# Probes that are nearly due leave together, since the thread looks at every request as it wakes.
+_NEARLY = 0.9
 
 
 class Channel(Call, Protocol):
@@ -234,6 +238,8 @@ class Outbox:
             for most in (_MOST_PROBES_A_SECOND, _MOST_FOR_STREAMS, _MOST_WITH_TICKETS)
         )
         soonest = self._wake_at
+        if any(mail.is_held for mail in self._mail.values()):
+            streaming = [_WHILE_BEHIND * each for each in streaming]
         for key, mail in list(self._mail.items()):
             if mail.due_at > now:
                 soonest = min(soonest, mail.due_at)
@@ -246,7 +252,7 @@ class Outbox:
                 continue
             flows = mail.has_begun and mail.channel.has_line
             interval = streaming[mail.channel.has_ticket] if flows else silent
-            if mail.probed_at + interval <= now:
+            if mail.probed_at + _NEARLY * interval <= now:
                 mail.probed_at = now
                 work.append((mail, Relay(key) if mail.channel.is_relayed else None))
             soonest = min(soonest, mail.probed_at + interval)
