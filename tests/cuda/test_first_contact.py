@@ -88,7 +88,7 @@ def test_a_failed_capture_leaves_a_server_without_graphs(
     llm = cuda_llm(tiny)
     assert caplog.text.count("no CUDA graphs, since one could not be recorded") == 1
     assert "not permitted when stream is capturing" in caplog.text and not double.graphs
-    assert stats(llm).gpu_graphs_failed == 1
+    assert stats(llm).gpu_graphs_failed == 1 and not double.is_on_capture_stream
     assert_serves_right(llm, tiny)
 
 

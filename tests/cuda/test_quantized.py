@@ -50,7 +50,7 @@ def test_products_and_rows_are_those_of_the_stored_weights(kind, scheme, monkeyp
 def test_weights_are_rounded_as_on_a_cpu_and_stay_small(name):
     torch.manual_seed(0)
     weight, to, backend = torch.randn(50, 500).bfloat16(), FORMATS[name], cuda_backend()
-    weight[7] = 0
+    weight[7], weight[8, :9], weight[8, 9:] = 0, 1e-37, 0
     ours, theirs = (dequantized(each.quantize(weight, to)) for each in (backend, CpuBackend(1)))
     error = (ours - weight).norm()
     assert error < {INT4: 0.1, FP8: 0.03}.get(to, 0.007) * weight.float().norm()

@@ -6,14 +6,11 @@ import pytest
 import torch
 
 from headrace import LLM, InvalidOptionError, ModelError, SamplingParams
-from headrace.engine.export import export_model
 from headrace.engine.startup import backend
 from headrace.engine.startup.backend import find_gpu
 from headrace.ops.cuda.backend import CudaBackend
 from headrace.ops.cuda.device import HostDouble
 from headrace.ops.device import CacheRoom
-from headrace.options import SourceOptions
-from headrace.store.source import Source
 from tests.support.checkpoints import OTHER_BLOCKS
 from tests.support.cuda import assert_same_answers, cpu_llm, cuda_llm, graph_replays
 from tests.support.engines import stats
@@ -97,13 +94,6 @@ def test_running_out_of_gpu_memory_at_start_up_names_the_remedy(tiny, monkeypatc
     monkeypatch.setattr(CudaBackend, "kv_cache", full)
     with pytest.raises(ModelError, match=r"GPU lacks the memory.*--max-num-batched-tokens"):
         cuda_llm(tiny)
-
-
-def test_quantization_is_refused_by_name(tiny, tmp_path):
-    export_model(Source.fetch(SourceOptions(model=str(tiny), quantization="int8")), tmp_path)
-    for folder, options in ((tiny, {"quantization": "int8"}), (tmp_path, {})):
-        with pytest.raises(InvalidOptionError, match=r"quantization is 'int8'.*--device cpu"):
-            cuda_llm(folder, **options)
 
 
 @without_a_gpu

@@ -72,7 +72,9 @@ def test_an_export_keeps_the_quantization_to_the_bit(write, tmp_path):
 
 def test_fp8_is_rounded_at_load_and_kept_by_an_export(tiny, tmp_path):
     RaggedEngine(tiny, quantization="fp8").serialize(tmp_path)
-    assert output(tmp_path) == output(tiny, quantization="fp8") and size(tmp_path) < size(tiny) / 2
+    assert output(tmp_path) == output(tiny, quantization="fp8")
+    RaggedEngine(tiny, quantization="int8").serialize(tmp_path.with_suffix(".int8"))
+    assert size(tmp_path) == pytest.approx(size(tmp_path.with_suffix(".int8")), rel=0.01)
     [(ours, _)], [(whole, _)] = (ragged_logits(e, [random_prompt(50)]) for e in (tmp_path, tiny))
     assert 1e-3 < (ours - whole).norm() / whole.norm() < 0.2
     with pytest.raises(InvalidOptionError, match="'int8', but this export is fp8 already"):

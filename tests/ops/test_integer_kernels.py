@@ -6,7 +6,8 @@ from headrace.ops.quantized import FORMATS, INT4, INT8_ROTATED, Quantized
 from tests.support.kernels import assert_matches, rows_of, run, seeded
 from tests.support.reference import dequantized, hadamard
 
-pytestmark = pytest.mark.parametrize("to", FORMATS.values(), ids=FORMATS)
+INTEGERS = {name: each for name, each in FORMATS.items() if not each.dtype.is_floating_point}
+pytestmark = pytest.mark.parametrize("to", INTEGERS.values(), ids=INTEGERS)
 
 
 def product(weight, bias=None):

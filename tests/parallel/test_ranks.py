@@ -85,11 +85,25 @@ def test_the_ragged_engine_runs_an_export_and_exports_the_whole_model(tiny, tmp_
 @pytest.mark.slow
 @pytest.mark.triton_kernels
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="it takes two GPUs, or the interpreter")
-def test_the_gpu_path_runs_a_step_ahead_on_every_rank(tiny):
-    llm, params = cuda_llm(tiny, tensor_parallel_size=2), SamplingParams(max_tokens=4, logprobs=0)
+@pytest.mark.parametrize("kernels", [True, False])
+def test_the_gpu_path_runs_a_step_ahead_on_every_rank(tiny, kernels):
+    llm = cuda_llm(tiny, tensor_parallel_size=2, gpu_kernels=kernels)
+    params = SamplingParams(max_tokens=4, logprobs=0)
     prompts = [[5, 300], [200] * 5]
     assert_same_answers(llm.generate(prompts, params), cpu_llm(tiny).generate(prompts, params))
     assert llm.engine.runs_ahead
+
+
+@pytest.mark.slow
+@pytest.mark.triton_kernels
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="it takes two GPUs, or the interpreter")
+def test_a_kernel_that_fails_on_another_rank_shows_in_the_metrics(tiny, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys; sys.modules['headrace.ops.cuda.kernels.activate'] = None"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    llm = cuda_llm(tiny, tensor_parallel_size=2)
+    assert llm.engine.stats().gpu_kernels_failed == 1
 
 
 @pytest.mark.parametrize(

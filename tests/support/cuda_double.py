@@ -59,6 +59,7 @@ class CudaDouble:
             "get_device_properties": lambda _: properties,
             "device": nullcontext,
             "current_stream": lambda _: stream,
+            "set_stream": lambda _: setattr(self, "is_on_capture_stream", False),
             "graph_pool_handle": object,
             "Stream": nullcontext,  # any class, since annotations name it
             "CUDAGraph": Graph,
@@ -101,10 +102,13 @@ class CudaDouble:
 
     @contextmanager
     def _capture(self, graph, pool, stream, capture_error_mode):
-        self.capturing = graph
+        self.capturing, self.is_on_capture_stream = graph, True
         try:
             with graph:
                 yield
+        except RuntimeError as error:
+            raise RuntimeError("operation failed due to a previous error during capture") from error
         finally:
             self.capturing = None
+        self.is_on_capture_stream = False
         self.graphs.append(graph)

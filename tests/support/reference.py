@@ -47,6 +47,9 @@ class ReferenceBackend(CudaBackend):
         super().__init__(HostDouble(), torch.float32, graphs=False)
         self.kernels = Unchecked("fallback")
 
+    def pack_parts(self, parts, bias):
+        return self.pack_matrix(torch.cat([_in_floats(part).float() for part in parts]), bias)
+
     def pack_experts(self, weights, biases=None):
         return super().pack_experts(map(_in_floats, weights), biases)
 

@@ -106,5 +106,6 @@ class Backend(SamplingOps):
     def has_graphs(self) -> bool:
         return False
 
-    def give_up_graphs(self, reason: str) -> None:
+    def give_up(self, label: str, reason: str) -> None:
+        """Adds to its failures."""
         raise NotImplementedError

@@ -39,7 +39,7 @@ def _rounded(rows: Tensor, to: Format) -> tuple[Tensor, Tensor]:
     )
     groups = hadamard(groups, to.group) if to is INT8_ROTATED else groups
     scales = _int4_scales(groups) if to is INT4 else _covering(groups, 448 if to is FP8 else 127)
-    levels = (groups * torch.where(scales == 0, 0, 1 / scales)).flatten(1)
+    levels = (groups * torch.where(scales.abs() < torch.finfo().tiny, 0, 1 / scales)).flatten(1)
     if to is INT4:
         codes = levels.round().clamp(-8, 7) + 8
         levels = codes[:, 0::2] + 16 * codes[:, 1::2]

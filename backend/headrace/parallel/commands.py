@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from headrace.ops.backend import Backend
+from headrace.ops.backend import GRAPHS, Backend
 from headrace.ops.batch import Batch, Spans
 from headrace.ops.device import CacheRoom
 from headrace.parallel.group import Group
@@ -80,3 +80,14 @@ def least_room(group: Group, backend: Backend, own: CacheRoom, ranks_a_host: int
     sharers = ranks_a_host if backend.device.torch_device.type == "cpu" else 1
     rooms = torch.stack(group.from_all(torch.tensor(own) // sharers))
     return CacheRoom(*rooms.amin(0).tolist())
+
+
+def share_failures(group: Group, backend: Backend) -> None:
+    """Rank 0, which has the metrics, learns of what has failed on other ranks alone."""
+    own = [bool(backend.failures.keys() - {GRAPHS}), GRAPHS in backend.failures]
+    for rank, theirs in enumerate(group.to_rank_0(torch.tensor(own, dtype=torch.int64))):
+        for label, has_failed, is_known in zip(
+            ("of another rank", GRAPHS), theirs, own, strict=True
+        ):
+            if has_failed and not is_known:
+                backend.give_up(label, f"rank {rank} has reported a failure in its log")

@@ -7,7 +7,7 @@ import numpy as np
 from headrace.cache_spec import Pool
 from headrace.ops.adapters import Capacity, PackedAdapter
 from headrace.ops.backend import Backend, Forward
-from headrace.parallel.commands import Command, StepReader, least_room
+from headrace.parallel.commands import Command, StepReader, least_room, share_failures
 from headrace.parallel.group import Group
 from headrace.parallel.sharded import ShardedModel
 
@@ -33,6 +33,7 @@ def follow(group: Group, model: ShardedModel, backend: Backend, ranks_a_host: in
         elif command == Command.MEASURE:
             warm_up = partial(follow, group, model, backend, ranks_a_host)
             own = backend.device.cache_room(warm_up if numbers[0] else None)
+            share_failures(group, backend)
             least_room(group, backend, own, ranks_a_host)
         else:
             return forward

@@ -20,7 +20,7 @@ from headrace.ops.batch import Batch
 from headrace.ops.device import CacheRoom
 from headrace.options import EngineOptions
 from headrace.parallel.adapters import SharedAdapters
-from headrace.parallel.commands import Command, least_room, send_step
+from headrace.parallel.commands import Command, least_room, send_step, share_failures
 from headrace.parallel.followers import Followers, listen
 from headrace.parallel.group import CONNECT, Group, distributed
 from headrace.parallel.sharded import ShardedModel, fingerprint
@@ -35,6 +35,7 @@ _SHARED = (
     "quantization",
     "gpu_memory_utilization",
     "enforce_eager",
+    "gpu_kernels",
     "num_threads",
     "cpu_isa",
     "kv_cache_dtype",
@@ -129,6 +130,7 @@ class Leader:
         with self._together():
             self._group.send([[Command.MEASURE, warm_up is not None]])
             own = self._backend.device.cache_room(warm_up and warm_up_together)
+            share_failures(self._group, self._backend)
             return least_room(self._group, self._backend, own, self._ranks_a_host)
 
     @contextmanager

@@ -1,5 +1,6 @@
 """The ensemble's last step: token ids to text. It also carries a client's cancel to the engine."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -31,17 +32,21 @@ class _Answer:
 
     def take(self, relay: Relay) -> bool:
         """An error goes last, so it waits for the engine to end the call."""
-        responses, closes = [], not relay.call
+        closes = not relay.call
         try:
-            if relay.opening is not None:
-                self._decodings[relay.key] = Decoding(relay.opening, self._tokenizer, self._wanted)
-            if relay.parts and not self._error:
-                arrays = self._decodings[relay.key].arrays(relay.parts)
-                responses = [response(each, self._wanted) for each in arrays]
-        except Exception as error:
+            responses = [] if self._error else self._responses(relay)
+            send(self._sender, responses, (self._error or relay.error) if closes else None, closes)
+        except Exception as error:  # it must not end the other calls on its line
             self._error = as_error(error)
-        send(self._sender, responses, (self._error or relay.error) if closes else None, closes)
+            with suppress(Exception):
+                send(self._sender, [], self._error if closes else None, closes)
         return closes or not self._error
+
+    def _responses(self, relay: Relay) -> list[Any]:
+        if relay.opening is not None:
+            self._decodings[relay.key] = Decoding(relay.opening, self._tokenizer, self._wanted)
+        arrays = self._decodings[relay.key].arrays(relay.parts) if relay.parts else []
+        return [response(each, self._wanted) for each in arrays]
 
 
 class DetokenizerModel:

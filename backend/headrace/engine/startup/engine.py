@@ -69,7 +69,7 @@ def build_engine_on(
         parts.runner.progress,
         stall_seconds,
         not backend.queues_work,
-        parts.self_check,
+        partial(_check_each, *filter(None, (parts, draft))),
         backend.failures,
     )
     if not (target or options.speculative):
@@ -81,6 +81,11 @@ def build_engine_on(
     drafter = ModelDrafter(draft, parts.shape, costs, seconds) if draft else NgramDrafter()
     speculator = Speculator(drafter, scheduler, costs) if options.speculative else None
     return processor, Engine(scheduler, parts.runner, costs, speculator, vitals=vitals, gate=gate)
+
+
+def _check_each(*models: LoadedModel) -> None:
+    for model in models:
+        model.self_check()
 
 
 def _draft_model(

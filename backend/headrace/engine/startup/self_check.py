@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from headrace.execution.runner import ModelRunner
+from headrace.ops.backend import GRAPHS
 from headrace.scheduling.cache_layout import CacheLayout
 from headrace.step import AWAITED, BLOCK_TOKENS, Arrival, SamplingSpec, StepPlan, blocks_for
 
@@ -47,4 +48,4 @@ def check_graphs(runner: ModelRunner, layout: CacheLayout, vocab_size: int) -> N
         reason = (
             f"their log probabilities are {gap:.2g} from those op by op, and {allowed} is allowed"
         )
-        runner.backend.give_up_graphs(reason)
+        runner.backend.give_up(GRAPHS, reason)

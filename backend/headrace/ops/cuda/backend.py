@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headrace.cache_spec import LayerCache, Pool, StateSpec
 from headrace.ops.adapters import AdapterSlots, Capacity, PackedAdapter, Site, Update
-from headrace.ops.backend import GRAPHS, Backend, Forward, Weight, biases_of
+from headrace.ops.backend import Backend, Forward, Weight, biases_of
 from headrace.ops.batch import Batch, EagerBatch
 from headrace.ops.cuda import adapters, coded
 from headrace.ops.cuda.coded import Coded
@@ -55,8 +55,8 @@ class CudaBackend(Backend):
     def has_graphs(self) -> bool:
         return self._graphs
 
-    def give_up_graphs(self, reason: str) -> None:
-        self.kernels.report(GRAPHS, reason)
+    def give_up(self, label: str, reason: str) -> None:
+        self.kernels.report(label, reason)
 
     def pack_matrix(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         weights, biases = self.pack_experts([weight], bias)

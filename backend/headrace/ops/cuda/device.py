@@ -66,13 +66,17 @@ class CudaDevice(Device):
         if self._recording is None:
             self._recording = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.torch_device)
         graph, (pool, stream) = torch.cuda.CUDAGraph(), self._recording
+        usual_stream = torch.cuda.current_stream(self.torch_device)
         try:
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 work()
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
-            raise GraphError(f"one could not be recorded: {first_line(error)}") from error
+            # Ending a spoilt capture fails too. That hides the cause, and keeps the stream current.
+            torch.cuda.set_stream(usual_stream)
+            cause = error.__context__ or error
+            if isinstance(cause, torch.OutOfMemoryError):
+                raise cause from None
+            raise GraphError(f"one could not be recorded: {first_line(cause)}") from error
         return graph.replay
 
     def failure(self) -> str | None:

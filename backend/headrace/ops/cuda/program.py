@@ -73,8 +73,11 @@ class Program:
                 return self._run(AttentionMetadata(self._state, batch), adapts).float()
             metadata, replay = self._graphs[size, adapts]
             metadata.load(batch)
-            replay()
-            self.replays += 1
+            if GRAPHS in self._kernels.failures:  # also another model's, or another size's
+                self._fill_logits(metadata, adapts)
+            else:
+                replay()
+                self.replays += 1
             return self._logits[: len(batch.outputs)]
 
     def _size_for(self, batch: Batch, has_prompts: bool) -> GraphSize | None:

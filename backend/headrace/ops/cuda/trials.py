@@ -82,8 +82,9 @@ class Trials:
         metadata, qkv, rotation, cache = self._attention_inputs(*shape)
         sinks = 4 * self._random(cache.split(qkv)[0].shape[1]).float() if has_sinks else None
         out = torch.zeros_like(cache.split(qkv)[0]).flatten(1)
-        # Sharp, so that a wrong key shows.
-        kernel(metadata, qkv, rotation, cache, 3 * cache.head_dim**-0.5, sinks, out, short)
+        # Sharp, so that a wrong key shows. Less so for int8, whose rotations are rounded apart.
+        sharpness = 3 if cache.key_scales is None else 1
+        kernel(metadata, qkv, rotation, cache, sharpness * cache.head_dim**-0.5, sinks, out, short)
         return [out]
 
     def latent_attention(self, kernel: Kernel, *shape: int) -> Sequence[Tensor]:
@@ -153,7 +154,7 @@ class Trials:
         cache = Cache(0, keys, keys if is_latent else values)
         if is_int8:
             scales = (
-                self._random(2, blocks, kv_heads, BLOCK_TOKENS).float().sigmoid() / 20
+                self._random(2, blocks, kv_heads, BLOCK_TOKENS).float().sigmoid() / 30
             ).unbind()
             keys, values = ((40 * each).clamp(-127, 127).to(torch.int8) for each in (keys, values))
             cache = Cache(0, keys, values, *scales)
