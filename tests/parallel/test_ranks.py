@@ -101,7 +101,7 @@ def test_a_kernel_that_fails_on_another_rank_shows_in_the_metrics(tiny, tmp_path
     (tmp_path / "sitecustomize.py").write_text(
         "import sys; sys.modules['headrace.ops.cuda.kernels.activate'] = None"
     )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)  # which the other rank inherits
     llm = cuda_llm(tiny, tensor_parallel_size=2)
     assert llm.engine.stats().gpu_kernels_failed == 1
 

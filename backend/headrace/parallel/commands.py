@@ -23,6 +23,7 @@ class Command(IntEnum):
     # Make room for adapters; and put one into a slot, which is for one rank alone.
     SLOTS = 4
     ADAPTER = 5
+    FAILURES = 6
 
 
 def send_step(group: Group, batch: Batch) -> None:

@@ -33,7 +33,8 @@ def follow(group: Group, model: ShardedModel, backend: Backend, ranks_a_host: in
         elif command == Command.MEASURE:
             warm_up = partial(follow, group, model, backend, ranks_a_host)
             own = backend.device.cache_room(warm_up if numbers[0] else None)
-            share_failures(group, backend)
             least_room(group, backend, own, ranks_a_host)
+        elif command == Command.FAILURES:
+            share_failures(group, backend)
         else:
             return forward

@@ -121,6 +121,11 @@ class Leader:
         with self._together():
             self._group.send(arrays)
 
+    def gather_failures(self) -> None:
+        with self._together():
+            self._group.send([[Command.FAILURES]])
+            share_failures(self._group, self._backend)
+
     def cache_room(self, warm_up: Callable[[], object] | None = None) -> CacheRoom:
         def warm_up_together() -> object:
             built = warm_up and warm_up()
@@ -130,7 +135,6 @@ class Leader:
         with self._together():
             self._group.send([[Command.MEASURE, warm_up is not None]])
             own = self._backend.device.cache_room(warm_up and warm_up_together)
-            share_failures(self._group, self._backend)
             return least_room(self._group, self._backend, own, self._ranks_a_host)
 
     @contextmanager

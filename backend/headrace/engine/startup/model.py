@@ -129,6 +129,8 @@ def load_model(
         own = [spec for spec, its in zip(shape.caches, layer_groups, strict=True) if its == number]
         window, size = 0 if group.recurrent else group.window, sum(map(backend.block_bytes, own))
         groups.append(CacheGroupInfo(own[0].kind, len(own), window, group.blocks, size))
+    if ranks:
+        ranks.gather_failures()
     _log.info(
         "Engine: %s, up to %d tokens a sequence, KV cache of %s tokens%s (%.2f GB when full)",
         backend.description,
