@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from headrace import request_limits
 from headrace.errors import InvalidOptionError, InvalidRequestError, brief, did_you_mean
 from headrace.lora_modules import checked_modules
-from headrace.validation import FLAG, SHARE, Rule, one_of, whole
+from headrace.validation import FLAG, JSON_OBJECT, SHARE, Rule, one_of, whole
 
 _TEXT = Rule(str, "text that is not empty", min_length=1)
 _USUAL_RULES: dict[type, Callable[[str, Any, bool], Any]] = {
@@ -121,6 +121,9 @@ class SourceOptions(Options, frozen=True):
     """A hub id or a folder to take the tokenizer from."""
     chat_template: Annotated[str | None, "the tokenizer's"] = None
     """A Jinja file, or the template itself."""
+    default_chat_template_kwargs: Annotated[str | None, "none", JSON_OBJECT] = None
+    """Variables for the chat template, such as {"enable_thinking": false}. A request's outrank
+    them, and an export does not keep them."""
     trust_remote_code: bool = False
     """Run the Python code that comes with a model or a tokenizer."""
     quantization: Literal["none", "int8", "int4", "fp8"] = "none"

@@ -1,10 +1,11 @@
 """Checks of single values, for options and request fields alike. A refusal says what is wanted."""
 
+import json
 from collections.abc import Callable
 from functools import cache
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, Field, Json, JsonValue, TypeAdapter, ValidationError
 
 from headrace.errors import bad_field
 
@@ -27,6 +28,12 @@ class Rule:
 
 FLAG = Rule(bool, "true or false")
 SHARE = Rule(float, "a number above 0 and at most 1", gt=0, le=1)
+_Object = dict[str, JsonValue]
+# It gives the object's text.
+JSON_OBJECT = Rule(
+    Annotated[Json[_Object] | _Object, AfterValidator(lambda each: json.dumps(each))],
+    "a JSON object",
+)
 
 
 @cache

@@ -4,10 +4,13 @@ import os
 import shlex
 
 import pytest
+from typer.testing import CliRunner
 
 from headrace import InvalidOptionError
 from headrace.cli import vllm_flags
-from headrace.cli.arguments import OPTIONS, Parser
+from headrace.cli.arguments import ServerParser
+from headrace.cli.flags import OPTIONS, flag_of
+from headrace.cli.main import app
 from headrace.cli.resolving import resolved
 from headrace.launch.members import _check_names, _sharing
 from headrace.options import EngineOptions, Listed
@@ -16,7 +19,7 @@ from headrace.store.pooling import Pooling
 
 def read(line):
     notes = []
-    server, models = resolved(Parser("serve", "", "").read(shlex.split(line)), notes.append)
+    server, models = resolved(ServerParser("serve", "", "").read(shlex.split(line)), notes.append)
     return server, [each.options for each in models], notes
 
 
@@ -113,8 +116,31 @@ def test_the_help_has_topics_and_every_name_whole(capsys, monkeypatch):
         read("--help")
     text = capsys.readouterr().out
     assert "\nBatching and the KV cache:\n  --max-model-len N" in text
-    assert all(f"\n  {vllm_flags.flag_of(name)}" in text for name in OPTIONS)
+    assert all(f"\n  {flag_of(name)}" in text for name in OPTIONS)
     assert max(map(len, text.splitlines())) <= 80
+
+
+@pytest.mark.parametrize("command", ["repository", "export", "gateway", "batch"])
+def test_the_other_commands_have_topics_too(command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    text = CliRunner().invoke(app, [command, "--help"]).output
+    assert "\nThe model:\n" in text or "\nAddresses and access:\n" in text
+    assert max(map(len, text.splitlines())) <= 80
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        """--{flag} '{{"think": false, "day": "007"}}'""",
+        """--{flag}.think false --{flag} '{{"day": "007"}}'""",
+        "--config {file}",
+    ],
+)
+def test_a_templates_variables_keep_their_types(tmp_path, form):
+    flag, file = "default-chat-template-kwargs", tmp_path / "c.yaml"
+    file.write_text(f"{flag}:\n  think: false\n  day: '007'\n")
+    [options] = read("m " + form.format(flag=flag, file=file))[1]
+    assert options.default_chat_template_kwargs == '{"think": false, "day": "007"}'
 
 
 FILE = """# a comment

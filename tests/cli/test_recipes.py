@@ -29,7 +29,7 @@ LINES = [
     ),
     (
         QWEN,
-        "{model} --max-model-len 262144 --reasoning-parser qwen3 --enable-auto-tool-choice --tool-call-parser qwen3_coder",
+        "{model} --max-model-len 262144 --reasoning-parser qwen3 --enable-auto-tool-choice --tool-call-parser qwen3_coder --default-chat-template-kwargs.enable_thinking false",
     ),
     (
         vision.tiny_qwen3_5,

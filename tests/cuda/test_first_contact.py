@@ -161,7 +161,7 @@ def test_triton_takes_no_pool_on_any_card(card, tmp_path):
 
 
 def test_an_error_of_cudas_is_the_cause_and_tritons_usual_complaints_are_not():
-    log = TritonLog(print, verbose=False)
+    log = TritonLog(print, False, {})
     log.read('E0101 00:00:00.000000 1 model.cc:1] "CUDA error: no kernel image is available"')
     log.read('E0101 00:00:00.000000 1 server.cc:1] "CudaDriverHelper has not been initialized."')
     assert "no kernel image is available" in log.cause("Triton could not start")

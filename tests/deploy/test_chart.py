@@ -7,7 +7,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from headrace.cli.arguments import Parser
+from headrace.cli.arguments import ServerParser
 from headrace.cli.resolving import resolved
 from headrace.engine.stats import METRICS
 from scripts.generate import ROOT
@@ -53,7 +53,7 @@ def pod_of(objects):
 def as_serve_reads(container):
     command, *arguments = container["args"]
     assert command == "serve"
-    server, [(engine, _)] = resolved(Parser(command, "", "").read(arguments), print)
+    server, [(engine, _)] = resolved(ServerParser(command, "", "").read(arguments), print)
     return dict(server) | dict(engine)
 
 

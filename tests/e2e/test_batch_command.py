@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 
 import psutil
 import pytest
@@ -92,28 +93,17 @@ def test_a_wrong_file_is_refused_and_left_as_it_is(tmp_path, requests, output, m
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_with_its_own_server_memory_is_flat_over_100000_rows(scripted, tmp_path):
-    # One row in fifty reaches the model, which keeps this short.
-    rows = (
-        row(
-            str(n),
-            "/v1/completions" if n % 50 == 0 else "/x",
-            prompt="count",
-            max_tokens=1,
-            user="u" * 500,
-        )
-        for n in range(100_000)
-    )
+    rows = (row(str(n), prompt="count", max_tokens=1, user="u" * 500) for n in range(100_000))
     (tmp_path / "in").write_text("\n".join(rows))
     process, sizes = psutil.Popen(command(tmp_path, None, scripted)), []
-    for size in (2, 25):
-        wait_for(
-            lambda size=size: (
-                (tmp_path / "out").exists() and (tmp_path / "out").stat().st_size > size * 10**6
-            ),
-            300,
-        )
+    for enough in (10_000, 90_000):
+        while lines_in(tmp_path / "out") < enough and process.poll() is None:
+            time.sleep(2)
         sizes.append(process.memory_info().rss)
     children = process.children(recursive=True)
     assert process.wait() == 0 and lines_in(tmp_path / "out") == 100_000
+    print("MB at 10,000 rows and at 90,000:", [size / 1e6 for size in sizes])
+    assert {each["response"]["status_code"] for each in results(tmp_path)} == {200}
     assert sizes[1] - sizes[0] < 5 * 2**20 and children and all(map(is_gone, children))

@@ -22,9 +22,9 @@ class TritonPythonModel(EngineModel):
 
     def execute(self, requests):
         # Newer Tritons ask before every cancel too, so draining must not count.
-        self._status("draining")
+        self._service.status("draining")
         Path(__file__).with_name("is_ready").write_text(repr(self.is_ready()))
-        self._status("serving")
+        self._service.status("serving")
         super().execute(requests)
 """
 

@@ -218,6 +218,15 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_download(hub, tmp
     assert "'gemma2') has a soft cap" in line and hub.fetched == {"config.json"}
 
 
+def test_so_is_a_length_that_a_fallback_model_cannot_have(hub, tmp_path):
+    config = transformers.OlmoConfig(num_hidden_layers=1, max_position_embeddings=64)
+    config.save_pretrained(tmp_path / "model")
+    (tmp_path / "model" / "model.safetensors").write_text("gigabytes")
+    hub.models = {"owner/short": {"main": tmp_path / "model"}}
+    refusal = headrace(hub, "serve", "owner/short", "--max-model-len=65")
+    assert "for 64 positions only" in refusal and hub.fetched == {"config.json"}
+
+
 def test_an_export_with_code_of_its_own_is_whole_though_that_is_not_trusted(hub, tiny, tmp_path):
     (shutil.copytree(tiny, tmp_path / "model") / "own.py").write_text("raise SystemExit")
     trusted = SourceOptions(model=str(tmp_path / "model"), trust_remote_code=True)

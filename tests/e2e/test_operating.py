@@ -101,6 +101,7 @@ def test_each_request_finds_its_model_by_name_or_by_its_kind(rag, folders):
     assert rag.generate("embedder", text_input="aa")["embedding"] and rag.health() == 200
     banner = "Ready: embed (embedder in Triton), chat (ensemble in Triton), rank (reranker in"
     assert banner in "".join(rag.server.output)
+    assert any(line.startswith("chat: Defaults") for line in rag.server.output)
 
 
 def test_neither_model_starves_the_other(rag):

@@ -1,6 +1,7 @@
 import math
 import shutil
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -192,10 +193,29 @@ def test_a_chat_is_its_templates_prompt(scripted):
     chats = [[{"role": "user", "content": word}] for word in ("count", "wide")]
     template = llm.input_processor.tokenizer.pretrained.apply_chat_template
     prompts = [template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
-    assert llm.chat(chats, params) == llm.generate(prompts, params)
-    assert llm.chat(chats[0], params) == llm.generate(prompts[0], params)
+    texts = [template(chat, add_generation_prompt=True, tokenize=False) for chat in chats]
+    results = zip(llm.generate(prompts, params), texts, strict=True)
+    expected = [replace(result, prompt=text) for result, text in results]
+    assert (
+        llm.chat(chats[0], params, chat_template="{{ messages[0].content }}!")[0].prompt == "count!"
+    )
+    assert llm.chat(chats, params) == expected and llm.chat(chats[0], params) == expected[:1]
     with pytest.raises(InvalidRequestError, match=r"conversation 1: messages\[0\]"):
         llm.chat([chats[0], [{"content": "no role"}]])
+
+
+def test_a_requests_variables_outrank_the_default_ones(scripted):
+    source = "{{ 'count' if enable_thinking else 'wide' }}{{ end }}"
+    defaults = {"enable_thinking": True, "end": "!"}
+    llm = LLM(scripted, chat_template=source, default_chat_template_kwargs=defaults)
+    chat, params = [{"role": "user", "content": "a"}], SamplingParams(max_tokens=1)
+    assert llm.chat(chat, params)[0].prompt == "count!"
+    assert (
+        llm.chat(chat, params, chat_template_kwargs={"enable_thinking": False})[0].prompt == "wide!"
+    )
+    for given, reason in (("[1]", "must be a JSON object"), ({"tools": []}, "cannot set 'tools'")):
+        with pytest.raises(InvalidOptionError, match=f"default_chat_template_kwargs .*{reason}"):
+            LLM(scripted, default_chat_template_kwargs=given)
 
 
 def test_long_work_shows_its_progress(tiny, capsys):

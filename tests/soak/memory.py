@@ -14,9 +14,9 @@ class Gauge:
         library = shared_library(Path(__file__).with_name("heap_probe.cpp"), folder)
         self.environment = os.environ | {"LD_PRELOAD": str(library), "HEAP_PROBE": self._probe}
 
-    def megabytes(self, server):
+    def megabytes(self, server, poolers=()):
         roles = server.roles()
-        models = ("tokenizer", "engine", "detokenizer")
+        models = ("tokenizer", "engine", "detokenizer", *poolers)
         named = {name: roles[name] for name in ("launcher", "gateway", *models)}
         maps = [each.path for name in models for each in roles[name].memory_maps()]
         regions = {path for path in maps if "/dev/shm" in path}

@@ -38,7 +38,7 @@ def config_in(folder):
         {"model": str(tiny_embedder(folder / "embed")), "served-model-name": "embed"},
         {"model": str(tiny_reranker(folder / "rank")), "served-model-name": "rank"},
     ]
-    settings = {"models": models, "request-log": "json", "max-restarts": 0, "num-threads": 1}
+    settings = {"models": models, "request-log": "json", "max-restarts": 0}
     (folder / "config.yaml").write_text(json.dumps(settings))
     return folder / "config.yaml"
 
@@ -103,7 +103,7 @@ def test_none_is_lost_or_changed_and_memory_is_flat(tmp_path, tmp_path_factory):
         for part in range(PARTS):
             numbers = range(part * COUNT // PARTS, (part + 1) * COUNT // PARTS)
             asyncio.run(offer(url, iter(numbers), CLIENTS, alone))
-            memory.append(gauge.megabytes(server))
+            memory.append(gauge.megabytes(server, ("embedder", "reranker")))
         print(f"\n{COUNT} requests in {time.monotonic() - start:.0f} s")
         wait_for(lambda: sum(line.startswith("{") for line in server.output[:]) >= COUNT + RECIPES)
         lines = [json.loads(line) for line in server.output if line.startswith("{")]

@@ -13,10 +13,10 @@ from tqdm import tqdm
 
 from headrace.batch.files import Results, count_rows, rows_of
 from headrace.cli import running
-from headrace.cli.arguments import Parser
+from headrace.cli.arguments import ServerParser
+from headrace.cli.flags import Given, flag_of
 from headrace.cli.resolving import resolved
 from headrace.cli.serve import start_gateway
-from headrace.cli.vllm_flags import Given, flag_of
 from headrace.errors import HeadraceError, InvalidOptionError, brief
 from headrace.launch.addresses import reserved_port
 from headrace.options import Listed, ServerOptions
@@ -61,8 +61,8 @@ def batch(context: typer.Context) -> None:
     running.show(f"{output} has all {total} results, of which {results.failures} are errors")
 
 
-def _parser() -> Parser:
-    parser = Parser("batch", batch.__doc__ or "", "[MODEL] -i REQUESTS -o RESULTS [flags]")
+def _parser() -> ServerParser:
+    parser = ServerParser("batch", batch.__doc__, "[MODEL] -i REQUESTS -o RESULTS [flags]")
     file: dict[str, Any] = {"type": Path, "required": True, "metavar": "FILE"}
     parser.add_argument("-i", "--input-file", help="A request on each line.", **file)
     parser.add_argument("-o", "--output-file", help="Gets a result on each line.", **file)

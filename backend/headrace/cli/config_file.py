@@ -7,15 +7,23 @@ from typing import Any
 import yaml
 
 from headrace.cli.arguments import LISTS, SWITCHES, VALUED
-from headrace.cli.vllm_flags import Given
+from headrace.cli.flags import Given
+from headrace.cli.vllm_flags import TEMPLATE_VARIABLES, typed
 from headrace.errors import InvalidOptionError, InvalidRequestError, brief, did_you_mean
 from headrace.validation import FLAG
 
 _NULLS = ("", "~", "null")
 
 
+class _Unquoted(str):
+    pass
+
+
 class _Loader(yaml.BaseLoader):
     """All values stay text, as on a command line: YAML would make 83 of the key 0123."""
+
+    def construct_scalar(self, node: Any) -> str:
+        return str(node.value) if node.style else _Unquoted(node.value)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         names = [str(key.value).replace("_", "-") for key, _ in node.value]
@@ -78,4 +86,14 @@ def _words(name: str, value: Any) -> list[str]:
     if name == "lora_modules" and isinstance(value, dict) and "path" not in value:
         value = [{"name": adapter, "path": path} for adapter, path in value.items()]
     items = value if isinstance(value, list) and name in (*LISTS, "api_key") else [value]
-    return [each if isinstance(each, str) else json.dumps(each) for each in items]
+    if name == TEMPLATE_VARIABLES and isinstance(value, dict):
+        items = [_with_types(value)]
+    return [str(each) if isinstance(each, str) else json.dumps(each) for each in items]
+
+
+def _with_types(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_types(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_types, value))
+    return typed(value) if isinstance(value, _Unquoted) else value

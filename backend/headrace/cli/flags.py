@@ -1,38 +1,133 @@
-"""Turns declared options into a command's flags."""
+"""Turns declared options into a command's flags, and into its help."""
 
-import inspect
-from collections.abc import Callable, Iterable
-from typing import Annotated, Any
+import argparse
+import re
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
-import typer
+from headrace.errors import InvalidOptionError, brief, did_you_mean
+from headrace.options import EngineOptions, Option, ServerOptions
 
-from headrace.options import Option
+# By option: a list of words, a switch's state, or None for its default.
+Given = dict[str, Any]
+# What makes typer hand all of a command's words over.
+UNPARSED: dict[str, Any] = {
+    "add_help_option": False,
+    "context_settings": {"allow_extra_args": True, "ignore_unknown_options": True},
+}
+OPTIONS = {each.name: each for each in (*ServerOptions.declared(), *EngineOptions.declared())}
+# Each topic of the help by its first option, in the order of their declaration.
+_TOPICS = {
+    "host": "Addresses and access",
+    "drain_seconds": "Processes",
+    "model": "The model",
+    "served_model_name": "Names, the log and traces",
+    "device": "Device and arithmetic",
+    "max_model_len": "Batching and the KV cache",
+    "num_threads": "Cores and tensor parallelism",
+    "speculative": "Drafts and LoRA adapters",
+    "language_model_only": "Images",
+    "target_itl_ms": "Requests",
+}
+_METAVARS: dict[type, str] = {int: "N", float: "SHARE", dict: "NAME=PATH"}
 
 
-def give_flags(command: Callable[..., None], options: Iterable[Option]) -> None:
-    """They reach the command's `**given`: None unless given, so that a variable can apply."""
-    own = inspect.signature(command).parameters.values()
-    parameters = [each for each in own if each.kind is not each.VAR_KEYWORD]
-    parameters += map(_parameter, options)
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
-def _parameter(option: Option) -> inspect.Parameter:
-    details: dict[str, Any] = {
-        "help": f"{option.help} Default: {option.shown_default}.",
-        "show_default": False,
-    }
-    flag = option.name.replace("_", "-")
-    if option.name == "model":
-        info = typer.Argument(**details)
-    elif option.kind is bool and option.default:
-        info = typer.Option(f"--{flag}/--no-{flag}", **details)
-    elif option.kind is dict:
-        info = typer.Option(f"--{flag}", metavar="NAME=PATH", **details)
-    else:
-        info = typer.Option(f"--{flag}", metavar="|".join(option.choices) or None, **details)
-    taken: Any = list[str] if option.kind is dict else option.kind
-    annotation = Annotated[taken | None, info]
-    kind = inspect.Parameter.KEYWORD_ONLY
-    return inspect.Parameter(option.name, kind, default=None, annotation=annotation)
+def option_value(name: str, given: Any, option: Option | None = None) -> Any:
+    if isinstance(given, bool | None):
+        return given
+    if name == "api_key" and given[1:]:  # the message leaves them out, since they are secrets
+        raise InvalidOptionError(f"api_key has {len(given)} values; the server takes one key")
+    option = option or OPTIONS[name]
+    is_one = option.kind is not dict
+    return option.checked(given[-1] if is_one else given, name, is_one)
+
+
+class Parser(argparse.ArgumentParser):
+    # The flag that each short one stands for, and what the help adds for an option.
+    short: Mapping[str, str] = {}
+    remarks: Mapping[str, str] = {}
+
+    def __init__(self, command: str, description: str | None, usage: str) -> None:
+        name = f"headrace {command}"
+        unset = argparse.SUPPRESS  # so that a variable can apply
+        super().__init__(
+            name, f"{name} {usage}", description, allow_abbrev=False, argument_default=unset
+        )
+        self._flags: list[str] = []
+        self._with_one_value: set[str] = set()
+
+    def error(self, message: str) -> NoReturn:
+        raise InvalidOptionError(f"{message}; see `{self.prog} --help`")
+
+    def read_options(self, words: Sequence[str], names: Iterable[str]) -> dict[str, Any]:
+        """The command's own arguments, and the values of those options that were given."""
+        self.add_options(set(names))
+        given = self.parse(words).items()
+        return {name: option_value(name, v) if name in OPTIONS else v for name, v in given}
+
+    def add_options(self, names: Collection[str], lists: Collection[str] = ()) -> None:
+        """Those of `lists` take several values after one flag."""
+        topic, groups = "", {}
+        for name, option in OPTIONS.items():
+            topic = _TOPICS.get(name, topic)
+            if name in names:
+                if topic not in groups:
+                    groups[topic] = self.add_argument_group(topic)
+                is_switch, details = option.kind is bool, {"help": self._help(option)}
+                details |= {} if is_switch else {"metavar": _METAVARS.get(option.kind, "TEXT")}
+                self.add_flag(groups[topic], name, is_switch, name in lists, **details)
+
+    def add_flag(self, to: Any, name: str, is_switch: bool, is_list: bool, **details: Any) -> None:
+        if is_switch:
+            details["action"] = argparse.BooleanOptionalAction
+        elif is_list:
+            details |= {"action": "extend", "nargs": "+"}
+        else:
+            details["action"] = "append"
+            self._with_one_value.add(flag_of(name))
+        self._flags.append(flag_of(name))
+        to.add_argument(flag_of(name), **details)
+
+    def parse(self, words: Sequence[str]) -> Given:
+        words = list(self._normalized(words))
+        known, others = self.parse_known_args(words)
+        for word in others:
+            flag = word.partition("=")[0]
+            hint = did_you_mean(flag, self._flags, 0.8)
+            if flag.startswith("-") and hint:
+                raise InvalidOptionError(f"there is no flag {brief(flag)}; {hint}")
+            if flag.startswith("-"):
+                self.error(f"there is no flag {brief(flag)}")
+            # The word itself may be a second key.
+            before = words[len(words) - 2 - words[::-1].index(word)].partition("=")[0]
+            self.error(f"a word too many follows {before if before[:2] == '--' else 'the model'}")
+        return vars(known)
+
+    def _help(self, option: Option) -> str:
+        choices = f" One of {', '.join(option.choices)}." if option.choices else ""
+        also = "".join(f" Also {s}." for s, f in self.short.items() if f == flag_of(option.name))
+        also += self.remarks.get(option.name, "")
+        return f"{option.help}{choices}{also} Default: {option.shown_default}.".replace("%", "%%")
+
+    def _normalized(self, words: Sequence[str]) -> Iterator[str]:
+        """As in vLLM, a flag may have underscores, and `--flag.key value` sets one key of JSON."""
+        rest = deque(words)
+        while rest:
+            word = re.sub(r"^-O(?=\d)", "-O=", rest.popleft())
+            found = re.fullmatch(r"(--?[A-Za-z][\w-]*)(\.[\w.+-]+)?(=.*)?", word, re.DOTALL)
+            if not found:
+                yield word
+                continue
+            flag, key, value = found.groups()
+            flag = self.short.get(flag, flag).replace("_", "-")
+            if flag == "--hf-token" and value is None and (not rest or rest[0].startswith("-")):
+                continue  # it asks for the saved login, which is used anyway
+            # Joined, so that a value may begin with a dash.
+            if value is None and (key or flag in self._with_one_value):
+                value = f"={rest.popleft()}" if rest else None
+            yield flag + (f"={key[1:]}" if key else "") + (value or "")

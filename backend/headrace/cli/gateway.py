@@ -1,14 +1,13 @@
 import contextlib
 import json
-from typing import Annotated, Any
+import os
 
 import typer
 
 from headrace.cli import running
-from headrace.cli.flags import give_flags
-from headrace.cli.talking import Url
+from headrace.cli.flags import Parser
 from headrace.errors import InvalidOptionError
-from headrace.gateway.settings import Model, Settings
+from headrace.gateway.settings import ServedModel, Settings
 from headrace.launch.addresses import DEFAULT_OPENAI_PORT, from_here, listen, resolve
 from headrace.launch.repository import ENSEMBLE
 from headrace.options import ReportOptions, ServerOptions
@@ -18,16 +17,18 @@ from headrace_client import DEFAULT_URL, Client, ClientError
 _OPTIONS = ("host", "openai_port", "api_key", "allowed_origins", "drain_seconds")
 
 
-def gateway(
-    url: Url = DEFAULT_URL,
-    triton_model: Annotated[
-        str | None,
-        typer.Option(help="The one model to serve. Default: all of Headrace's that are loaded."),
-    ] = None,
-    **given: Any,
-) -> None:
+def gateway(context: typer.Context) -> None:
     """Serve the OpenAI API in front of a running Triton."""
-    reports = ReportOptions.resolve({name: given.pop(name) for name in ReportOptions.model_fields})
+    parser = Parser("gateway", gateway.__doc__, "[flags]")
+    address = f"Triton's gRPC address. Default: HEADRACE_URL, else {DEFAULT_URL}."
+    parser.add_argument(
+        "--url", default=os.environ.get("HEADRACE_URL") or DEFAULT_URL, help=address
+    )
+    one = "The one model to serve. Default: all of Headrace's that are loaded."
+    parser.add_argument("--triton-model", default=None, metavar="NAME", help=one)
+    given = parser.read_options(context.args, (*_OPTIONS, *ReportOptions.model_fields))
+    url, triton_model = given.pop("url"), given.pop("triton_model")
+    reports = ReportOptions.resolve({n: given.pop(n, None) for n in ReportOptions.model_fields})
     options = ServerOptions.resolve(given)
     if options.openai_port == 0:
         raise InvalidOptionError("openai_port is 0, which is off; give a port to listen on")
@@ -38,7 +39,7 @@ def gateway(
 
     follows = not (triton_model or reports.served_model_name or reports.aliases)
     triton_model = triton_model or ENSEMBLE
-    model = Model(triton_model, reports.served_model_name or triton_model, reports.aliases)
+    model = ServedModel(triton_model, reports.served_model_name or triton_model, reports.aliases)
     settings = Settings(
         url,
         (model,),
@@ -76,12 +77,3 @@ def _check_triton(url: str, model: str, api_key: str | None, follows: bool) -> N
             if error.status not in ("UNAVAILABLE", "DEADLINE_EXCEEDED"):
                 raise
             running.show(f"Warning: requests get status 503 for now, since {error}")
-
-
-give_flags(
-    gateway,
-    [
-        *(option for option in ServerOptions.declared() if option.name in _OPTIONS),
-        *ReportOptions.declared(),
-    ],
-)

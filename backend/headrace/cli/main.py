@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from headrace.cli.arguments import UNPARSED
 from headrace.cli.batch import batch
 from headrace.cli.bench import bench
 from headrace.cli.chat import chat
 from headrace.cli.export import export
+from headrace.cli.flags import UNPARSED
 from headrace.cli.gateway import gateway
 from headrace.cli.generate import generate
 from headrace.cli.repository import repository
@@ -26,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (serve, gateway, generate, chat, batch, bench, export, repository):
-    app.command(**UNPARSED if command in (serve, batch) else {})(command)
+    app.command(**{} if command in (generate, chat, bench) else UNPARSED)(command)
 
 
 def _show_version(is_asked: bool) -> None:

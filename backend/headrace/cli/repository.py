@@ -1,11 +1,10 @@
 import os
 import shutil
 from pathlib import Path
-from typing import Annotated, Any
 
 import typer
 
-from headrace.cli.flags import give_flags
+from headrace.cli.flags import Parser
 from headrace.cli.running import show
 from headrace.errors import InvalidOptionError
 from headrace.launch.repository import POOLERS, USUAL_NAMES, Names, write_pooler, write_repository
@@ -13,16 +12,15 @@ from headrace.options import EngineOptions
 from headrace.text.torchless import keep_torch_out
 
 
-def repository(
-    model: Annotated[str, typer.Argument(help="A Hugging Face hub id, or a folder.")],
-    folder: Annotated[Path, typer.Argument(help="A model repository, new or with other models.")],
-    name: Annotated[
-        str | None,
-        typer.Option(help="The main model's name, and the start of the other models' names."),
-    ] = None,
-    **given: Any,
-) -> None:
+def repository(context: typer.Context) -> None:
     """Write the Triton models for a Triton of your own."""
+    parser = Parser("repository", repository.__doc__, "MODEL FOLDER [flags]")
+    parser.add_argument("MODEL", help="A Hugging Face hub id, or a folder.")
+    parser.add_argument("FOLDER", type=Path, help="A model repository, new or with other models.")
+    named = "The main model's name, and the start of the other models' names."
+    parser.add_argument("--name", default=None, help=named)
+    given = parser.read_options(context.args, EngineOptions.model_fields.keys() - {"model"})
+    model, folder, name = map(given.pop, ("MODEL", "FOLDER", "name"))
     names = USUAL_NAMES if name is None else Names.starting_with(name)
     options = _with_absolute_paths(EngineOptions.resolve({"model": model, **given}))
     if name is None and os.path.lexists(folder / names.llmapi):  # NVIDIA's own, say
@@ -72,6 +70,3 @@ def _absolute(given: str) -> str:
     path = os.path.expanduser(given)  # noqa: PTH111
     exists = os.path.exists(path) or os.path.isdir(path.rpartition(":")[0])  # noqa: PTH110, PTH112
     return str(Path(path).absolute()) if exists else given
-
-
-give_flags(repository, [option for option in EngineOptions.declared() if option.name != "model"])

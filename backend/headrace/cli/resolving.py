@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from headrace.cli.arguments import OPTIONS
 from headrace.cli.config_file import read_config
-from headrace.cli.vllm_flags import Given, flag_of, translated
+from headrace.cli.flags import OPTIONS, Given, flag_of, option_value
+from headrace.cli.vllm_flags import translated
 from headrace.errors import InvalidOptionError
 from headrace.launch.addresses import ports_beside
 from headrace.options import EngineOptions, Listed, ServerOptions
@@ -18,11 +18,12 @@ _OF_ONE_MODEL = ("model", "served_model_name", "model_aliases", "lora_modules")
 
 def resolved(given: Given, show: Callable[[str], None]) -> tuple[ServerOptions, list[Listed]]:
     """A model's own keys outrank the command line, which outranks the top of the file."""
-    needless: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    notes: defaultdict[str, dict[str, None]] = defaultdict(dict)
 
     def values(flags: Given) -> dict[str, Any]:
-        own = translated(flags, lambda flag, reason: needless[reason].setdefault(flag))
-        return {name: _value(name, value) for name, value in own.items()}
+        own = translated(flags, lambda flag, note: notes[note].setdefault(flag))
+        rules = OPTIONS | {"port": OPTIONS["http_port"]}
+        return {name: option_value(name, value, rules[name]) for name, value in own.items()}
 
     files = given.pop("config", None)
     of_file, listed = read_config(files[-1]) if files else ({}, [])
@@ -44,24 +45,9 @@ def resolved(given: Given, show: Callable[[str], None]) -> tuple[ServerOptions, 
     engines = [
         Listed(EngineOptions.resolve(common | each), frozenset(each)) for each in models or [{}]
     ]
-    for reason, flags in needless.items():
-        told = (
-            f"is not needed, since {reason}" if reason else "is taken as int8, the 8-bit cache here"
-        )
-        told = told.replace("is", "are", 1) if len(flags) > 1 else told
-        show(f"Note: {' and '.join(flags)} {told}")
+    for note, flags in notes.items():
+        show(f"Note: {' and '.join(flags)} {'are' if len(flags) > 1 else 'is'} {note}")
     return options, engines
-
-
-def _value(name: str, given: Any) -> Any:
-    if isinstance(given, bool | None):
-        return given
-    if name == "api_key" and given[1:]:  # the message leaves them out, since they are secrets
-        raise InvalidOptionError(f"api_key has {len(given)} values; the server takes one key")
-    option = OPTIONS["http_port" if name == "port" else name]
-    return option.checked(
-        given if option.kind is dict else given[-1], name, option.kind is not dict
-    )
 
 
 def _with_port(server: dict[str, Any], port: int) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from headrace.cli import running
-from headrace.cli.arguments import Parser
+from headrace.cli.arguments import ServerParser
 from headrace.cli.resolving import resolved
 from headrace.errors import LaunchError
-from headrace.gateway.settings import Model, OwnTriton, Settings
+from headrace.gateway.settings import OwnTriton, ServedModel, Settings
 from headrace.launch.addresses import DEFAULT_OPENAI_PORT, from_here, listen
 from headrace.launch.gateway_process import GatewayProcesses
 from headrace.launch.repository import ENSEMBLE, POOLERS, USUAL_NAMES
@@ -33,7 +33,7 @@ _EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
 
 def serve(context: typer.Context) -> None:
     """Serve models through Triton and the OpenAI API, until Ctrl-C."""
-    parser = Parser("serve", serve.__doc__ or "", "[MODEL] [flags]")
+    parser = ServerParser("serve", serve.__doc__, "[MODEL] [flags]")
     options, models = resolved(parser.read(context.args), running.show)
     running.warn_if_exposed(options)
     keep_torch_out()
@@ -89,9 +89,9 @@ def start_gateway(
     return f"http://{from_here(ip, port)}/v1{remark}"
 
 
-def _as_served(member: "Member", memory_prefix: str) -> Model:
+def _as_served(member: "Member", memory_prefix: str) -> ServedModel:
     own, board = tuple(member.triton_models), str(board_path(member.engine, memory_prefix))
-    return Model(own[0], member.name, member.options.aliases, member.task, own, board)
+    return ServedModel(own[0], member.name, member.options.aliases, member.task, own, board)
 
 
 def _other_kinds(members: "list[Member]") -> dict[str, str]:

@@ -8,10 +8,11 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any, NoReturn
 
+import yaml
+
+from headrace.cli.flags import Given, flag_of
 from headrace.errors import InvalidOptionError, brief
 
-# By option: a list of words, a switch's state, or None for its default.
-Given = dict[str, Any]
 SHORT = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
@@ -80,8 +81,6 @@ REFUSED = {
     " rope_scaling rope_theta hf_config_path",
     "the defaults are the model's; send others in each request, or edit generation_config.json in"
     " a copy of the model": "override_generation_config",
-    "send chat_template_kwargs in each request, or set them in a --chat-template": ""
-    "default_chat_template_kwargs",
     "images are prepared as the checkpoint says; edit its processor's file": "mm_processor_kwargs",
     "pooling follows the checkpoint's sentence-transformers files; edit those": "pooler_config"
     " override_pooler_config",
@@ -116,6 +115,7 @@ _RENAMED_VALUES = {
 _RUNNERS = dict.fromkeys(("embed", "embedding", "score"), "pooling")
 _RUNNERS |= {"auto": "auto", "none": "auto", "generate": "generate"}
 _VARIABLES = {"download_dir": "HF_HUB_CACHE", "hf_token": "HF_TOKEN"}
+TEMPLATE_VARIABLES = "default_chat_template_kwargs"
 TRANSLATED = (
     *("port", "task", "convert", "speculative_config", "speculative_model", "limit_mm_per_prompt"),
     *_VARIABLES,
@@ -127,18 +127,14 @@ def by_name(table: dict[str, str]) -> dict[str, str]:
     return {name: reason for reason, names in table.items() for name in names.split()}
 
 
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def translated(given: Given, tell: Callable[[str, str], None]) -> Given:
-    """The same with only our own options, and `port`. `tell` gets each needless flag, and why."""
+    """The same with only our own options, and `port`. `tell` gets a flag, and what it "is"."""
     needless, refused = by_name(NEEDLESS), by_name(REFUSED) | by_name(REFUSED_SWITCHES)
     needless, result = needless | by_name(NEEDLESS_SWITCHES), Given()
     for name, value in given.items():
         last = value[-1] if isinstance(value, list) else value
         if name in needless:
-            tell(flag_of(name if value else f"no_{name}"), needless[name])
+            tell(flag_of(name if value else f"no_{name}"), f"not needed, since {needless[name]}")
         elif name in refused and value:
             _refuse(flag_of(name), refused[name])
         elif name in _IDLE and last not in _IDLE[name][0]:
@@ -147,10 +143,12 @@ def translated(given: Given, tell: Callable[[str, str], None]) -> Given:
             if last.lower() not in ("true", "false"):  # which ask for the saved login, or none
                 os.environ[_VARIABLES[name]] = last
         elif name == "quantization" and _STORED.fullmatch(last):
-            tell(f"--quantization {last}", "a quantized checkpoint says so itself")
+            tell(
+                f"--quantization {last}", "not needed, since a quantized checkpoint says so itself"
+            )
             result[name] = ["none"]
         elif name == "kv_cache_dtype" and last.startswith("fp8"):
-            tell(f"--kv-cache-dtype {brief(last)}", "")
+            tell(f"--kv-cache-dtype {brief(last)}", "taken as int8, the 8-bit cache here")
             result[name] = ["int8"]
         elif name not in refused and name not in _IDLE:
             result |= _as_options(name, value, last)
@@ -172,6 +170,8 @@ def _as_options(name: str, value: Any, last: Any) -> Given:
         return {"speculative": [last.strip("[]")]}
     if name == "speculative_config":
         return {"speculative": [_drafter(_settings(name, value))]}
+    if name == TEMPLATE_VARIABLES:
+        return {name: [json.dumps(_settings(name, value))]}
     if name == "limit_mm_per_prompt":
         return _image_limit(_settings(name, value).get("image"))
     renamed = _RENAMED_VALUES.get(name, {})
@@ -210,8 +210,16 @@ def _settings(name: str, words: list[str]) -> dict[str, Any]:
     for word in words:
         pairs = [each.split("=", 1) for each in word.split(",")]
         is_plain = not word.lstrip().startswith("{") and all(len(each) == 2 for each in pairs)
-        settings |= dict(pairs) if is_plain else _json_object(name, word)
+        settings |= {k: typed(v) for k, v in pairs} if is_plain else _json_object(name, word)
     return settings
+
+
+def typed(text: str) -> Any:
+    """A word with no quotes as a value, since to a template the text "false" is true."""
+    with suppress(yaml.YAMLError, ValueError):
+        if isinstance(value := yaml.safe_load(text), int | float | None):
+            return value
+    return text
 
 
 def _json_object(name: str, text: str) -> dict[str, Any]:

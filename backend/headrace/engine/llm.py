@@ -6,7 +6,6 @@ import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from numbers import Number
 from typing import Any, TypeVar
 
@@ -30,8 +29,10 @@ from headrace.options import EngineOptions
 from headrace.pooling_params import POOLING_FIELDS, PoolingParams
 from headrace.sampling_params import SamplingParams
 from headrace.step import Sample
+from headrace.store.source import Source
 from headrace.text.chat import ChatTemplate
 from headrace.text.conversation.images import without_images
+from headrace.text.tokenizer import Tokenizer
 from headrace.validation import checked_text
 
 PromptType = str | Sequence[int] | Mapping[str, Any]
@@ -42,10 +43,11 @@ class LLM:
     """Loads a model from a hub id or a folder. docs/reference.md lists the options."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        resolved = EngineOptions.resolve({"model": model, **options})
-        self.input_processor, self.engine = build_engine(resolved)
+        self._options = EngineOptions.resolve({"model": model, **options})
+        self.input_processor, self.engine = build_engine(self._options)
         self.engine.vitals.self_check()
         self._lock = threading.Lock()
+        self._last_template: tuple[str | None, ChatTemplate] | None = None
         self._lora_sources: dict[str, object] = {}
 
     def generate(
@@ -106,6 +108,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = True,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        chat_template: str | None = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -121,13 +124,18 @@ class LLM:
             variables["continue_final_message"] = True
         if add_generation_prompt is not None:
             variables["add_generation_prompt"] = add_generation_prompt
-        prompts = []
+        prompts, template = [], self._template(chat_template)
         for number, given in enumerate(messages if is_many else [messages]):
             try:
-                prompts.append(self._chat_prompt(given, tools, variables))
+                prompts.append(_chat_prompt(template, given, tools, variables))
             except InvalidRequestError as error:
                 raise error.within(f"conversation {number}") if is_many else error from None
-        return self.generate(prompts, sampling_params, lora_request, use_tqdm=use_tqdm)
+        results = self.generate(prompts, sampling_params, lora_request, use_tqdm=use_tqdm)
+        decode = self.input_processor.text_for("a chat").decode
+        return [
+            replace(result, prompt=decode(prompt["prompt_token_ids"], skip_special_tokens=False))
+            for prompt, result in zip(prompts, results, strict=True)
+        ]
 
     def embed(
         self,
@@ -164,20 +172,15 @@ class LLM:
             for index, row in enumerate(self._pooled(pooler, job))
         ]
 
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.input_processor.text_for("a chat"))
-
-    def _chat_prompt(self, messages: Any, tools: Any, variables: Any) -> PromptType:
-        if not all(isinstance(each, dict) for each in messages):
-            raise bad_field("messages", messages, "dicts, each with a role and its content")
-        plain, images = without_images(messages)
-        try:
-            texts = json.dumps(plain), json.dumps(tools or []), json.dumps(variables)
-        except (TypeError, ValueError) as error:
-            raise InvalidRequestError(f"the chat must hold only what JSON can: {error}") from None
-        token_ids = self._template.encode(*texts)
-        return {"prompt_token_ids": token_ids, "multi_modal_data": {"image": images}}
+    def _template(self, given: str | None) -> ChatTemplate:
+        """Learning a template takes a while, so the last one is kept."""
+        last = self._last_template
+        if last is None or last[0] != given:
+            tokenizer = self.input_processor.text_for("a chat")
+            if given is not None:
+                tokenizer = Tokenizer(Source.fetch(self._options.changed(chat_template=given)))
+            last = self._last_template = given, ChatTemplate(tokenizer)
+        return last[1]
 
     def _pooled(self, pooler: Pooler, job: PoolingJob) -> list[list[float]]:
         with self._lock:
@@ -269,6 +272,19 @@ class LLM:
             token_id: Logprob(logprob, rank, tokenizer.piece(token_id) if tokenizer else None)
             for token_id, logprob, rank in sample.logprobs
         }
+
+
+def _chat_prompt(
+    template: ChatTemplate, messages: Any, tools: Any, variables: Any
+) -> Mapping[str, Any]:
+    if not all(isinstance(each, dict) for each in messages):
+        raise bad_field("messages", messages, "dicts, each with a role and its content")
+    plain, images = without_images(messages)
+    try:
+        texts = json.dumps(plain), json.dumps(tools or []), json.dumps(variables)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"the chat must hold only what JSON can: {error}") from None
+    return {"prompt_token_ids": template.encode(*texts), "multi_modal_data": {"image": images}}
 
 
 def _parts_of(prompt: Any) -> tuple[str | Sequence[int], list[Any]]:

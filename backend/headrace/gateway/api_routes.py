@@ -23,7 +23,7 @@ from headrace.gateway.errors import ApiError, refusal
 from headrace.gateway.exchange import Exchange
 from headrace.gateway.job import Job
 from headrace.gateway.pipeline import Pipeline, Served, Ticket
-from headrace.gateway.settings import Model, Settings
+from headrace.gateway.settings import ServedModel, Settings
 from headrace.gateway.shared_store import response_store
 from headrace.gateway.uploads import Uploads
 from headrace.triton_models.contracts.parameters import steering
@@ -131,7 +131,7 @@ class ApiRoutes:
     def _base_names(self) -> list[str]:
         return [name for each in self._catalog.pipelines for name in each.model.names]
 
-    def _card(self, exchange: Exchange, name: str, model: Model, served: Served) -> Json:
+    def _card(self, exchange: Exchange, name: str, model: ServedModel, served: Served) -> Json:
         card: Json = {"id": name, "object": "model", "created": self._started_at}
         card |= {"owned_by": "headrace", "max_model_len": served.max_model_len}
         card |= {} if name in model.names else {"parent": model.name}
@@ -142,7 +142,7 @@ class ApiRoutes:
         return card
 
 
-def _choose_adapter(job: Job, base: Model) -> None:
+def _choose_adapter(job: Job, base: ServedModel) -> None:
     """Any other name than the base model's is an adapter's, which the engine looks up."""
     if job.model in ("", *base.names):
         job.model = job.inputs.get("lora_name") or job.model or base.name
@@ -154,7 +154,7 @@ def _choose_adapter(job: Job, base: Model) -> None:
 
 
 @contextmanager
-def _offering_the_base(base: Model) -> Iterator[None]:
+def _offering_the_base(base: ServedModel) -> Iterator[None]:
     """The engine knows only the adapters' names."""
     try:
         yield

@@ -16,7 +16,7 @@ from headrace.gateway.backoff import Backoff
 from headrace.gateway.catalog import Catalog
 from headrace.gateway.errors import ApiError, Dialect, as_api_error
 from headrace.gateway.exchange import Exchange
-from headrace.gateway.reports import Reports
+from headrace.gateway.reports import GatewayReports
 from headrace.gateway.settings import Settings
 from headrace.gateway.triton_routes import TritonRoutes, inference_route, needs_no_key
 from headrace.gateway.uploads import Uploads
@@ -33,7 +33,7 @@ class Gateway:
 
     def __init__(self, settings: Settings) -> None:
         self._key, self._origins = settings.api_key, settings.origins
-        self._reports = Reports(settings)
+        self._reports = GatewayReports(settings)
         self.catalog, uploads = Catalog(settings), Uploads()
         api, own = ApiRoutes(settings, self.catalog, uploads), settings.own_triton
         self._triton = own and TritonRoutes(own, self.catalog, uploads)

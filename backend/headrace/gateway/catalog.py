@@ -9,7 +9,7 @@ from headrace import request_limits
 from headrace.errors import MODEL_NOT_FOUND, SHUTTING_DOWN, brief
 from headrace.gateway.errors import ApiError
 from headrace.gateway.pipeline import Pipeline
-from headrace.gateway.settings import Model, Settings
+from headrace.gateway.settings import ServedModel, Settings
 from headrace_client import AsyncClient, ClientError
 
 _log = logging.getLogger(__name__)
@@ -108,7 +108,7 @@ class Catalog:
             loaded = await self._client.loaded_models({p.model.triton_model for p in self._ours()})
             for name, task in loaded.items():
                 if name not in self._found:
-                    self._found[name] = Pipeline(self._settings, Model(name, name, task=task))
+                    self._found[name] = Pipeline(self._settings, ServedModel(name, name, task=task))
                 elif task:  # it is back, and may be another model now
                     self._found[name].renew(task)
             pipelines = [each for name, each in self._found.items() if name in loaded]

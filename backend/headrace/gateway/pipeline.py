@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from headrace.errors import OVERLOADED, SHUTTING_DOWN
 from headrace.gateway.errors import ApiError
-from headrace.gateway.settings import Model, Settings
+from headrace.gateway.settings import ServedModel, Settings
 from headrace.system.load_board import BoardReader
 from headrace.triton_models.contracts.hints import HINTS, Hints
 from headrace.triton_models.contracts.tensors import CANCEL_TICKETS, HEALTH_CHECK, TICKET_LENGTH
@@ -44,7 +44,7 @@ class Served(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, settings: Settings, model: Model) -> None:
+    def __init__(self, settings: Settings, model: ServedModel) -> None:
         self.model = model
         self.client = AsyncClient(settings.triton_url, model.triton_model, settings.api_key)
         self._board = BoardReader(Path(model.load_board), "gateway") if model.load_board else None

@@ -12,7 +12,7 @@ from headrace.system.tracing import Tracer
 _OUTCOMES = {429: "overloaded", 500: "error", 502: "error", 503: "unavailable", 504: "timeout"}
 
 
-class Reports:
+class GatewayReports:
     def __init__(self, settings: Settings) -> None:
         self._log = RequestLog(settings.request_log)
         endpoint = settings.otlp_traces_endpoint

@@ -21,7 +21,7 @@ class SharedStore:
 
 
 @dataclass(frozen=True)
-class Model:
+class ServedModel:
     # The Triton model that the gateway calls, and the name that its clients use.
     triton_model: str
     name: str
@@ -40,7 +40,7 @@ class Model:
 @dataclass(frozen=True)
 class Settings:
     triton_url: str
-    models: tuple[Model, ...]
+    models: tuple[ServedModel, ...]
     api_key: str | None = field(repr=False)
     own_triton: OwnTriton | None = None
     shared_store: SharedStore | None = None

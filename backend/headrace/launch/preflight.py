@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from headrace.engine.limits import check_options
 from headrace.errors import ModelError, NotTunedError, about_the_adapter, about_the_draft_model
 from headrace.models.families import check_fallback, read_decoder, trying_fallback
@@ -50,15 +52,14 @@ def fetched(
 def checked_sources(options: EngineOptions) -> list[Source]:
     """The model, and then its draft model if it has one. No weights are fetched."""
     source = Source.fetch(options)
-    if shape := _check(source, options.tensor_parallel_size):
-        check_options(options, shape)
+    check_options(options, _checked_shape(source, options.tensor_parallel_size))
     tokenizer = Tokenizer(source)
     sources = [source]
     if draft := options.of_draft_model():
         with about_the_draft_model(draft.model):
             sources.append(Source.fetch(draft))
             refuse_a_pooler(sources[-1], "use a language model")
-            _check(sources[-1])
+            _checked_shape(sources[-1])
             tokenizer.check_draft_model(sources[-1])
     return sources
 
@@ -73,9 +74,7 @@ def checked_adapters(options: EngineOptions) -> dict[str, Path]:
     return folders
 
 
-def _check(source: Source, ranks: int = 1) -> ModelShape | None:
-    """Gives a tuned model's shape."""
-    shape = None
+def _checked_shape(source: Source, ranks: int = 1) -> ModelShape:
     try:
         shape = (
             read_pooler(source) if source.pooling else read_decoder(source.folder, ranks)
@@ -84,13 +83,14 @@ def _check(source: Source, ranks: int = 1) -> ModelShape | None:
         check_fallback(source, reason)
         trusted = str(source.options.trust_remote_code)
         with trying_fallback(source.folder, reason):
-            _ask_torch("headrace.models.fallback.survey", str(source.folder), trusted)
+            answer = _ask_torch("headrace.models.fallback.survey", str(source.folder), trusted)
+        shape = TypeAdapter(ModelShape).validate_json(answer.splitlines()[-1])
     if source.options.quantization != "none" and read_method(source.folder):
         raise already_quantized(source.options.quantization)
     return shape
 
 
-def _ask_torch(module: str, *arguments: str) -> None:
+def _ask_torch(module: str, *arguments: str) -> str:
     """In another process, since torch would stay in this one's memory for as long as it serves."""
     command = [sys.executable, "-m", module, *arguments]
     # Not in the user's folder, whose files would shadow our imports.
@@ -98,3 +98,4 @@ def _ask_torch(module: str, *arguments: str) -> None:
     if done.returncode:
         said = (done.stdout.strip() or done.stderr.strip()).splitlines()
         raise ModelError(said[-1] if said else f"{module} ended with {done.returncode}")
+    return done.stdout

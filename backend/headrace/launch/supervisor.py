@@ -47,7 +47,7 @@ class Supervisor:
         return min(max(resources.usable_cores() // 4, 1), 4) if has_gpu else 1
 
     def start(self) -> Server:
-        log = TritonLog(self._show, self._options.verbose)
+        log = self._new_log()
         try:
             return self._start(log)
         except LaunchError as error:
@@ -60,7 +60,12 @@ class Supervisor:
         self._stop_triton()
         for member in self.members:
             member.options = member.options.changed(gpu_kernels=False)
-        return self._start(TritonLog(self._show, self._options.verbose))
+        return self._start(self._new_log())
+
+    def _new_log(self) -> TritonLog:
+        several = self.members if self.members[1:] else []
+        names = {model: each.name for each in several for model in each.triton_models}
+        return TritonLog(self._show, self._options.verbose, names)
 
     def _start(self, log: TritonLog) -> Server:
         """Each start writes its files anew, since the temporary folder may have been cleaned."""

@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from headrace.system import request_log
 from headrace.system.stages import CHECKING_KERNEL
@@ -21,8 +21,11 @@ _GPU_PATIENCE_SECONDS, _PATIENCE_SECONDS = 300, 1800
 
 
 class TritonLog:
-    def __init__(self, show: Callable[[str], None], verbose: bool) -> None:
-        self._show = show
+    def __init__(
+        self, show: Callable[[str], None], verbose: bool, served_names: Mapping[str, str]
+    ) -> None:
+        """`served_names` are by Triton's, for the models whose lines must say whose they are."""
+        self._show, self._served_names = show, served_names
         self._verbose = verbose
         # While starting, an error is held back to be the launcher's last word.
         self.starting = True
@@ -62,10 +65,12 @@ class TritonLog:
         self.has_begun |= entry is not None
         is_error = entry is None or entry["level"] in "EF"
         if entry and message.startswith(STAGE_PREFIX):
-            self.stage, self._stage_at = message.removeprefix(STAGE_PREFIX), time.monotonic()
+            name, stage = self._named(message.removeprefix(STAGE_PREFIX))
+            self.stage, self._stage_at = stage + f" for {name}" * bool(name), time.monotonic()
             self._has_run_kernels |= self.stage.startswith(CHECKING_KERNEL)
         elif entry and message.startswith(LOG_PREFIX):
-            message, self._stage_at = message.removeprefix(LOG_PREFIX), time.monotonic()
+            name, message = self._named(message.removeprefix(LOG_PREFIX))
+            message, self._stage_at = f"{name}: " * bool(name) + message, time.monotonic()
             if is_error and self.starting:
                 self._own_error = self._own_error or message
             elif not self._verbose:
@@ -80,6 +85,10 @@ class TritonLog:
             return self._own_error
         last = f": {self._other_error}" if self._has_fresh_error() else ""
         return what_happened + last + ("" if self._verbose else " (--verbose shows Triton's log)")
+
+    def _named(self, message: str) -> tuple[str, str]:
+        model, _, text = message.partition(": ")
+        return self._served_names.get(model, ""), text
 
     def _note(self, message: str, from_triton: bool) -> None:
         # Lines outside the log's format are mostly tables, unless they are all there is.

@@ -1,6 +1,5 @@
 """Turns chat messages into token ids with the model's template."""
 
-import inspect
 import json
 import re
 import secrets
@@ -78,8 +77,10 @@ class ChatTemplate:
         thinks: bool | None = None,
         effort: Effort | None = None,
     ) -> list[int]:
-        given = parse_conversation(messages_json, tools_json, variables_json, self._reserved_names)
-        given = replace(given, variables=self._switches.variables(given.variables, thinks, effort))
+        reserved, defaults = self._tokenizer.reserved_variables, self._tokenizer.template_variables
+        given = parse_conversation(messages_json, tools_json, variables_json, reserved)
+        variables = self._switches.variables(given.variables, thinks, effort)
+        given = replace(given, variables=defaults | variables)
         if not self._tokenizer.pretrained.chat_template:
             raise InvalidRequestError(
                 "messages needs a chat template, and this model has none; send text_input,"
@@ -128,13 +129,6 @@ class ChatTemplate:
                 wanted = f"one of {', '.join(_ROLES)}, since the chat template leaves it out"
                 raise bad_field(f"messages[{number}].role", self._swap(message.role), wanted)
         return prompt
-
-    @cached_property
-    def _reserved_names(self) -> set[str]:
-        """These steer transformers, not the template: `chat_template` would replace it."""
-        pretrained = self._tokenizer.pretrained
-        own = inspect.signature(pretrained.apply_chat_template).parameters
-        return {*own, *pretrained.special_tokens_map, "messages", "conversations"}
 
     def _swap(self, value: Any) -> Any:
         """Exchanges special tokens and their aliases, in all strings within a value."""

@@ -1,12 +1,14 @@
 """A model's tokenizer, as transformers configures it."""
 
+import inspect
+import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from headrace.errors import InvalidOptionError
+from headrace.errors import InvalidOptionError, brief
 from headrace.store.source import Source
 from headrace.text.loading import has_tokenizer, load_pretrained
 
@@ -21,6 +23,7 @@ _BYTE_LEVEL |= {chr(0x100 + place): bytes([byte]) for place, byte in enumerate(_
 class Tokenizer:
     def __init__(self, source: Source) -> None:
         self.pretrained: Any = load_pretrained(source)
+        self.template_variables = json.loads(source.options.default_chat_template_kwargs or "{}")
         self.backend: Any = self.pretrained.backend_tokenizer
         # Some tokenizer.json files carry settings from training; a prompt is never cut or padded.
         self.backend.no_truncation()
@@ -30,18 +33,28 @@ class Tokenizer:
         self.added_tokens: dict[int, str] = {i: token.content for i, token in added.items()}
         self._special_ids = {spelling: i for i, spelling in self.special_tokens.items()}
         self._is_byte_level = "ByteLevel" in repr(self.backend.decoder)
+        for name in self.template_variables.keys() & self.reserved_variables:
+            raise InvalidOptionError(
+                f"default_chat_template_kwargs cannot set {brief(name)}; leave it out"
+            )
+
+    @cached_property
+    def reserved_variables(self) -> set[str]:
+        """These steer transformers, not the template: `chat_template` would replace it."""
+        own = inspect.signature(self.pretrained.apply_chat_template).parameters
+        return {*own, *self.pretrained.special_tokens_map, "messages", "conversations"}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The batch call skips offsets and releases the GIL.
         [encoding] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        return str(self.backend.decode(token_ids, skip_special_tokens=True))
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return str(self.backend.decode(token_ids, skip_special_tokens=skip_special_tokens))
 
     def piece(self, token_id: int) -> str:
         """One token's text, even if it is special."""
-        return str(self.backend.decode([token_id], skip_special_tokens=False))
+        return self.decode([token_id], skip_special_tokens=False)
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token stands for in the middle of a text, which may be part of a character."""

@@ -10,26 +10,20 @@ from typing import Any
 import numpy as np
 
 from headrace import request_limits
-from headrace.engine.loop import EngineLoop
 from headrace.engine.pooling import Pooler
-from headrace.engine.request import Event
 from headrace.engine.startup.engine import build_engine
-from headrace.engine.stats import Latencies, Stats
-from headrace.errors import SHUTTING_DOWN
 from headrace.options import EngineOptions
 from headrace.system import allocator
-from headrace.system.load_board import BoardWriter, board_path
 from headrace.system.request_log import Origin
 from headrace.triton_models.contracts.parameters import RequestParameters, origin_of
 from headrace.triton_models.contracts.pooling import check_parameters, read_job
-from headrace.triton_models.contracts.tensors import POOLING_INPUTS, Phase
-from headrace.triton_models.metrics import Metrics
-from headrace.triton_models.reports import Reports
+from headrace.triton_models.contracts.tensors import POOLING_INPUTS
+from headrace.triton_models.service import Service
 from headrace.triton_models.startup import loading, placed
 from headrace.triton_models.transport.arrays import Row, read_rows, response, send, text_size
 from headrace.triton_models.transport.errors import Failure, as_error
 from headrace.triton_models.transport.lanes import Lanes
-from headrace.triton_models.transport.lifeline import ModelStatus, answer_launcher
+from headrace.triton_models.transport.lifeline import answer_launcher
 from headrace.triton_models.transport.pooling_calls import PoolingCall, PoolingCalls
 
 # A tokenizer reads this in a few milliseconds, which is not worth a thread.
@@ -40,23 +34,16 @@ _INPUTS_A_PLACE = 16
 
 class PoolingModel:
     def initialize(self, args: dict[str, str]) -> None:
-        answer_launcher(args["model_name"], self._status)
+        answer_launcher(args["model_name"], lambda phase: self._service.status(phase))
         allocator.stop_being_thrifty()
         with loading(args) as parameters:
             self._options, gpu = placed(EngineOptions.from_parameters(parameters), args)
             processor, engine = build_engine(self._options, gpu)
-            self._pooler, self._is_draining = Pooler(processor), False
-            self._board = BoardWriter(board_path(args["model_name"]))
-            self._metrics, self._reports = Metrics.of_model(args), Reports(args, self._options)
-            self._calls = PoolingCalls(
-                self._pooler, lambda request: self._loop.cancel(request), self._metrics.publish
-            )
-            queue = self._options.max_queued_requests
-            self._loop: EngineLoop = EngineLoop(
-                engine, self._report, queue, self._board.post, self._reports.ended
-            )
-        refused, elsewhere = self._loop.admission, self._board.refused_elsewhere
-        self._metrics.count_refused = lambda: refused.refused + elsewhere()
+            self._pooler = Pooler(processor)
+            self._service: Service = (service := Service(args, self._options))
+            self._calls = PoolingCalls(self._pooler, service.cancel, service.metrics.publish)
+            service.start(engine, self._calls)
+        self._loop = service.loop
         self._lanes = Lanes([_HUGE_BYTES], 1, "texts wait for its tokenizer")
 
     def execute(self, requests: list[Any]) -> None:
@@ -68,20 +55,15 @@ class PoolingModel:
                 self._refuse(sender, origin_of(request), error)
 
     def is_ready(self) -> bool:
-        return self._loop.failure is None
+        return self._service.failure() is None
 
     def finalize(self) -> None:
-        self._loop.close()
-        self._lanes.close()
-        self._calls.close()
-        self._metrics.close()
-        self._reports.close()
-        self._board.close()
+        self._service.close(self._lanes.close)
 
     def _accept(self, request: Any, sender: Any) -> None:
         parameters, wanted = RequestParameters.of(request), list(request.requested_output_names())
         self._calls.cancelled.add(parameters.cancelled_tickets)
-        if reason := SHUTTING_DOWN if self._is_draining else self._loop.failure:
+        if reason := self._service.why_closed():
             raise Failure("UNAVAILABLE", reason)
         if parameters.is_signal:
             longest = np.full((1, 1), self._pooler.longest, np.int32)
@@ -124,16 +106,5 @@ class PoolingModel:
         self._loop.submit(job.request)
 
     def _refuse(self, sender: Any, origin: Origin | None, error: Exception) -> None:
-        self._reports.refused(origin, told := as_error(error))
+        self._service.reports.refused(origin, told := as_error(error))
         send(sender, [], told, closes=True)
-
-    def _status(self, phase: Phase) -> ModelStatus:
-        self._is_draining = phase != "serving"
-        if phase == "ending":
-            self._loop.stop()
-        is_busy = bool(self._loop.admission.open or self._calls.is_busy)
-        return ModelStatus(is_busy, self._loop.failure)
-
-    def _report(self, events: list[Event], stats: Stats, latencies: Latencies) -> None:
-        self._metrics.record(stats, latencies)
-        self._calls.post(events)

@@ -20,30 +20,23 @@ class _TritonLog(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         logger = pb_utils.Logger
         write = logger.log_error if record.levelno >= logging.ERROR else logger.log_info
-        write(
-            (STAGE_PREFIX if record.name == stages.LOGGER.name else LOG_PREFIX)
-            + self.format(record)
-        )
+        prefix = STAGE_PREFIX if record.name == stages.LOGGER.name else LOG_PREFIX
+        write(f"{prefix}{self.name}: {self.format(record)}")
 
 
 @contextmanager
 def loading(args: dict[str, str]) -> Iterator[dict[str, str]]:
     """Wraps a model's `initialize`, and gives it its `config.pbtxt` parameters."""
     handler = _TritonLog()
+    handler.name = args["model_name"]
     handler.setFormatter(SafeFormatter())
     _log.handlers, _log.propagate = [handler], False
     _log.setLevel(logging.INFO)
     stages.LOGGER.setLevel(logging.DEBUG)
     parameters = json.loads(args["model_config"]).get("parameters", {})
-    with reporting():
-        yield {name: value["string_value"] for name, value in parameters.items()}
-
-
-@contextmanager
-def reporting() -> Iterator[None]:
-    """Any error reaches the launcher, which would otherwise know only that a model did not load."""
+    # Any error reaches the launcher, which would otherwise know only that a model did not load.
     try:
-        yield
+        yield {name: value["string_value"] for name, value in parameters.items()}
     except HeadraceError as error:
         _log.error("%s", error)
         raise pb_utils.TritonModelException(str(error)) from None

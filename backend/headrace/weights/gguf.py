@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headrace.ops.grouped import Array, Grouped, GroupedRows
 from headrace.store.gguf.config import interleaved_head_dim
-from headrace.store.gguf.header import TYPES, Entry, read_model
+from headrace.store.gguf.header import TYPES, TensorInfo, read_model
 from headrace.weights.formats.ggml import DECODERS
 from headrace.weights.formats.method import Method, Module
 from headrace.weights.spec import ExpertMatrices, Matrix, Norm, Weight, Weights
@@ -52,7 +52,7 @@ class GgufFiles(Method):
     def __init__(self, files: Sequence[Path]) -> None:
         metadata, entries = read_model(files)
         self._head_dim = interleaved_head_dim(metadata)
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, TensorInfo] = {}
         for name, entry in entries.items():
             if len(entry.shape) == 3:
                 module, one = name.removesuffix(".weight"), entry._replace(shape=entry.shape[1:])

@@ -17,7 +17,7 @@ _PACKED = "headrace:"
 
 
 @dataclass
-class Block:
+class ContentBlock:
     index: int
     kind: Kind
     # Of a call.
@@ -37,19 +37,19 @@ class BlocksJob(GenerationJob):
     def __init__(self, body: SamplingBody, chat: Chat) -> None:
         super().__init__(body, chat.guide, chat.inputs())
         self._chat, self._has_begun = chat, False
-        self._block: Block | None = None
+        self._block: ContentBlock | None = None
 
     @abstractmethod
     def began(self) -> Iterator[Json]: ...
 
     @abstractmethod
-    def opened(self, block: Block) -> Iterator[Json]: ...
+    def opened(self, block: ContentBlock) -> Iterator[Json]: ...
 
     @abstractmethod
-    def grew(self, block: Block, text: str) -> Iterator[Json]: ...
+    def grew(self, block: ContentBlock, text: str) -> Iterator[Json]: ...
 
     @abstractmethod
-    def closed(self, block: Block, is_whole: bool) -> Iterator[Json]: ...
+    def closed(self, block: ContentBlock, is_whole: bool) -> Iterator[Json]: ...
 
     @abstractmethod
     def ended(self, finish_reason: str, last: AnswerPiece) -> Iterator[Json]: ...
@@ -83,7 +83,7 @@ class BlocksJob(GenerationJob):
     def _next_block(self, kind: Kind, name: str) -> Iterator[Json]:
         if last := self._block:
             yield from self.closed(last, True)
-        self._block = Block(last.index + 1 if last else 0, kind, name)
+        self._block = ContentBlock(last.index + 1 if last else 0, kind, name)
         yield from self.opened(self._block)
 
 

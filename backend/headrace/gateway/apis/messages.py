@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from pydantic_core import from_json
 
-from headrace.gateway.apis.blocks import Block, BlocksJob, packed
+from headrace.gateway.apis.blocks import BlocksJob, ContentBlock, packed
 from headrace.gateway.apis.messages_request import CountBody, MessagesBody, chat_of
 from headrace.gateway.apis.tokenization import QueryJob
 from headrace.gateway.bodies import Json
@@ -58,7 +58,7 @@ class MessagesJob(BlocksJob):
         }
         yield {"type": "message_start", "message": self.answer}
 
-    def opened(self, block: Block) -> Iterator[Json]:
+    def opened(self, block: ContentBlock) -> Iterator[Json]:
         empty: Json = {"type": "text", "text": ""}
         if block.kind == "reasoning":
             empty = {"type": "thinking", "thinking": "", "signature": ""}
@@ -68,11 +68,11 @@ class MessagesJob(BlocksJob):
         self._content.append(empty)
         yield {"type": "content_block_start", "index": block.index, "content_block": empty}
 
-    def grew(self, block: Block, text: str) -> Iterator[Json]:
+    def grew(self, block: ContentBlock, text: str) -> Iterator[Json]:
         if block.kind != "reasoning" or not self._hides_thoughts:
             yield _delta(block, *_DELTAS[block.kind], text)
 
-    def closed(self, block: Block, is_whole: bool) -> Iterator[Json]:
+    def closed(self, block: ContentBlock, is_whole: bool) -> Iterator[Json]:
         filled: Json = {"text": block.text}
         if block.kind == "reasoning":
             hidden, shown = (block.text, "") if self._hides_thoughts else ("", block.text)
@@ -105,7 +105,7 @@ class MessagesJob(BlocksJob):
         }
 
 
-def _delta(block: Block, kind: str, field: str, text: str) -> Json:
+def _delta(block: ContentBlock, kind: str, field: str, text: str) -> Json:
     delta = {"type": kind, field: text}
     return {"type": "content_block_delta", "index": block.index, "delta": delta}
 

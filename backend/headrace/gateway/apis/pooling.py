@@ -65,7 +65,7 @@ class ScoreBody(PoolingBody):
     documents: Any = Field(validation_alias=AliasChoices("text_2", "documents", "items", "data_2"))
 
 
-class PoolingJob(Job):
+class PoolingApiJob(Job):
     task = "score"
     id_prefix: ClassVar[str]
     # The answer's list.
@@ -95,7 +95,7 @@ class PoolingJob(Job):
         return b'%s,"%s":[%s]}' % (to_json(head)[:-1], self.listed_in.encode(), items)
 
 
-class EmbeddingsJob(PoolingJob):
+class EmbeddingsJob(PoolingApiJob):
     task = "embed"
     id_prefix = "embd"
 
@@ -123,7 +123,7 @@ class EmbeddingsJob(PoolingJob):
             yield {"object": "embedding", "index": index, "embedding": numbers}
 
 
-class RerankJob(PoolingJob):
+class RerankJob(PoolingApiJob):
     id_prefix, listed_in = "rerank", "results"
 
     def __init__(self, given: Json) -> None:
@@ -140,7 +140,7 @@ class RerankJob(PoolingJob):
             yield {"index": index, **shown, "relevance_score": score}
 
 
-class ScoreJob(PoolingJob):
+class ScoreJob(PoolingApiJob):
     id_prefix = "score"
 
     def __init__(self, given: Json) -> None:

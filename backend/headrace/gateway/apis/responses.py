@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from headrace.gateway.apis.blocks import Block, BlocksJob, packed
+from headrace.gateway.apis.blocks import BlocksJob, ContentBlock, packed
 from headrace.gateway.apis.response_store import ResponseStore
 from headrace.gateway.apis.responses_request import ResponsesBody, ResponsesRequest
 from headrace.gateway.apis.responses_tools import TEXT_INPUT
@@ -79,7 +79,7 @@ class ResponsesJob(BlocksJob):
         yield self._event("created", response=self.answer)
         yield self._event("in_progress", response=self.answer)
 
-    def opened(self, block: Block) -> Iterator[Json]:
+    def opened(self, block: ContentBlock) -> Iterator[Json]:
         item: Json = {"type": "message", "role": "assistant", "content": []}
         if block.kind == "reasoning":
             item = {"type": "reasoning", "summary": [], "content": []}
@@ -94,12 +94,12 @@ class ResponsesJob(BlocksJob):
         if block.kind != "call":
             yield self._item_event(block, "content_part.added", part=_part(block, ""))
 
-    def grew(self, block: Block, text: str) -> Iterator[Json]:
+    def grew(self, block: ContentBlock, text: str) -> Iterator[Json]:
         # A custom tool's text comes whole, since the model writes it as a string in JSON.
         if self._output[-1]["type"] != "custom_tool_call":
             yield self._text_event(block, "delta", delta=text)
 
-    def closed(self, block: Block, is_whole: bool) -> Iterator[Json]:
+    def closed(self, block: ContentBlock, is_whole: bool) -> Iterator[Json]:
         item, text = self._output[-1], block.text
         if item["type"] == "custom_tool_call":
             text = _text_input(text)
@@ -136,12 +136,12 @@ class ResponsesJob(BlocksJob):
     def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
-    def _item_event(self, block: Block, kind: str, **fields: Any) -> Json:
+    def _item_event(self, block: ContentBlock, kind: str, **fields: Any) -> Json:
         part = {} if block.kind == "call" else {"content_index": 0}
         item = {"item_id": self._output[-1]["id"], "output_index": block.index}
         return self._event(kind, **item, **part, **fields)
 
-    def _text_event(self, block: Block, stage: str, **fields: Any) -> Json:
+    def _text_event(self, block: ContentBlock, stage: str, **fields: Any) -> Json:
         fields |= {"logprobs": []} if block.kind == "content" else {}
         return self._item_event(block, f"{_ITEMS[self._output[-1]['type']][1]}.{stage}", **fields)
 
@@ -156,7 +156,7 @@ class ResponsesJob(BlocksJob):
         }
 
 
-def _part(block: Block, text: str) -> Json:
+def _part(block: ContentBlock, text: str) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": text}
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}

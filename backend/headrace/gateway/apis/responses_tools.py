@@ -41,7 +41,7 @@ class _Allowed(Lenient):
     tools: list[_Chosen] = Field(fail_fast=True)
 
 
-class Declared(NamedTuple):
+class ClientTool(NamedTuple):
     """A tool as the client knows it."""
 
     name: str
@@ -57,7 +57,7 @@ class Toolbox:
     def __init__(self) -> None:
         self.functions: list[FunctionBody] = []
         # By flat name.
-        self.declared: dict[str, Declared] = {}
+        self.declared: dict[str, ClientTool] = {}
 
     def add(self, tools: list[Any], where: str, namespace: str | None = None) -> list[Json]:
         """Gives those that it has taken. Hosted ones are left out."""
@@ -69,7 +69,7 @@ class Toolbox:
                 taken.append(given | {"tools": self.add(group.tools, f"{place}.tools", group.name)})
             elif kind in _CLIENTS_OWN:
                 tool = validated(_Tool, given, place)
-                self._add_function(tool, Declared(tool.name, namespace, kind == "custom"), place)
+                self._add_function(tool, ClientTool(tool.name, namespace, kind == "custom"), place)
                 taken.append(given)
         return taken
 
@@ -78,7 +78,7 @@ class Toolbox:
         self.add(tools, where)
         self.functions = [*{function.name: function for function in self.functions}.values()]
 
-    def _add_function(self, tool: _Tool, declared: Declared, where: str) -> None:
+    def _add_function(self, tool: _Tool, declared: ClientTool, where: str) -> None:
         request_limits.TOOLS.check("tools", len(self.functions) + 1)
         name = flat_name(declared.name, declared.namespace)
         fields: Json = tool.model_dump(exclude={"format"}) | {"name": name}

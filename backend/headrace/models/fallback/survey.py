@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from pydantic import TypeAdapter
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -143,7 +144,8 @@ def _window(mask: Mask, length: int) -> int:
 
 if __name__ == "__main__":  # for the launcher, which stays free of torch
     try:
-        survey(Path(sys.argv[1]), trust_remote_code=sys.argv[2] == "True")
+        shape = survey(Path(sys.argv[1]), trust_remote_code=sys.argv[2] == "True")
+        print("\n" + TypeAdapter(ModelShape).dump_json(shape).decode())
     except HeadraceError as refusal:
         print(refusal)
         sys.exit(1)

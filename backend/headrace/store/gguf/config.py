@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import ModelError, brief
-from headrace.store.gguf.header import Entry, Metadata
+from headrace.store.gguf.header import Metadata, TensorInfo
 
 Config = dict[str, Any]
 _INTERLEAVED = ("llama", "granite", "granitemoe", "internlm2", "smollm3")
@@ -23,7 +23,7 @@ _ROPE_KEYS = {
 class _Model:
     """Its keys come without the architecture's name."""
 
-    def __init__(self, metadata: Metadata, entries: Mapping[str, Entry]) -> None:
+    def __init__(self, metadata: Metadata, entries: Mapping[str, TensorInfo]) -> None:
         self._metadata, self.entries = metadata, entries
         self.architecture = str(metadata.get("general.architecture"))
 
@@ -52,7 +52,7 @@ def interleaved_head_dim(metadata: Metadata) -> int:
     return model.head_dim if model.architecture in _INTERLEAVED else 0
 
 
-def config_of(metadata: Metadata, entries: Mapping[str, Entry]) -> Config:
+def config_of(metadata: Metadata, entries: Mapping[str, TensorInfo]) -> Config:
     """A key that is missing raises KeyError."""
     model = _Model(metadata, entries)
     if metadata.get("general.type", "model") != "model":

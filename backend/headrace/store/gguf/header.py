@@ -47,7 +47,7 @@ _LENGTH = struct.Struct("<Q")
 _AGAIN = "fetch it again"
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     file: Path
     type: str
     # With the inputs last.
@@ -73,7 +73,7 @@ def is_gguf(file: Path) -> bool:
     return False
 
 
-def read_model(files: Sequence[Path]) -> tuple[Metadata, dict[str, Entry]]:
+def read_model(files: Sequence[Path]) -> tuple[Metadata, dict[str, TensorInfo]]:
     """Of a file that is split, the first part has the metadata."""
     parts = list(map(_read_file, files))
     metadata = parts[0][0]
@@ -90,7 +90,7 @@ def read_model(files: Sequence[Path]) -> tuple[Metadata, dict[str, Entry]]:
     return metadata, entries
 
 
-def _read_file(file: Path) -> tuple[Metadata, dict[str, Entry]]:
+def _read_file(file: Path) -> tuple[Metadata, dict[str, TensorInfo]]:
     try:
         with file.open("rb") as stream:
             if stream.read(4) != b"GGUF":
@@ -107,7 +107,7 @@ class _Reader:
     def __init__(self, file: Path, data: mmap.mmap) -> None:
         self._file, self._data, self._at = file, data, 4
 
-    def header(self) -> tuple[Metadata, dict[str, Entry]]:
+    def header(self) -> tuple[Metadata, dict[str, TensorInfo]]:
         version, tensors, keys = self._numbers("IQQ")
         if version not in (2, 3):
             raise ModelError(
@@ -124,9 +124,11 @@ class _Reader:
         kind, offset = self._numbers("IQ")
         return shape, kind, offset
 
-    def _entry(self, name: str, start: int, shape: tuple[int, ...], kind: int, at: int) -> Entry:
+    def _entry(
+        self, name: str, start: int, shape: tuple[int, ...], kind: int, at: int
+    ) -> TensorInfo:
         type_name = _NAMES_BY_NUMBER.get(kind, str(kind))
-        entry = Entry(self._file, type_name, shape, start + at)
+        entry = TensorInfo(self._file, type_name, shape, start + at)
         if type_name not in TYPES:
             problem = f"has the type {type_name}; use a file with only {', '.join(TYPES)}"
         elif not shape or 0 in shape or shape[-1] % TYPES[type_name][0] or entry.start % 4:

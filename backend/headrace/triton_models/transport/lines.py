@@ -30,7 +30,7 @@ PATIENCE_SECONDS = 30
 _LOST = Relay("", error=("UNAVAILABLE", "the detokenizer did not answer; try again"), last=True)
 
 
-class Call(Protocol):
+class EnsembleCall(Protocol):
     """The request as the ensemble has it."""
 
     key: str
@@ -50,7 +50,7 @@ class _Line:
 
 @dataclass
 class _Route:
-    call: Call
+    call: EnsembleCall
     line: _Line | None = None
     # They wait for the line to be known. The last one also waits for a heartbeat.
     relays: list[Relay] = field(default_factory=list)
@@ -84,11 +84,11 @@ class Lines:
     def due_at(self) -> float:
         return -math.inf if self._closing and self._replies else self._next_deadline()
 
-    def rooms(self) -> Callable[[Call], bool]:
+    def rooms(self) -> Callable[[EnsembleCall], bool]:
         """Says whether a call's line has room for one more relay, and counts that."""
         room = {line: WINDOW - line.load for line in self._lines}
 
-        def take(call: Call) -> bool:
+        def take(call: EnsembleCall) -> bool:
             line = route.line if (route := self._routes.get(call.key)) else None
             if line is None or room.get(line, 0) <= 0:
                 return False
@@ -97,7 +97,7 @@ class Lines:
 
         return take
 
-    def send(self, call: Call, relay: Relay, now: float) -> None:
+    def send(self, call: EnsembleCall, relay: Relay, now: float) -> None:
         """A relay with no content is a heartbeat, and one with no `call` is the last."""
         is_new = call.key not in self._routes
         route = self._routes[call.key] = self._routes.get(call.key) or _Route(call)

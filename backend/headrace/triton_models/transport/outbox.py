@@ -14,7 +14,7 @@ from operator import attrgetter
 from typing import Protocol
 
 from headrace.engine.request import Abort, Event, Request, Token
-from headrace.triton_models.transport.lines import Call, Lines
+from headrace.triton_models.transport.lines import EnsembleCall, Lines
 from headrace.triton_models.transport.relay import ABORT_STATUSES, Delta, Error, Relay
 from headrace.triton_models.transport.stream_delay import StreamDelay
 
@@ -30,7 +30,7 @@ _WHILE_BEHIND = 3
 _NEARLY = 0.9
 
 
-class Channel(Call, Protocol):
+class Channel(EnsembleCall, Protocol):
     """The way back to one request's client."""
 
     def send(self, relay: Relay) -> None: ...

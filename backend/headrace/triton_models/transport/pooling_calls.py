@@ -31,6 +31,9 @@ class PoolingCall:
 
 
 class PoolingCalls:
+    # Its thread outlives any error.
+    failure = None
+
     def __init__(
         self, pooler: Pooler, cancel: Callable[[Request], None], before_answer: Callable[[], None]
     ) -> None:
