@@ -136,8 +136,7 @@ class ReportOptions(Options, frozen=True):
     """What a served model is called, and what is told of its requests."""
 
     served_model_name: Annotated[str | None, "the model as it was given"] = None
-    """The model's name in the OpenAI API and the log. A lone gateway takes the ensemble's name by
-    default."""
+    """The model's name in the OpenAI API and the log."""
     model_aliases: Annotated[str | None, "none"] = None
     """More names that it answers to in the OpenAI API, with commas between."""
     request_log: Literal["text", "json", "off"] = "text"

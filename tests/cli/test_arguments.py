@@ -1,5 +1,6 @@
 """vLLM's command lines and files, as the options that they come to."""
 
+import json
 import os
 import shlex
 
@@ -99,7 +100,7 @@ def test_the_servers_own_flags(monkeypatch):
         ("m --max-model-length 4", "no flag '--max-model-length'; did you mean --max-model-len"),
         ("m --max-model-len 4x", "max_model_len is '4x'"),
         ("m --allowed-origins a.org", "allowed_origins has 'a.org'"),
-        ("m n", "a word too many follows the model"),
+        ("m n", "there is a word too many"),
         ("m --api-key a b", "a word too many follows --api-key;"),
         ("m --port", "--port: expected one argument"),
         ("--config absent.yaml", "cannot be read: No such file"),
@@ -131,16 +132,17 @@ def test_the_other_commands_have_topics_too(command, monkeypatch):
 @pytest.mark.parametrize(
     "form",
     [
-        """--{flag} '{{"think": false, "day": "007"}}'""",
-        """--{flag}.think false --{flag} '{{"day": "007"}}'""",
+        """--{flag} '{{"think": false, "on": {{"day": "007", "at": "a, b=c"}}}}'""",
+        "--{flag}.think False --{flag}.on.day 007 --{flag}.on.at='a, b=c'",
         "--config {file}",
     ],
 )
 def test_a_templates_variables_keep_their_types(tmp_path, form):
     flag, file = "default-chat-template-kwargs", tmp_path / "c.yaml"
-    file.write_text(f"{flag}:\n  think: false\n  day: '007'\n")
+    file.write_text(f"{flag}:\n  think: false\n  on:\n    day: '007'\n    at: a, b=c\n")
     [options] = read("m " + form.format(flag=flag, file=file))[1]
-    assert options.default_chat_template_kwargs == '{"think": false, "day": "007"}'
+    expected = {"think": False, "on": {"day": "007", "at": "a, b=c"}}
+    assert json.loads(options.default_chat_template_kwargs) == expected
 
 
 FILE = """# a comment

@@ -242,3 +242,7 @@ def test_a_gateway_follows_a_tritons_loads_and_unloads(folders, tmp_path):
             with pytest.raises((openai.APIError, ClientError)):
                 list(stream)
             wait_for(lambda engine=engine: is_gone(engine))
+        control.unload_model("embed")
+        wait_for(lambda: not gateway.openai.models.list().data)
+        status, _, answer = gateway.complete(model="chat", prompt="a")
+        assert status == 404 and "has loaded no model" in answer["error"]["message"]

@@ -82,6 +82,9 @@ def container(tmp_path):
     def make(volumes=(), variables=(), online=False):
         name = _buildah("from", "--pull-never", IMAGE)
         made.callback(_buildah, "rm", name)
+        if any(each.split(":")[1] == "/data" for each in volumes):
+            # Of the image's volume and a given one at the same place, buildah mounts either.
+            _buildah("config", "--volume=/data-", name)
         network = None if online else f"headrace-{secrets.token_hex(4)}"
         if network:
             subprocess.run(["ip", "netns", "add", network], check=True)

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from headrace.cli import vllm_flags
 from headrace.cli.flags import OPTIONS, Given, Parser
@@ -26,7 +26,6 @@ VALUED = {
 
 class ServerParser(Parser):
     short = vllm_flags.SHORT
-    remarks: Mapping[str, str] = {"http_port": " Also --port, which moves the other ports too."}
 
     def read(self, words: Sequence[str]) -> Given:
         """Adds the flags of a server to the command's own, and gives those that were given."""
@@ -45,6 +44,10 @@ class ServerParser(Parser):
         self.epilog = (
             "The other flags of `vllm serve` are translated, needless or refused: see"
             " docs/from-vllm.md."
+        )
+        self.helps["http_port"] = (
+            f"{OPTIONS['http_port'].help} Also --port, which moves the other ports too. Default:"
+            f" {OPTIONS['http_port'].default}."
         )
         self.add_argument("MODEL", nargs="?", help="The same as --model.")
         file = "A YAML file of these flags, as vLLM takes it. It may list several `models`."

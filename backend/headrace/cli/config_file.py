@@ -1,6 +1,7 @@
 """Reads `--config`: vLLM's YAML, whose keys are flags, and perhaps a list of `models`."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import yaml
 
 from headrace.cli.arguments import LISTS, SWITCHES, VALUED
 from headrace.cli.flags import Given
-from headrace.cli.vllm_flags import TEMPLATE_VARIABLES, typed
+from headrace.cli.vllm_flags import TEMPLATE_VARIABLES
 from headrace.errors import InvalidOptionError, InvalidRequestError, brief, did_you_mean
 from headrace.validation import FLAG
 
@@ -20,7 +21,7 @@ class _Unquoted(str):
 
 
 class _Loader(yaml.BaseLoader):
-    """All values stay text, as on a command line: YAML would make 83 of the key 0123."""
+    """Values stay text, as on a command line: YAML would make 83 of the key 0123."""
 
     def construct_scalar(self, node: Any) -> str:
         return str(node.value) if node.style else _Unquoted(node.value)
@@ -92,8 +93,13 @@ def _words(name: str, value: Any) -> list[str]:
 
 
 def _with_types(value: Any) -> Any:
+    """A template's variables get YAML's types, since to it the text "false" is true."""
     if isinstance(value, dict):
         return {key: _with_types(each) for key, each in value.items()}
     if isinstance(value, list):
         return list(map(_with_types, value))
-    return typed(value) if isinstance(value, _Unquoted) else value
+    with suppress(yaml.YAMLError, ValueError):
+        typed = yaml.safe_load(value) if isinstance(value, _Unquoted) else value
+        if isinstance(typed, int | float | None):
+            return typed
+    return value

@@ -1,9 +1,10 @@
 """Turns declared options into a command's flags, and into its help."""
 
 import argparse
+import json
 import re
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from headrace.errors import InvalidOptionError, brief, did_you_mean
@@ -48,9 +49,8 @@ def option_value(name: str, given: Any, option: Option | None = None) -> Any:
 
 
 class Parser(argparse.ArgumentParser):
-    # The flag that each short one stands for, and what the help adds for an option.
+    # The flag that each short one stands for.
     short: Mapping[str, str] = {}
-    remarks: Mapping[str, str] = {}
 
     def __init__(self, command: str, description: str | None, usage: str) -> None:
         name = f"headrace {command}"
@@ -58,6 +58,8 @@ class Parser(argparse.ArgumentParser):
         super().__init__(
             name, f"{name} {usage}", description, allow_abbrev=False, argument_default=unset
         )
+        # For an option that means something else to this command, its own help.
+        self.helps: dict[str, str] = {}
         self._flags: list[str] = []
         self._with_one_value: set[str] = set()
 
@@ -105,29 +107,47 @@ class Parser(argparse.ArgumentParser):
                 self.error(f"there is no flag {brief(flag)}")
             # The word itself may be a second key.
             before = words[len(words) - 2 - words[::-1].index(word)].partition("=")[0]
-            self.error(f"a word too many follows {before if before[:2] == '--' else 'the model'}")
+            is_flag = before[:2] == "--"
+            self.error(
+                f"a word too many follows {before}" if is_flag else "there is a word too many"
+            )
         return vars(known)
 
     def _help(self, option: Option) -> str:
         choices = f" One of {', '.join(option.choices)}." if option.choices else ""
         also = "".join(f" Also {s}." for s, f in self.short.items() if f == flag_of(option.name))
-        also += self.remarks.get(option.name, "")
-        return f"{option.help}{choices}{also} Default: {option.shown_default}.".replace("%", "%%")
+        usual = f"{option.help}{choices}{also} Default: {option.shown_default}."
+        return self.helps.get(option.name, usual).replace("%", "%%")
 
-    def _normalized(self, words: Sequence[str]) -> Iterator[str]:
+    def _normalized(self, words: Sequence[str]) -> list[str]:
         """As in vLLM, a flag may have underscores, and `--flag.key value` sets one key of JSON."""
-        rest = deque(words)
+        rest, result, objects = deque(words), [], Given()
         while rest:
             word = re.sub(r"^-O(?=\d)", "-O=", rest.popleft())
             found = re.fullmatch(r"(--?[A-Za-z][\w-]*)(\.[\w.+-]+)?(=.*)?", word, re.DOTALL)
             if not found:
-                yield word
+                result.append(word)
                 continue
-            flag, key, value = found.groups()
+            flag, keys, value = found.groups()
             flag = self.short.get(flag, flag).replace("_", "-")
             if flag == "--hf-token" and value is None and (not rest or rest[0].startswith("-")):
                 continue  # it asks for the saved login, which is used anyway
             # Joined, so that a value may begin with a dash.
-            if value is None and (key or flag in self._with_one_value):
+            if value is None and (keys or flag in self._with_one_value):
                 value = f"={rest.popleft()}" if rest else None
-            yield flag + (f"={key[1:]}" if key else "") + (value or "")
+            if keys and value:
+                _put(objects, (flag + keys).split("."), value[1:])
+            else:
+                result.append(flag + (value or ""))
+        return [f"{flag}={json.dumps(each)}" for flag, each in objects.items()] + result
+
+
+def _put(into: dict[str, Any], keys: list[str], text: str) -> None:
+    for key in keys[:-1]:
+        if not isinstance(into.get(key), dict):
+            into[key] = {}
+        into = into[key]
+    try:
+        into[keys[-1]] = json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        into[keys[-1]] = text

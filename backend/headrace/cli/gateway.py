@@ -26,6 +26,10 @@ def gateway(context: typer.Context) -> None:
     )
     one = "The one model to serve. Default: all of Headrace's that are loaded."
     parser.add_argument("--triton-model", default=None, metavar="NAME", help=one)
+    parser.helps = {
+        "openai_port": f"Port to listen on. Default: {DEFAULT_OPENAI_PORT}.",
+        "served_model_name": "The one model's name in the OpenAI API. Default: its name in Triton.",
+    }
     given = parser.read_options(context.args, (*_OPTIONS, *ReportOptions.model_fields))
     url, triton_model = given.pop("url"), given.pop("triton_model")
     reports = ReportOptions.resolve({n: given.pop(n, None) for n in ReportOptions.model_fields})

@@ -1,14 +1,14 @@
 """The flags of `vllm serve` that are not options here: each is translated, needless or refused."""
 
 import json
+import operator
 import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
+from functools import reduce
 from typing import Any, NoReturn
-
-import yaml
 
 from headrace.cli.flags import Given, flag_of
 from headrace.errors import InvalidOptionError, brief
@@ -171,7 +171,8 @@ def _as_options(name: str, value: Any, last: Any) -> Given:
     if name == "speculative_config":
         return {"speculative": [_drafter(_settings(name, value))]}
     if name == TEMPLATE_VARIABLES:
-        return {name: [json.dumps(_settings(name, value))]}
+        objects = [_json_object(name, each) for each in value]
+        return {name: [json.dumps(reduce(operator.or_, objects))]}
     if name == "limit_mm_per_prompt":
         return _image_limit(_settings(name, value).get("image"))
     renamed = _RENAMED_VALUES.get(name, {})
@@ -210,16 +211,8 @@ def _settings(name: str, words: list[str]) -> dict[str, Any]:
     for word in words:
         pairs = [each.split("=", 1) for each in word.split(",")]
         is_plain = not word.lstrip().startswith("{") and all(len(each) == 2 for each in pairs)
-        settings |= {k: typed(v) for k, v in pairs} if is_plain else _json_object(name, word)
+        settings |= dict(pairs) if is_plain else _json_object(name, word)
     return settings
-
-
-def typed(text: str) -> Any:
-    """A word with no quotes as a value, since to a template the text "false" is true."""
-    with suppress(yaml.YAMLError, ValueError):
-        if isinstance(value := yaml.safe_load(text), int | float | None):
-            return value
-    return text
 
 
 def _json_object(name: str, text: str) -> dict[str, Any]:

@@ -108,7 +108,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = True,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
-        chat_template: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -172,9 +172,10 @@ class LLM:
             for index, row in enumerate(self._pooled(pooler, job))
         ]
 
-    def _template(self, given: str | None) -> ChatTemplate:
+    def _template(self, given: Any) -> ChatTemplate:
         """Learning a template takes a while, so the last one is kept."""
         last = self._last_template
+        given = os.fspath(given) if isinstance(given, os.PathLike) else given
         if last is None or last[0] != given:
             tokenizer = self.input_processor.text_for("a chat")
             if given is not None:

@@ -58,21 +58,22 @@ class ApiRoutes:
 
     async def models(self, exchange: Exchange) -> None:
         await self._catalog.refresh()
-        pipelines, cards = self._catalog.pipelines, []
+        pipelines, cards = [] if self._catalog.has_none else self._catalog.pipelines, []
         answers = await asyncio.gather(*(each.served() for each in pipelines))
         for model, served in zip((each.model for each in pipelines), answers, strict=True):
             names = model.name, *model.aliases, *(served.adapters or ())
             cards += [self._card(exchange, name, model, served) for name in names]
         listing: Json = {"object": "list", "data": cards}
         if exchange.dialect == "anthropic":
-            listing |= {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+            ids = [card["id"] for card in cards] or [None]
+            listing |= {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
         await exchange.send_json(listing)
 
     async def model(self, exchange: Exchange) -> None:
         name = exchange.request.path.removeprefix(MODELS + "/")
         pipeline = await self._catalog.find(name)
         model, served = pipeline.model, await pipeline.served()
-        if name not in ("", *model.names, *(served.adapters or ())):
+        if self._catalog.has_none or name not in ("", *model.names, *(served.adapters or ())):
             raise self._catalog.unknown(name)
         await exchange.send_json(self._card(exchange, name or model.name, model, served))
 

@@ -13,7 +13,7 @@ from headrace.errors import OVERLOADED, SHUTTING_DOWN, brief
 from headrace.gateway import cors
 from headrace.gateway.api_routes import COHERE_RERANK, MODELS, RESPONSES, ApiRoutes
 from headrace.gateway.backoff import Backoff
-from headrace.gateway.catalog import Catalog
+from headrace.gateway.catalog import NONE_LOADED, Catalog
 from headrace.gateway.errors import ApiError, Dialect, as_api_error
 from headrace.gateway.exchange import Exchange
 from headrace.gateway.reports import GatewayReports
@@ -144,6 +144,7 @@ class Gateway:
     async def _health(self, exchange: Exchange) -> None:
         if not await self.catalog.is_ready():
             not_ready = "the engine is not ready; the server's log says why"
+            not_ready = NONE_LOADED if self.catalog.has_none else not_ready
             raise ApiError(SHUTTING_DOWN if self.catalog.is_draining else not_ready, status=503)
         await exchange.send_json({"status": "ok"})
 

@@ -14,18 +14,21 @@ from headrace_client import AsyncClient, ClientError
 
 _log = logging.getLogger(__name__)
 _LOOK_SECONDS, _PATIENCE_SECONDS = 1, 5
+NONE_LOADED = "Triton has loaded no model of Headrace's; load one"
 # By what a route asks for, the kinds of model that can answer, the fittest first.
 _FITTING = {"generate": ["generate"], "embed": ["embed"], "score": ["score", "embed"]}
 
 
 class Catalog:
-    """It is never empty. With nothing loaded it has the first of the settings' models."""
+    """`pipelines` is never empty. With nothing loaded it has the first of the settings' models."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._given = [Pipeline(settings, model) for model in settings.models]
         self.pipelines = self._given
         self.is_draining = False
+        # Whether Triton's index has shown that none of ours is loaded.
+        self.has_none = False
         self._client = AsyncClient(settings.triton_url, api_key=settings.api_key)
         self._looking: asyncio.Task[None] | None = None
         # Those that were found. One that is unloaded stays here, since it may have open requests.
@@ -65,6 +68,9 @@ class Catalog:
         raise self.unknown(name)
 
     def unknown(self, name: str) -> ApiError:
+        if self.has_none:
+            message = f"model is {brief(name)}, but {NONE_LOADED}"
+            return ApiError(message, "model", 404, MODEL_NOT_FOUND)
         names = ", ".join(repr(each.model.name) for each in self.pipelines)
         remedy = "that name, or start the server with --served-model-name" if self.sole else "one"
         message = f"model is {brief(name)}, but this server has {names}; use {remedy}"
@@ -114,7 +120,7 @@ class Catalog:
             pipelines = [each for name, each in self._found.items() if name in loaded]
             if pipelines != self._ours():
                 _log.info("Models: %s", ", ".join(p.model.name for p in pipelines) or "none")
-            self.pipelines = pipelines or self._given
+            self.pipelines, self.has_none = pipelines or self._given, not pipelines
 
     def _ours(self) -> list[Pipeline]:
         """Those that the last look found."""
