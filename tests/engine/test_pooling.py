@@ -88,10 +88,13 @@ def test_scores_equal_theirs_also_when_pairs_are_cut(tmp_path, model_type):
     assert ours[3] == scores(llm, TEXTS[2], TEXTS[3])[0]
     logits = scores(llm, TEXTS[2], TEXTS, use_activation=False)
     assert_allclose(1 / (1 + np.exp(-logits)), ours, atol=1e-6)
-    query, longer = TEXTS[2] * 600, [TEXTS[3] * 400, TEXTS[3] * 2, TEXTS[2] * 700, TEXTS[2] * 500]
+    # Which is longer shows only at their ends. They have few tokens, since the oracle's memory
+    # grows with the product of the two counts.
+    first, *longer = (text_of(300) + " " * 20_000 + text_of(words) for words in (40, 90, 50, 30))
+    longer.append(TEXTS[3] * 2)
     for most in (30, 31):
-        cut = scores(llm, query, longer, truncate_prompt_tokens=most)
-        assert_allclose(cut, their_scores(folder, query, longer, max_length=most), atol=1e-5)
+        cut = scores(llm, first, longer, truncate_prompt_tokens=most)
+        assert_allclose(cut, their_scores(folder, first, longer, max_length=most), atol=1e-5)
         for query in TEXTS[1:5]:
             cut = scores(llm, query, TEXTS, truncate_prompt_tokens=most)
             assert_allclose(cut, their_scores(folder, query, TEXTS, max_length=most), atol=1e-5)
