@@ -82,7 +82,7 @@ def health(gateway):
         (["--name=counter_engine"], "already has counter_engine; give another --name"),
         (["--name=../up"], "--name is '../up'; it must be "),
         (["--name="], "--name is ''; it must be "),
-        (["--max-num-seqs=0"], "max_num_seqs is 0"),
+        (["--max-num-seqs=0"], "max_num_seqs is '0'"),
         (["--tensor-parallel-size=7"], "tensor_parallel_size is 7, but "),
         (["--speculative=/no/such/folder"], "'/no/such/folder' is not a folder"),
     ],
