@@ -69,7 +69,7 @@ def _kernels_agree(device: Gpu, sizes: Sizes) -> bool:
         shape = (queries + 2 * keys) * head_dim, keys, head_dim, pairs, False, head_dim == 80
         kernels.get("rotate_and_store", *shape)
         for short in (True, False):
-            kernels.get("attention", short, head_dim == 64, *shape)
+            kernels.get("attention", short, head_dim == 64, not short and head_dim == 256, *shape)
         kernels.get("norm", queries, head_dim, False, False, False)
     kernels.get("norm", 1, 768, True, True, True)
     kernels.get("activate", 3072, "gelu_tanh", False)

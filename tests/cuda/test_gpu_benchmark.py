@@ -5,6 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.gpu_parts import checks
+from benchmarks.gpu_parts.sizes import FULL
+from headrace.engine.startup.backend import find_gpu
+from headrace.ops.cuda import fallback
+from headrace.ops.cuda.kernel_set import KernelSet
+from headrace.ops.cuda.trials import Trials
+
 # What a bare GPU machine lacks. With -S and a path of our own, no installed Headrace is found.
 BARE = """
 import runpy, sys
@@ -30,3 +37,16 @@ def test_every_part_runs_at_toy_size_from_a_bare_checkout(tmp_path):
     assert report.count(": right") == 3 and "triton 3." in report and "fp8 weights" in report
     figures = re.findall(r": (\S+) .*\(target", report)
     assert len(figures) == 5 and all(float(each) > 0 for each in figures)
+
+
+@pytest.mark.triton_kernels
+def test_the_trials_that_only_a_gpu_gets_run_in_torch(monkeypatch):
+    ran, device = set(), find_gpu()
+
+    def in_torch_alone(_, name, *shape):
+        assert getattr(Trials(device, FULL.dtype), name)(getattr(fallback, name), *shape)
+        ran.add(name)
+
+    monkeypatch.setattr(KernelSet, "get", in_torch_alone)
+    checks._kernels_agree(device, FULL)
+    assert ran == {name for name in vars(Trials) if not name.startswith("_")}
